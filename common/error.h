@@ -1,0 +1,49 @@
+/* Why something failed. Lower layers describe; the boundary logs once and picks a status.
+ *
+ * The text is shown to clients and operators: it names the cause and the fix, never a secret.
+ * Ownership: a plain value, owned by the caller. */
+#pragma once
+
+#include "common/base.h"
+
+enum error_kind {
+    ERR_INVALID = 1,   /* malformed input */
+    ERR_DIGEST,        /* a malformed digest, or content that does not match one */
+    ERR_NOT_FOUND,     /* believed: the thing does not exist */
+    ERR_INCOMPLETE,    /* a manifest refers to content that is missing */
+    ERR_IN_USE,        /* something else still needs it */
+    ERR_RANGE,         /* an offset that does not fit the content */
+    ERR_TOO_LARGE,     /* over a stated size limit */
+    ERR_UNAUTHORIZED,  /* a login is missing or wrong */
+    ERR_DENIED,        /* no login would help */
+    ERR_UNSUPPORTED,   /* not an operation of this resource */
+    ERR_BUSY,          /* over one of our count or rate limits */
+    ERR_RATE_LIMITED,  /* over an upstream's rate limit */
+    ERR_UPSTREAM,      /* an upstream is unreachable or broken; a retry may help */
+    ERR_MISCONFIGURED, /* an upstream is unusable until the config changes */
+    ERR_TIMEOUT,       /* an upstream is silent */
+    ERR_LOOP,          /* a chain of caches leads back to this one */
+    ERR_NO_SPACE,
+    ERR_IO,
+};
+
+struct error {
+    enum error_kind kind;
+    char text[768];
+};
+
+void error_set(struct error *err, enum error_kind kind, const char *fmt, ...) PRINTF(3, 4);
+void error_set_errno(struct error *err, const char *fmt, ...) PRINTF(2, 3);
+void error_prefix(struct error *err, const char *fmt, ...) PRINTF(2, 3);
+
+/* All are false, so failing is one statement; macros, so that analysers can see that. */
+#define fail(err, kind, ...) (error_set(err, kind, __VA_ARGS__), failed())
+/* Appends errno's text. ERR_NO_SPACE for a full disk or quota, otherwise ERR_IO. */
+#define fail_errno(err, ...) (error_set_errno(err, __VA_ARGS__), failed())
+/* Puts "context: " before an error that is already set. */
+#define fail_context(err, ...) (error_prefix(err, __VA_ARGS__), failed())
+
+static inline bool failed(void)
+{
+    return false;
+}

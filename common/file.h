@@ -1,0 +1,35 @@
+/* Whole reads and writes, and noticing that a file changed. Threads: all are reentrant. */
+#pragma once
+
+#include <sys/types.h>
+
+#include "common/buf.h"
+#include "common/error.h"
+
+/* Appends the file to `out`. ERR_NOT_FOUND if it is missing, ERR_TOO_LARGE past `limit`. */
+bool file_read(const char *path, size_t limit, struct buf *out, struct error *err);
+
+/* The same, less a UTF-8 byte order mark at the start: for files that people edit. */
+bool file_read_text(const char *path, size_t limit, struct buf *out, struct error *err);
+
+/* Replaces the file atomically and durably. */
+bool file_replace(const char *path, const void *bytes, size_t length, mode_t mode,
+                  struct error *err);
+
+/* mkdir -p */
+bool file_make_folders(const char *path, mode_t mode, struct error *err);
+
+/* Makes the entries of a folder durable. `path` is relative to `at`, or AT_FDCWD. */
+bool file_sync_folder(int at, const char *path, struct error *err);
+
+/* All of `length` bytes, or false with errno set: EIO if the file ends early. */
+bool file_read_at(int fd, void *bytes, size_t length, uint64_t offset);
+bool file_write_at(int fd, const void *bytes, size_t length, uint64_t offset);
+
+/* Identifies one version of a file, through symlinks, as Kubernetes swaps them in Secrets. */
+struct file_stamp {
+    uint64_t device, inode, size, changed_ns;
+};
+
+/* True if the file differs from `*stamp`, which is brought up to date. Missing is all zeros. */
+bool file_changed(const char *path, struct file_stamp *stamp);

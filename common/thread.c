@@ -1,0 +1,92 @@
+#include "common/thread.h"
+
+#include <errno.h>
+#include <linux/ioprio.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "common/clock.h"
+
+pthread_mutex_t *take_lock(pthread_mutex_t *mutex)
+{
+    pthread_mutex_lock(mutex);
+    return mutex;
+}
+
+void drop_lock(pthread_mutex_t **mutex)
+{
+    pthread_mutex_unlock(*mutex);
+}
+
+struct launch {
+    const char *name;
+    void (*run)(void *);
+    void *arg;
+};
+
+static void *launch_main(void *arg)
+{
+    struct launch launch = *(struct launch *)arg;
+
+    free(arg);
+    pthread_setname_np(pthread_self(), launch.name);
+    launch.run(launch.arg);
+    return NULL;
+}
+
+bool thread_start(pthread_t *joinable, const char *name, void (*run)(void *), void *arg,
+                  struct error *err)
+{
+    struct launch *launch = xalloc(sizeof *launch);
+    pthread_attr_t attr;
+    pthread_t detached;
+
+    *launch = (struct launch){ name, run, arg };
+    pthread_attr_init(&attr);
+    pthread_attr_setstacksize(&attr, THREAD_STACK_SIZE);
+    if (!joinable)
+        pthread_attr_setdetachstate(&attr, PTHREAD_CREATE_DETACHED);
+    int code = pthread_create(joinable ? joinable : &detached, &attr, launch_main, launch);
+    pthread_attr_destroy(&attr);
+    if (code == 0)
+        return true;
+
+    free(launch);
+    errno = code;
+    error_set_errno(err, "starting a %s thread (raise the limit on processes)", name);
+    err->kind = ERR_BUSY;
+    return false;
+}
+
+void thread_lower_priority(void)
+{
+    /* Linux applies both to the one thread. The idle I/O class could starve it for ever. */
+    setpriority(PRIO_PROCESS, (id_t)gettid(), 19);
+    syscall(SYS_ioprio_set, IOPRIO_WHO_PROCESS, gettid(), IOPRIO_PRIO_VALUE(IOPRIO_CLASS_BE, 7));
+}
+
+bool cond_wait_until(pthread_cond_t *cond, pthread_mutex_t *mutex, int64_t deadline)
+{
+    struct timespec until = { .tv_sec = deadline / 1000, .tv_nsec = deadline % 1000 * 1000000 };
+
+    return pthread_cond_clockwait(cond, mutex, CLOCK_MONOTONIC, &until) != ETIMEDOUT;
+}
+
+void latch_raise(struct latch *latch)
+{
+    LOCKED(&latch->lock);
+    latch->raised = true;
+    pthread_cond_broadcast(&latch->changed);
+}
+
+bool latch_sleep(struct latch *latch, int64_t duration)
+{
+    int64_t deadline = clock_ms() + duration;
+
+    LOCKED(&latch->lock);
+    while (!latch->raised && cond_wait_until(&latch->changed, &latch->lock, deadline))
+        continue;
+    return !latch->raised;
+}

@@ -1,0 +1,36 @@
+/* Threads, scope-bound locks and waits with a deadline on clock_ms(). */
+#pragma once
+
+#include <pthread.h>
+
+#include "common/error.h"
+
+#define THREAD_STACK_SIZE (512 * KIB)
+
+/* Holds `mutex` until the end of the enclosing block. */
+#define LOCKED(mutex) AUTO(drop_lock) UNUSED pthread_mutex_t *locked_ = take_lock(mutex)
+pthread_mutex_t *take_lock(pthread_mutex_t *mutex);
+void drop_lock(pthread_mutex_t **mutex);
+
+/* Starts a thread named for top(1), in at most 15 bytes. Detached if `joinable` is NULL. */
+bool thread_start(pthread_t *joinable, const char *name, void (*run)(void *), void *arg,
+                  struct error *err);
+
+/* Leaves the CPU and the disk to everything else. For the calling thread, and for good. */
+void thread_lower_priority(void);
+
+/* False once `deadline` has passed. As with any wait, check the condition in a loop. */
+bool cond_wait_until(pthread_cond_t *cond, pthread_mutex_t *mutex, int64_t deadline);
+
+/* A flag that is raised once and cuts sleeps short: how background work is told to stop.
+ * Start from { 0 }. Threads: any. */
+struct latch {
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    _Atomic bool raised;
+};
+
+void latch_raise(struct latch *latch);
+
+/* False if the latch was raised, before or during the sleep. */
+bool latch_sleep(struct latch *latch, int64_t duration);

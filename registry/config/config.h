@@ -1,0 +1,106 @@
+/* The settings, validated and complete: defaults are filled in and paths are absolute.
+ *
+ * Ownership: reference counted, so that a reload leaves running transfers their old settings.
+ * Threads: immutable once loaded. Strings are NULL when unset; durations are milliseconds. */
+#pragma once
+
+#include "common/error.h"
+#include "common/log.h"
+#include "common/text.h"
+
+/* A set of these is an unsigned. */
+enum right { RIGHT_PULL = 1, RIGHT_PUSH = 2, RIGHT_DELETE = 4, RIGHT_ADMIN = 8 };
+
+enum anonymous {
+    ANONYMOUS_DEFAULT, /* no `auth` at all: anyone pulls, loopback does everything */
+    ANONYMOUS_NONE,
+    ANONYMOUS_PULL,
+    ANONYMOUS_PUSH,
+};
+
+struct config_rule {
+    struct strings users;        /* names, or "*" for anyone who has logged in */
+    struct strings repositories; /* patterns over "name" and "host/name"; "*" by default */
+    unsigned allow;              /* rights */
+};
+
+struct config_upstream {
+    char *name;      /* a host as host_normalize() spells it, or a pattern */
+    bool is_pattern; /* the name holds a `*` */
+    char *url;       /* without a trailing "/" or "/v2"; NULL only for a pattern */
+    char *username, *password, *password_file;
+    char *docker_config;     /* path of a config.json or a mounted imagePullSecret */
+    char *credential_helper; /* a path, or the X of docker-credential-X */
+    bool passthrough;
+    char *proxy;                 /* a URL, "none", or NULL to follow the environment */
+    struct strings repositories; /* patterns; empty allows all */
+    struct strings resolve;      /* IP addresses, without brackets */
+    char *ca_file, *client_cert, *client_key;
+    bool skip_verify;
+    unsigned connections;
+    int64_t tag_ttl;
+    bool zstd;
+};
+
+struct config_tls {
+    char *cert, *key;       /* both or neither */
+    char *ca_cert, *ca_key; /* a CA to issue from, shared by replicas; both or neither */
+    struct strings names;   /* lowercase host names, and IP addresses without brackets */
+    bool required;
+};
+
+struct config_auth {
+    char *htpasswd;
+    enum anonymous anonymous;
+    char *token_key_file; /* shared by replicas; otherwise a key is kept in the data folder */
+    int64_t token_ttl;
+    struct config_rule *rules; /* with none, every user has every right */
+    size_t rule_count;
+};
+
+struct config_limits {
+    unsigned connections;          /* from clients */
+    unsigned upstream_connections; /* for blobs, to each upstream */
+    unsigned uploads;              /* open at once */
+    int64_t header_timeout;        /* each of: first byte, TLS handshake, request headers */
+    int64_t idle_timeout;          /* of a client, within and between requests */
+    int64_t upstream_timeout;      /* of an upstream that sends nothing */
+    int64_t upload_timeout;        /* of an idle upload, and of a blob that no manifest names */
+    int64_t drain_timeout;         /* after SIGTERM */
+    uint64_t scrub_rate;           /* bytes per second; 0 turns the background scrub off */
+};
+
+struct config {
+    _Atomic unsigned references;
+    char *path;           /* of the file, if there is one */
+    char *listen_host;    /* a name or an address without brackets; NULL for all addresses */
+    uint16_t listen_port; /* 0 lets the kernel choose */
+    char *data_dir;
+    uint64_t max_size; /* 0: grow while 10% of the filesystem stays free */
+    enum log_format log_format;
+    enum log_level log_level;
+    struct config_tls tls;
+    struct config_auth auth;
+    struct config_limits limits;
+    bool zstd_pushed;
+    char *default_upstream;
+    struct config_upstream *upstreams;
+    size_t upstream_count;
+};
+
+/* Where settings come from: flags win over the file. Any may be NULL. */
+struct config_source {
+    const char *path;
+    const char *listen;
+    const char *data_dir;
+};
+
+/* NULL with "FILE:LINE: cause; fix" in `err`. */
+struct config *config_load(const struct config_source *source, struct error *err);
+
+struct config *config_ref(struct config *config);
+void config_drop(struct config **config); /* accepts NULL; suits AUTO */
+
+/* The entry that admits a normalized host: its own, else the longest matching pattern, else NULL.
+ */
+const struct config_upstream *config_find_upstream(const struct config *config, const char *host);
