@@ -1,0 +1,30 @@
+"""What the end-to-end tests are made of. Fixtures are in ../conftest.py.
+
+content   blobs, layers, images and indexes
+origin    a scripted upstream registry, for faults
+wire      the HTTP server under it
+client    HTTP and TLS requests, streaming pulls, pushes
+server    the stowage process and its commands
+certs     a test certificate authority
+netns     network namespaces
+process   child processes, ports and waiting
+"""
+
+from .certs import Authority
+from .client import Client, Truncated, basic, bearer
+from .content import (
+    DOCKER, GIB, KIB, MIB, OCI, Blob, GeneratedBlob, Manifest, digest_of, make_blob, make_image,
+    make_index, make_layer,
+)
+from .netns import Namespace
+from .origin import Origin
+from .process import LONG, ROOT, Process, in_parallel, need, reserve_port, run, wait_until
+from .server import BINARY, Stowage, run_stowage
+from .wire import Hangup, Reply
+
+__all__ = [
+    "Authority", "BINARY", "Blob", "Client", "DOCKER", "GIB", "GeneratedBlob", "Hangup", "KIB",
+    "LONG", "MIB", "Manifest", "Namespace", "OCI", "Origin", "Process", "ROOT", "Reply", "Stowage",
+    "Truncated", "basic", "bearer", "digest_of", "in_parallel", "make_blob", "make_image",
+    "make_index", "make_layer", "need", "reserve_port", "run", "run_stowage", "wait_until",
+]
