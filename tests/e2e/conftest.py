@@ -8,7 +8,7 @@ import pytest
 
 pytest.register_assert_rewrite("harness")
 
-from harness import Authority, Namespace, Origin, Process, Stowage  # noqa: E402
+from harness import Authority, Namespace, Origin, Process, Registry, Stowage, runtimes  # noqa: E402
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -116,6 +116,98 @@ def make_stowage(cleanup, new_folder, origins):
 def stowage(make_stowage, origin):
     """A server with default settings and `origin` as its only upstream."""
     return make_stowage(origin)
+
+
+@pytest.fixture
+def make_registry(cleanup, new_folder, ca):
+    """make_registry(name, tls=..., users={...}, host=...) starts distribution."""
+    def make(name="registry.test", tls=None, **options):
+        if tls is True:
+            tls = ca.issue(name.partition(":")[0], "localhost", options.get("host", "127.0.0.1"))
+        registry = Registry(new_folder("registry"), name, tls, **options)
+        cleanup.callback(registry.close)
+        return registry.serve()
+
+    return make
+
+
+@pytest.fixture
+def registry(make_registry):
+    return make_registry()
+
+
+@pytest.fixture
+def sealed(make_netns):
+    """Moves the test, and all that it starts, into a Namespace that has only loopback.
+
+    Every real client asks for this. `sealed.add_address` gives the host more addresses.
+    """
+    namespace = make_netns()
+    with namespace.entered():
+        yield namespace
+
+
+@pytest.fixture(autouse=True)
+def _seal_before_other_fixtures(request):
+    if "sealed" in request.fixturenames:
+        request.getfixturevalue("sealed")
+
+
+def _daemon_maker(kind, cleanup, new_folder):
+    def make(*arguments, start=True):
+        daemon = kind(new_folder(kind.program), *arguments)
+        cleanup.callback(lambda: _show_log(daemon.process))
+        cleanup.callback(daemon.stop)
+        return daemon.start() if start else daemon
+
+    return make
+
+
+@pytest.fixture
+def make_containerd(sealed, cleanup, new_folder):
+    """Each call starts another node with nothing on it."""
+    return _daemon_maker(runtimes.Containerd, cleanup, new_folder)
+
+
+@pytest.fixture
+def containerd(make_containerd):
+    return make_containerd()
+
+
+@pytest.fixture
+def make_dockerd(sealed, cleanup, new_folder):
+    """make_dockerd({daemon.json settings}, start=True)"""
+    return _daemon_maker(runtimes.Docker, cleanup, new_folder)
+
+
+@pytest.fixture
+def docker(make_dockerd):
+    return make_dockerd()
+
+
+@pytest.fixture
+def make_podman(sealed, new_folder):
+    return lambda: runtimes.Podman(new_folder("podman"))
+
+
+@pytest.fixture
+def podman(make_podman):
+    return make_podman()
+
+
+@pytest.fixture
+def skopeo(sealed, new_folder):
+    return runtimes.Skopeo(new_folder("skopeo"))
+
+
+@pytest.fixture
+def oras(sealed, new_folder):
+    return runtimes.Oras(new_folder("oras"))
+
+
+@pytest.fixture
+def helm(sealed, new_folder):
+    return runtimes.Helm(new_folder("helm"))
 
 
 def _show_log(process):

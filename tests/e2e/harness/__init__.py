@@ -5,6 +5,8 @@ origin    a scripted upstream registry, for faults
 wire      the HTTP server under it
 client    HTTP and TLS requests, streaming pulls, pushes
 server    the stowage process and its commands
+registry  distribution, as a real upstream
+runtimes  containerd, dockerd, podman, skopeo, oras and helm
 certs     a test certificate authority
 netns     network namespaces
 process   child processes, ports and waiting
@@ -19,12 +21,15 @@ from .content import (
 from .netns import Namespace
 from .origin import Origin
 from .process import LONG, ROOT, Process, in_parallel, need, reserve_port, run, wait_until
+from .registry import Registry, write_htpasswd
+from .runtimes import files_of, read_tree, write_layout
 from .server import BINARY, Stowage, run_stowage
 from .wire import Hangup, Reply
 
 __all__ = [
     "Authority", "BINARY", "Blob", "Client", "DOCKER", "GIB", "GeneratedBlob", "Hangup", "KIB",
-    "LONG", "MIB", "Manifest", "Namespace", "OCI", "Origin", "Process", "ROOT", "Reply", "Stowage",
-    "Truncated", "basic", "bearer", "digest_of", "in_parallel", "make_blob", "make_image",
-    "make_index", "make_layer", "need", "reserve_port", "run", "run_stowage", "wait_until",
+    "LONG", "MIB", "Manifest", "Namespace", "OCI", "Origin", "Process", "ROOT", "Registry", "Reply",
+    "Stowage", "Truncated", "basic", "bearer", "digest_of", "files_of", "in_parallel", "make_blob",
+    "make_image", "make_index", "make_layer", "need", "read_tree", "reserve_port", "run",
+    "run_stowage", "wait_until", "write_htpasswd", "write_layout",
 ]
