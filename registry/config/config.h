@@ -86,21 +86,21 @@ struct config {
     char *default_upstream;
     struct config_upstream *upstreams;
     size_t upstream_count;
+    struct strings warnings; /* for the caller to log; they hold no secret */
 };
 
-/* Where settings come from: flags win over the file. Any may be NULL. */
+/* The flags, which win over the environment, which wins over the file. Any may be NULL. */
 struct config_source {
-    const char *path;
+    const char *path; /* NULL: $STOWAGE_CONFIG, or no file */
     const char *listen;
     const char *data_dir;
 };
 
-/* NULL with "FILE:LINE: cause; fix" in `err`. */
+/* NULL with "FILE:LINE: cause; fix" in `err`, or a flag or variable in place of FILE:LINE. */
 struct config *config_load(const struct config_source *source, struct error *err);
 
 struct config *config_ref(struct config *config);
 void config_drop(struct config **config); /* accepts NULL; suits AUTO */
 
-/* The entry that admits a normalized host: its own, else the longest matching pattern, else NULL.
- */
+/* The entry that admits a normalized host: its own, else the longest pattern, else NULL. */
 const struct config_upstream *config_find_upstream(const struct config *config, const char *host);

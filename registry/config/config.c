@@ -1,0 +1,90 @@
+#include "registry/config/config.h"
+
+#include <libgen.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/file.h"
+#include "registry/config/overrides.h"
+#include "registry/config/paths.h"
+#include "registry/config/reader.h"
+#include "registry/config/suggest.h"
+
+static void wipe(struct buf *buf)
+{
+    if (buf->data)
+        explicit_bzero(buf->data, buf->length);
+    buf_drop(buf);
+}
+
+static bool parse_file(struct document *document, const char *path, struct error *err)
+{
+    AUTO(wipe) struct buf bytes = { 0 };
+
+    if (!file_read(path, DOCUMENT_MAX_SIZE, &bytes, err))
+        return fail_context(err, "config file");
+    return document_parse(document, path, bytes.data, bytes.length, err) &&
+           suggest_check_product(document->root, err);
+}
+
+static bool load(struct config *config, const struct config_source *source, struct error *err)
+{
+    AUTO(document_drop) struct document document = { 0 };
+    AUTO(drop_str) char *folder = NULL;
+    struct reader reader = { &document, config, .err = err };
+    const char *variable = getenv("STOWAGE_CONFIG");
+    const char *path = source->path ? source->path : variable && *variable ? variable : NULL;
+
+    if (path) {
+        /* Not through realpath: Kubernetes swaps the target of a mounted file at each update. */
+        config->path = path_absolute(NULL, path, err);
+        if (!config->path || !parse_file(&document, path, err))
+            return false;
+        folder = xstrdup(config->path);
+        reader.folder = dirname(folder);
+    } else {
+        document.root = node_new(&document, "the defaults", NULL);
+    }
+    return overrides_apply(&reader, source) && reader_run(&reader);
+}
+
+struct config *config_load(const struct config_source *source, struct error *err)
+{
+    AUTO(config_drop) struct config *config = config_ref(xalloc(sizeof *config));
+
+    return load(config, source, err) ? TAKE(config) : NULL;
+}
+
+struct config *config_ref(struct config *config)
+{
+    config->references++;
+    return config;
+}
+
+void config_drop(struct config **config)
+{
+    struct config *dropped = TAKE(*config);
+
+    if (!dropped || --dropped->references > 0)
+        return;
+    schema_release(&schema_root, dropped);
+    strings_drop(&dropped->warnings);
+    drop_str(&dropped->path);
+    drop_mem(&dropped);
+}
+
+const struct config_upstream *config_find_upstream(const struct config *config, const char *host)
+{
+    const struct config_upstream *best = NULL;
+
+    for (size_t i = 0; i < config->upstream_count; i++) {
+        const struct config_upstream *entry = &config->upstreams[i];
+
+        if (!entry->is_pattern && text_equal(entry->name, host))
+            return entry;
+        if (entry->is_pattern && text_matches(entry->name, host) &&
+            (!best || strlen(entry->name) > strlen(best->name)))
+            best = entry;
+    }
+    return best;
+}

@@ -1,0 +1,281 @@
+#include "registry/config/reader.h"
+
+#include <string.h>
+
+#include "common/buf.h"
+#include "registry/config/paths.h"
+#include "registry/config/suggest.h"
+#include "registry/config/values.h"
+
+_Static_assert(sizeof(enum anonymous) == sizeof(unsigned), "choices are stored as unsigned");
+
+void reader_warn(struct reader *reader, const struct node *node, const char *message)
+{
+    AUTO(drop_str) char *warning = xformat("%s: %s", node_place(node).text, message);
+
+    strings_add(&reader->config->warnings, warning);
+}
+
+static bool parse_number(const struct setting *setting, const char *text, void *field,
+                         struct error *err)
+{
+    bool (*parse)(const char *, uint64_t *, struct error *) =
+        setting->type == SETTING_COUNT  ? value_count
+        : setting->type == SETTING_SIZE ? value_size
+                                        : value_duration;
+    uint64_t value, least, most;
+
+    if (!parse(text, &value, err) || !parse(setting->least, &least, err) ||
+        !parse(setting->most, &most, err))
+        return false;
+    if (value < least || value > most)
+        return fail(err, ERR_INVALID, "%s is too %s; use a value from %s to %s",
+                    value_shown(text).text, value < least ? "small" : "large", setting->least,
+                    setting->most);
+
+    if (setting->type == SETTING_COUNT)
+        *(unsigned *)field = (unsigned)value;
+    else
+        *(uint64_t *)field = value;
+    return true;
+}
+
+/* Adds to the field, which starts at zero, so one choice and a set of them are read alike. */
+static bool parse_choice(const struct choice *choices, const char *text, unsigned *field,
+                         struct error *err)
+{
+    AUTO(buf_drop) struct buf words = { 0 };
+
+    for (const struct choice *choice = choices; choice->word; choice++) {
+        if (strcasecmp(text, choice->word) == 0) {
+            *field |= choice->value;
+            return true;
+        }
+        if (!choice->unlisted)
+            buf_printf(&words, "%s%s", words.length ? ", " : "", choice->word);
+    }
+    return fail(err, ERR_INVALID, "\"%s\" is not a choice; use one of %s", value_shown(text).text,
+                words.data);
+}
+
+static bool parse_item(const struct setting *setting, const char *text, struct strings *list,
+                       struct error *err)
+{
+    AUTO(drop_str) char *item = setting->parse(text, err);
+
+    if (item && !strings_contain(list, item))
+        strings_add(list, item);
+    return item;
+}
+
+static bool parse_text(struct reader *reader, const struct setting *setting, struct node *node,
+                       void *field)
+{
+    const char *text = setting->type == SETTING_SECRET ? node->text : text_trim(node->text);
+    struct config *config = reader->config;
+    struct error *err = reader->err;
+
+    switch (setting->type) {
+    case SETTING_LIST:
+        return parse_item(setting, text, field, err);
+    case SETTING_PATH:
+        *(char **)field =
+            path_resolve(node->line ? reader->folder : NULL, text, setting->path, err);
+        return *(char **)field;
+    case SETTING_BOOL:
+        return value_bool(text, field, err);
+    case SETTING_COUNT:
+    case SETTING_SIZE:
+    case SETTING_DURATION:
+        return parse_number(setting, text, field, err);
+    case SETTING_CHOICE:
+    case SETTING_CHOICES:
+        return parse_choice(setting->choices, text, field, err);
+    case SETTING_LISTEN:
+        return value_listen(text, &config->listen_host, &config->listen_port, err);
+    default:
+        *(char **)field = setting->parse(text, err);
+        return *(char **)field;
+    }
+}
+
+static bool read_scalar(struct reader *reader, const struct setting *setting, struct node *node,
+                        void *field)
+{
+    if (node->kind == NODE_EMPTY)
+        return fail_at(reader->err, node, "%s has an empty item; remove it", setting->key);
+    if (node->kind != NODE_TEXT)
+        return fail_at(reader->err, node,
+                       "%s takes plain text here, not %s; write it on the same line, in quotes if "
+                       "it has brackets, braces or colons",
+                       setting->key, node->kind == NODE_LIST ? "a list" : "keys of its own");
+    return parse_text(reader, setting, node, field) ||
+           fail_at(reader->err, node, "%s: %s", setting->key, reader->err->text);
+}
+
+static bool read_list(struct reader *reader, const struct setting *setting, struct node *node,
+                      void *field)
+{
+    node_split(reader->document, node);
+    if (node->kind != NODE_LIST)
+        return fail_at(reader->err, node, "%s takes a list; write it like [one, two]",
+                       setting->key);
+    if (!node->first && setting->needs_items)
+        return fail_at(reader->err, node, "%s is empty; list some, or remove the key to mean all",
+                       setting->key);
+
+    for (struct node *item = node->first; item; item = item->next)
+        if (!read_scalar(reader, setting, item, field))
+            return false;
+    return true;
+}
+
+static bool read_section(struct reader *reader, const struct section *section, struct node *node,
+                         void *target);
+
+static size_t count_children(const struct node *node)
+{
+    size_t count = 0;
+
+    for (const struct node *child = node->first; child; child = child->next)
+        count++;
+    return count;
+}
+
+static bool read_rules(struct reader *reader, const struct section *section, struct node *node,
+                       struct config_auth *auth)
+{
+    if (node->kind != NODE_LIST)
+        return fail_at(reader->err, node, "rules takes a list; start each rule with \"- users:\"");
+    if (count_children(node) > CONFIG_MAX_RULES)
+        return fail_at(reader->err, node, "there are more than the limit of %d rules; use patterns",
+                       CONFIG_MAX_RULES);
+
+    auth->rules = xalloc(count_children(node) * sizeof *auth->rules);
+    for (struct node *item = node->first; item; item = item->next)
+        if (!read_section(reader, section, item, &auth->rules[auth->rule_count++]))
+            return false;
+    return true;
+}
+
+bool reader_map_hosts(struct reader *reader, struct node *upstreams)
+{
+    if (upstreams->kind == NODE_TEXT && strcasecmp(text_trim(upstreams->text), "none") == 0)
+        upstreams->kind = NODE_MAP;
+    node_split(reader->document, upstreams);
+    if (upstreams->kind != NODE_LIST)
+        return true;
+
+    for (struct node *item = upstreams->first; item; item = item->next) {
+        if (item->kind != NODE_TEXT)
+            return fail_at(reader->err, item,
+                           "a list of upstreams holds only hosts; to give settings, drop the "
+                           "dashes and make each host a key, like \"ghcr.io: {tag_ttl: 5m}\"");
+        item->key = text_trim(item->text);
+        item->kind = NODE_EMPTY;
+    }
+    upstreams->kind = NODE_MAP;
+    return true;
+}
+
+static bool read_upstream(struct reader *reader, struct node *node)
+{
+    struct config *config = reader->config;
+
+    if (node->kind != NODE_MAP && node->kind != NODE_EMPTY &&
+        schema_find(&schema_upstream, node->key))
+        return fail_at(reader->err, node, "%s is a setting, not a host; indent it under its host",
+                       node->key);
+
+    AUTO(drop_str) char *name = value_host_pattern(node->key, reader->err);
+    if (!name)
+        return fail_at(reader->err, node, "upstream \"%s\": %s", value_shown(node->key).text,
+                       reader->err->text);
+    for (size_t i = 0; i < config->upstream_count; i++)
+        if (text_equal(config->upstreams[i].name, name))
+            return fail_at(reader->err, node,
+                           "upstream \"%s\" is %s, which is already listed; merge the two",
+                           value_shown(node->key).text, name);
+
+    struct config_upstream *upstream = &config->upstreams[config->upstream_count++];
+    upstream->is_pattern = strchr(name, '*');
+    upstream->name = TAKE(name);
+    return read_section(reader, &schema_upstream, node, upstream);
+}
+
+static bool read_upstreams(struct reader *reader, struct node *node)
+{
+    if (node->kind == NODE_EMPTY)
+        reader_warn(reader, node,
+                    "upstreams is empty, so nothing is cached; remove the key for the default "
+                    "list, or write {} to mean none");
+    if (!reader_map_hosts(reader, node))
+        return false;
+    if (count_children(node) > CONFIG_MAX_UPSTREAMS)
+        return fail_at(reader->err, node,
+                       "there are more than the limit of %d upstreams; use patterns",
+                       CONFIG_MAX_UPSTREAMS);
+
+    reader->config->upstreams = xalloc(count_children(node) * sizeof(struct config_upstream));
+    for (struct node *entry = node->first; entry; entry = entry->next)
+        if (!read_upstream(reader, entry))
+            return false;
+    return true;
+}
+
+/* Templates write an unset value as nothing or as "". */
+static bool is_unset(const struct node *node)
+{
+    return !node || node->kind == NODE_EMPTY ||
+           (node->kind == NODE_TEXT && !node->text[strspn(node->text, " \t\r\n")]);
+}
+
+static bool read_setting(struct reader *reader, const struct setting *setting, struct node *node,
+                         void *field)
+{
+    /* An empty list of upstreams must never come to mean the public ones. */
+    if (setting->type == SETTING_UPSTREAMS ? !node : is_unset(node)) {
+        if (!setting->fallback && setting->type != SETTING_SECTION)
+            return true;
+        node = node_new(reader->document, "the defaults", setting->fallback);
+    }
+
+    switch (setting->type) {
+    case SETTING_SECTION:
+        return read_section(reader, setting->section, node, field);
+    case SETTING_UPSTREAMS:
+        return read_upstreams(reader, node);
+    case SETTING_RULES:
+        return read_rules(reader, setting->section, node, field);
+    case SETTING_LIST:
+    case SETTING_CHOICES:
+        return read_list(reader, setting, node, field);
+    default:
+        return read_scalar(reader, setting, node, field);
+    }
+}
+
+static bool read_section(struct reader *reader, const struct section *section, struct node *node,
+                         void *target)
+{
+    if (node->kind != NODE_MAP && !is_unset(node))
+        return fail_at(reader->err, node,
+                       "expected keys %s, not %s; write them like \"%s: ...\", with a space "
+                       "after the colon",
+                       section->name, node->kind == NODE_LIST ? "a list" : "plain text",
+                       section->settings->key);
+
+    for (const struct node *member = node->first; member; member = member->next)
+        if (!schema_find(section, member->key))
+            return suggest_key(section, node, member, reader->err);
+    for (const struct setting *setting = section->settings; setting->key; setting++)
+        if (!read_setting(reader, setting, node_get(node, setting->key),
+                          (char *)target + setting->offset))
+            return false;
+    return !section->finish || section->finish(reader, node, target);
+}
+
+bool reader_run(struct reader *reader)
+{
+    return read_section(reader, &schema_root, reader->document->root, reader->config);
+}

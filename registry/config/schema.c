@@ -1,0 +1,183 @@
+#include "registry/config/schema.h"
+
+#include "common/reference.h"
+#include "registry/config/sections.h"
+#include "registry/config/values.h"
+
+/* Most keys are named as their fields. */
+#define KEY(owner, field, type) #field, SETTING_##type, offsetof(struct owner, field)
+
+static const struct choice log_formats[] = { { "text", LOG_TEXT }, { "json", LOG_JSON }, { 0 } };
+
+static const struct choice log_levels[] = {
+    { "debug", LOG_DEBUG }, { "info", LOG_INFO },
+    { "warn", LOG_WARN },   { "warning", LOG_WARN, .unlisted = true },
+    { "error", LOG_ERROR }, { 0 },
+};
+
+static const struct choice anonymous_rights[] = {
+    { "none", ANONYMOUS_NONE },
+    { "pull", ANONYMOUS_PULL },
+    { "push", ANONYMOUS_PUSH },
+    { 0 },
+};
+
+static const struct choice rights[] = {
+    { "pull", RIGHT_PULL },
+    { "push", RIGHT_PUSH },
+    { "delete", RIGHT_DELETE },
+    { "admin", RIGHT_ADMIN },
+    { 0 },
+};
+
+static const struct setting log_settings[] = {
+    { "format", SETTING_CHOICE, offsetof(struct config, log_format), "text",
+      .choices = log_formats },
+    { "level", SETTING_CHOICE, offsetof(struct config, log_level), "info", .choices = log_levels },
+    { 0 },
+};
+
+static const struct setting tls_settings[] = {
+    { KEY(config_tls, cert, PATH), .known_as = "|certificate|crt|" },
+    { KEY(config_tls, key, PATH) },
+    { KEY(config_tls, ca_cert, PATH) },
+    { KEY(config_tls, ca_key, PATH) },
+    { KEY(config_tls, names, LIST), .parse = value_server_name, .known_as = "|sans|hosts|" },
+    { KEY(config_tls, required, BOOL) },
+    { 0 },
+};
+
+static const struct setting rule_settings[] = {
+    { KEY(config_rule, users, LIST), .parse = value_user },
+    { KEY(config_rule, repositories, LIST), "*", .parse = value_repositories, .needs_items = true },
+    { KEY(config_rule, allow, CHOICES), .choices = rights, .known_as = "|actions|" },
+    { 0 },
+};
+
+static const struct section rule = { "in an item of auth.rules", rule_settings, finish_rule };
+
+static const struct setting auth_settings[] = {
+    { KEY(config_auth, htpasswd, PATH) },
+    { KEY(config_auth, anonymous, CHOICE), .choices = anonymous_rights },
+    { KEY(config_auth, token_key_file, PATH) },
+    { KEY(config_auth, token_ttl, DURATION), "1h", "1s", "24h" },
+    { "rules", SETTING_RULES, .section = &rule },
+    { 0 },
+};
+
+static const struct setting limit_settings[] = {
+    { KEY(config_limits, connections, COUNT), "4096", "1", "65536" },
+    { KEY(config_limits, upstream_connections, COUNT), "32", "1", "1024" },
+    { KEY(config_limits, uploads, COUNT), "256", "1", "65536" },
+    { KEY(config_limits, header_timeout, DURATION), "10s", "10ms", "1h" },
+    { KEY(config_limits, idle_timeout, DURATION), "2m", "10ms", "24h" },
+    { KEY(config_limits, upstream_timeout, DURATION), "15s", "10ms", "1h" },
+    { KEY(config_limits, upload_timeout, DURATION), "24h", "10ms", "30d" },
+    { KEY(config_limits, drain_timeout, DURATION), "25s", "0s", "1h" },
+    { KEY(config_limits, scrub_rate, SIZE), "8MiB", "0", "1TiB" },
+    { 0 },
+};
+
+static const struct setting upstream_settings[] = {
+    { KEY(config_upstream, url, TEXT), .parse = value_url, .known_as = "|remoteurl|endpoint|" },
+    { KEY(config_upstream, username, TEXT), .parse = value_user, .known_as = "|user|" },
+    { KEY(config_upstream, password, SECRET), .parse = value_password, .known_as = "|token|" },
+    { KEY(config_upstream, password_file, PATH) },
+    { KEY(config_upstream, docker_config, PATH), .path = PATH_DOCKER_CONFIG },
+    { KEY(config_upstream, credential_helper, PATH), .path = PATH_HELPER },
+    { KEY(config_upstream, passthrough, BOOL) },
+    { KEY(config_upstream, proxy, TEXT), .parse = value_proxy },
+    { KEY(config_upstream, repositories, LIST), .parse = value_repositories, .needs_items = true },
+    { KEY(config_upstream, resolve, LIST), .parse = value_address },
+    { KEY(config_upstream, ca_file, PATH), .known_as = "|ca|" },
+    { KEY(config_upstream, client_cert, PATH) },
+    { KEY(config_upstream, client_key, PATH) },
+    { KEY(config_upstream, skip_verify, BOOL), .known_as = "|insecure|insecure_skip_verify|" },
+    { KEY(config_upstream, connections, COUNT), "4", "1", "32" },
+    { KEY(config_upstream, tag_ttl, DURATION), "0s", "0s", "365d", .known_as = "|ttl|" },
+    { KEY(config_upstream, zstd, BOOL) },
+    { 0 },
+};
+
+static const struct section logging = { "under log", log_settings };
+static const struct section tls = { "under tls", tls_settings, finish_tls };
+static const struct section auth = { "under auth", auth_settings, finish_auth };
+static const struct section limits = { "under limits", limit_settings };
+const struct section schema_upstream = { "under a host in upstreams", upstream_settings,
+                                         finish_upstream };
+
+static const struct setting root_settings[] = {
+    { "listen", SETTING_LISTEN, 0, ":5000", .known_as = "|port|addr|address|bind|" },
+    { KEY(config, data_dir, PATH), .path = PATH_FOLDER,
+      .known_as = "|storage|root|rootdirectory|cache_dir|" },
+    { KEY(config, max_size, SIZE), NULL, "4MiB", "1024PiB", .known_as = "|quota|cache_size|" },
+    { "log", SETTING_SECTION, .section = &logging },
+    { KEY(config, tls, SECTION), .section = &tls, .known_as = "|ssl|https|" },
+    { KEY(config, auth, SECTION), .section = &auth },
+    { KEY(config, limits, SECTION), .section = &limits },
+    { KEY(config, zstd_pushed, BOOL) },
+    { KEY(config, default_upstream, TEXT), .parse = value_host },
+    { "upstreams", SETTING_UPSTREAMS, 0,
+      DOCKER_HUB ", ghcr.io, quay.io, registry.k8s.io, nvcr.io, gcr.io, public.ecr.aws, "
+                 "mcr.microsoft.com",
+      .section = &schema_upstream, .known_as = "|mirrors|registries|remotes|" },
+    { 0 },
+};
+
+const struct section schema_root = { "at the top level", root_settings, finish_root };
+
+const struct setting *schema_find(const struct section *section, const char *key)
+{
+    for (const struct setting *setting = section->settings; setting->key; setting++)
+        if (text_equal(setting->key, key))
+            return setting;
+    return NULL;
+}
+
+static void release_upstreams(struct config *config)
+{
+    for (size_t i = 0; i < config->upstream_count; i++) {
+        drop_str(&config->upstreams[i].name);
+        schema_release(&schema_upstream, &config->upstreams[i]);
+    }
+    drop_mem(&config->upstreams);
+}
+
+static void release_rules(struct config_auth *owner)
+{
+    for (size_t i = 0; i < owner->rule_count; i++)
+        schema_release(&rule, &owner->rules[i]);
+    drop_mem(&owner->rules);
+}
+
+void schema_release(const struct section *section, void *target)
+{
+    for (const struct setting *setting = section->settings; setting->key; setting++) {
+        void *field = (char *)target + setting->offset;
+
+        switch (setting->type) {
+        case SETTING_TEXT: /* a proxy's URL may hold a password too */
+        case SETTING_SECRET:
+        case SETTING_PATH:
+            drop_secret(field);
+            break;
+        case SETTING_LIST:
+            strings_drop(field);
+            break;
+        case SETTING_LISTEN:
+            drop_str(&((struct config *)field)->listen_host);
+            break;
+        case SETTING_SECTION:
+            schema_release(setting->section, field);
+            break;
+        case SETTING_UPSTREAMS:
+            release_upstreams(field);
+            break;
+        case SETTING_RULES:
+            release_rules(field);
+            break;
+        default:
+            break;
+        }
+    }
+}

@@ -1,0 +1,175 @@
+#include "registry/config/sections.h"
+
+#include <string.h>
+
+#include "common/reference.h"
+#include "registry/config/paths.h"
+#include "registry/config/values.h"
+
+/* A key, and whether it has a value. */
+struct key {
+    const char *name;
+    bool set;
+};
+
+#define KEY_OF(owner, field) ((struct key){ #field, (owner)->field })
+
+static bool check_needs(struct reader *reader, const struct node *node, struct key key,
+                        struct key needed)
+{
+    if (key.set && !needed.set)
+        return fail_at(reader->err, node_get(node, key.name), "%s needs %s; add it, or remove %s",
+                       key.name, needed.name, key.name);
+    return true;
+}
+
+static bool check_pair(struct reader *reader, const struct node *node, struct key a, struct key b)
+{
+    return check_needs(reader, node, a, b) && check_needs(reader, node, b, a);
+}
+
+static bool check_apart(struct reader *reader, const struct node *node, struct key a, struct key b)
+{
+    if (a.set && b.set)
+        return fail_at(reader->err, node_get(node, b.name),
+                       "%s cannot be used with %s (%s); keep one of the two", b.name, a.name,
+                       node_place(node_get(node, a.name)).text);
+    return true;
+}
+
+bool finish_tls(struct reader *reader, const struct node *node, void *target)
+{
+    const struct config_tls *tls = target;
+
+    return check_pair(reader, node, KEY_OF(tls, cert), KEY_OF(tls, key)) &&
+           check_pair(reader, node, KEY_OF(tls, ca_cert), KEY_OF(tls, ca_key)) &&
+           check_apart(reader, node, KEY_OF(tls, cert), KEY_OF(tls, ca_cert));
+}
+
+bool finish_rule(struct reader *reader, const struct node *node, void *target)
+{
+    const struct config_rule *rule = target;
+
+    if (rule->users.count == 0)
+        return fail_at(reader->err, node, "the rule has no users; list them, or \"*\" for all");
+    if (rule->allow == 0)
+        return fail_at(reader->err, node, "the rule allows nothing; add, say, allow: [pull]");
+    return true;
+}
+
+bool finish_auth(struct reader *reader, const struct node *node, void *target)
+{
+    struct config_auth *auth = target;
+
+    if (auth->anonymous == ANONYMOUS_NONE && !auth->htpasswd)
+        return fail_at(reader->err, node_get(node, "anonymous"),
+                       "anonymous: none would lock everyone out; add htpasswd, or use pull");
+    if (auth->anonymous == ANONYMOUS_DEFAULT && auth->htpasswd)
+        auth->anonymous = ANONYMOUS_NONE;
+    return check_needs(reader, node, (struct key){ "rules", auth->rule_count > 0 },
+                       KEY_OF(auth, htpasswd));
+}
+
+static bool check_login(struct reader *reader, const struct node *node,
+                        const struct config_upstream *upstream)
+{
+    const struct key sources[] = {
+        KEY_OF(upstream, password),      KEY_OF(upstream, password_file),
+        KEY_OF(upstream, docker_config), KEY_OF(upstream, credential_helper),
+        KEY_OF(upstream, passthrough),
+    };
+    const struct key user = KEY_OF(upstream, username);
+
+    for (size_t i = 0; i < LENGTH(sources); i++) {
+        bool is_password = i < 2;
+
+        for (size_t j = 0; j < i; j++)
+            if (!check_apart(reader, node, sources[j], sources[i]))
+                return false;
+        if (!(is_password ? check_needs : check_apart)(reader, node, sources[i], user))
+            return false;
+    }
+    return check_needs(
+        reader, node, user,
+        (struct key){ "password or password_file", sources[0].set || sources[1].set });
+}
+
+/* False for "*", and for "*.com" or "*example.com", which strangers' hosts match as well. */
+static bool ends_in_domain(const char *pattern)
+{
+    const char *tail = strrchr(pattern, '*');
+
+    return strchr(tail, '.') != strrchr(tail, '.');
+}
+
+/* Without a url, clients choose the host, so nothing may weaken the checks on it or reward it. */
+static bool check_open_pattern(struct reader *reader, const struct node *node,
+                               const struct config_upstream *upstream)
+{
+    const char *unsafe = upstream->skip_verify     ? "skip_verify"
+                         : upstream->resolve.count ? "resolve"
+                                                   : NULL;
+
+    if (unsafe)
+        return fail_at(reader->err, node_get(node, unsafe),
+                       "the pattern \"%s\" cannot take %s; give it a url, or list the host itself",
+                       upstream->name, unsafe);
+    if ((upstream->username || upstream->docker_config || upstream->credential_helper) &&
+        !ends_in_domain(upstream->name))
+        return fail_at(reader->err, node,
+                       "the login of \"%s\" would go to any host that a client names; give it a "
+                       "url, or end the pattern in a domain, like \"*.pkg.dev\"",
+                       upstream->name);
+    return true;
+}
+
+/* Docker Hub's `ubuntu` is requested as library/ubuntu. */
+static void add_library_prefix(struct strings *repositories)
+{
+    for (size_t i = 0; i < repositories->count; i++) {
+        if (strpbrk(repositories->items[i], "/*"))
+            continue;
+
+        AUTO(drop_str) char *bare = repositories->items[i];
+        repositories->items[i] = xformat("library/%s", bare);
+    }
+}
+
+bool finish_upstream(struct reader *reader, const struct node *node, void *target)
+{
+    struct config_upstream *upstream = target;
+
+    if (!check_login(reader, node, upstream) ||
+        !check_pair(reader, node, KEY_OF(upstream, client_cert), KEY_OF(upstream, client_key)) ||
+        !check_apart(reader, node, KEY_OF(upstream, ca_file), KEY_OF(upstream, skip_verify)))
+        return false;
+    if (upstream->is_pattern && !upstream->url)
+        return check_open_pattern(reader, node, upstream);
+
+    if (upstream->skip_verify) {
+        AUTO(drop_str)
+        char *warning = xformat("skip_verify lets anyone on the network pose as %s; prefer ca_file",
+                                upstream->name);
+
+        reader_warn(reader, node_get(node, "skip_verify"), warning);
+    }
+    if (text_equal(upstream->name, DOCKER_HUB))
+        add_library_prefix(&upstream->repositories);
+    /* From the key as it was written, which may have a scheme. */
+    if (!upstream->url)
+        upstream->url = value_url(node->key, reader->err);
+    return upstream->url;
+}
+
+bool finish_root(struct reader *reader, const struct node *node, void *target)
+{
+    struct config *config = target;
+
+    if (config->default_upstream && !config_find_upstream(config, config->default_upstream))
+        return fail_at(reader->err, node_get(node, "default_upstream"),
+                       "default_upstream %s is not among the upstreams; add it there",
+                       config->default_upstream);
+    if (!config->data_dir)
+        config->data_dir = path_default_data_dir(reader->err);
+    return config->data_dir;
+}

@@ -1,0 +1,11 @@
+/* What no single key can tell: the checks and defaults that depend on several.
+ * Each is the `finish` of a section in the schema. */
+#pragma once
+
+#include "registry/config/reader.h"
+
+bool finish_tls(struct reader *reader, const struct node *node, void *target);
+bool finish_rule(struct reader *reader, const struct node *node, void *target);
+bool finish_auth(struct reader *reader, const struct node *node, void *target);
+bool finish_upstream(struct reader *reader, const struct node *node, void *target);
+bool finish_root(struct reader *reader, const struct node *node, void *target);

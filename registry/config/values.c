@@ -1,0 +1,401 @@
+#include "registry/config/values.h"
+
+#include <arpa/inet.h>
+#include <ctype.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "common/clock.h"
+#include "common/reference.h"
+#include "common/text.h"
+
+#define LOWER "abcdefghijklmnopqrstuvwxyz"
+#define UPPER "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+#define DIGITS "0123456789"
+
+/* Like fail, for functions that return a string. */
+#define refuse(err, ...) (error_set(err, ERR_INVALID, __VA_ARGS__), (char *)NULL)
+
+static bool made_of(const char *text, const char *characters)
+{
+    return !text[strspn(text, characters)];
+}
+
+static bool has_control(const char *text)
+{
+    for (; *text; text++)
+        if (iscntrl((unsigned char)*text))
+            return true;
+    return false;
+}
+
+struct value_shown value_shown(const char *text)
+{
+    const char *password = strcasestr(text, "password");
+    /* A slip in indentation or spacing folds "password: ..." into a neighbouring value. */
+    size_t length =
+        password ? (size_t)(password - text) + strspn(password, LOWER UPPER "_") : strlen(text);
+    const char *at = strrchr(text, '@');
+    const char *start = at ? MIN(at, text + length) : text;
+    struct value_shown out;
+
+    snprintf(out.text, sizeof out.text, "%s%.*s%s", at ? "..." : "", (int)(text + length - start),
+             start, text[length] ? "..." : "");
+    for (char *c = out.text; *c; c++)
+        if (!isprint((unsigned char)*c))
+            *c = '?';
+    return out;
+}
+
+bool value_bool(const char *text, bool *out, struct error *err)
+{
+    static const char *const words[] = { "false", "true", "no", "yes", "off", "on", "0", "1" };
+
+    for (size_t i = 0; i < LENGTH(words); i++) {
+        if (strcasecmp(text, words[i]) == 0) {
+            *out = i % 2;
+            return true;
+        }
+    }
+    return fail(err, ERR_INVALID, "\"%s\" is neither true nor false; write one of those",
+                value_shown(text).text);
+}
+
+bool value_count(const char *text, uint64_t *out, struct error *err)
+{
+    return text_to_number(text, out) ||
+           fail(err, ERR_INVALID, "\"%s\" is not a count; write digits only, like 16",
+                value_shown(text).text);
+}
+
+struct unit {
+    const char *spellings; /* lowercase, each between bars */
+    uint64_t scale;
+};
+
+static const struct unit size_units[] = {
+    { "||b|", 1 },
+    { "|k|kb|", 1000 },
+    { "|m|mb|", 1000000 },
+    { "|g|gb|", 1000000000 },
+    { "|t|tb|", 1000000000000 },
+    { "|p|pb|", 1000000000000000 },
+    { "|ki|kib|", KIB },
+    { "|mi|mib|", MIB },
+    { "|gi|gib|", GIB },
+    { "|ti|tib|", GIB << 10 },
+    { "|pi|pib|", GIB << 20 },
+    { 0 },
+};
+
+static const struct unit time_units[] = {
+    { "|ms|", 1 },
+    { "|s|sec|secs|second|seconds|", SECOND },
+    { "|m|min|mins|minute|minutes|", MINUTE },
+    { "|h|hr|hrs|hour|hours|", HOUR },
+    { "|d|day|days|", 24 * HOUR },
+    { 0 },
+};
+
+/* Steps past a unit and the spaces around it. 0 if it is unknown. */
+static uint64_t scan_unit(const char **cursor, const struct unit *units)
+{
+    const char *word = *cursor + strspn(*cursor, " ");
+    size_t length = strspn(word, LOWER UPPER);
+    char barred[16];
+
+    snprintf(barred, sizeof barred, "|%.*s|", (int)MIN(length, 12), word);
+    *cursor = word + length + strspn(word + length, " ");
+    while (units->spellings && !strcasestr(units->spellings, barred))
+        units++;
+    return units->scale;
+}
+
+/* Adds "1.5 unit" to `*total`. In integers, since a double cannot hold every size. */
+static bool scan_quantity(const char **cursor, const struct unit *units, uint64_t *total)
+{
+    uint64_t whole, part = 0;
+
+    if (!text_scan_number(cursor, &whole))
+        return false;
+
+    const char *decimals = *cursor + (**cursor == '.');
+    size_t count = strspn(decimals, DIGITS);
+    *cursor = decimals + count;
+
+    uint64_t scale = scan_unit(cursor, units);
+    if (scale == 0)
+        return false;
+    while (count > 0)
+        part = (part + (uint64_t)(decimals[--count] - '0') * scale) / 10;
+    if (part > INT64_MAX - *total || whole > (INT64_MAX - *total - part) / scale)
+        return false;
+    *total += whole * scale + part;
+    return true;
+}
+
+bool value_size(const char *text, uint64_t *bytes, struct error *err)
+{
+    const char *rest = text;
+    uint64_t total = 0;
+
+    if (!scan_quantity(&rest, size_units, &total) || *rest)
+        return fail(err, ERR_INVALID, "\"%s\" is not a size; write it like 200GiB, 500MB or 1.5TiB",
+                    value_shown(text).text);
+    *bytes = total;
+    return true;
+}
+
+bool value_duration(const char *text, uint64_t *ms, struct error *err)
+{
+    const char *rest = text_equal(text, "0") ? "0s" : text;
+    uint64_t total = 0;
+
+    if (text_to_number(rest, &total))
+        return fail(err, ERR_INVALID, "%.20s has no unit; write %.20ss for seconds, or ms, m, h, d",
+                    text, text);
+    do {
+        if (!scan_quantity(&rest, time_units, &total))
+            return fail(err, ERR_INVALID,
+                        "\"%s\" is not a duration; write it like 500ms, 90s, 5m or 1h30m",
+                        value_shown(text).text);
+    } while (*rest);
+    *ms = total;
+    return true;
+}
+
+char *value_address(const char *text, struct error *err)
+{
+    bool bracketed = *text == '[' && text_ends_with(text, "]");
+    AUTO(drop_str) char *bare = must(strndup(text + bracketed, strlen(text) - (bracketed ? 2 : 0)));
+    int family = strchr(bare, ':') ? AF_INET6 : AF_INET;
+    char canonical[INET6_ADDRSTRLEN];
+    struct in6_addr address;
+
+    if (inet_pton(family, bare, &address) != 1)
+        return refuse(err, "\"%s\" is not an IP address; write it like 192.0.2.7 or 2001:db8::7",
+                      value_shown(text).text);
+    return xstrdup(inet_ntop(family, &address, canonical, sizeof canonical));
+}
+
+static bool is_dns_name(const char *name)
+{
+    if (strlen(name) > 253 || made_of(name, DIGITS "."))
+        return false;
+    for (const char *label = name;; label++) {
+        size_t length = strspn(label, LOWER DIGITS "-_");
+
+        if (length == 0 || length > 63 || *label == '-')
+            return false;
+        label += length;
+        if (*label != '.')
+            return !*label;
+    }
+}
+
+char *value_server_name(const char *text, struct error *err)
+{
+    char *address = value_address(text, err);
+
+    if (address)
+        return address;
+
+    AUTO(drop_str) char *name = must(strndup(text, strlen(text) - text_ends_with(text, ".")));
+    text_lower(name);
+    if (!is_dns_name(text_after(name, "*.") ? name + 2 : name))
+        return refuse(err,
+                      "\"%s\" is not a host name or an IP address; write it like registry.lan, "
+                      "without a scheme or a port",
+                      value_shown(text).text);
+    return TAKE(name);
+}
+
+bool value_listen(const char *text, char **host, uint16_t *port, struct error *err)
+{
+    const char *colon = strrchr(text, ':');
+    AUTO(drop_str) char *before = must(strndup(text, colon ? (size_t)(colon - text) : 0));
+    bool everywhere = !*before || text_equal(before, "*");
+    AUTO(drop_str) char *name = everywhere ? NULL : value_server_name(before, err);
+    bool unbracketed = strchr(before, ':') && *before != '[';
+    uint64_t number;
+
+    if ((!everywhere && (!name || *name == '*')) || unbracketed ||
+        !text_to_number(colon ? colon + 1 : text, &number))
+        return fail(err, ERR_INVALID,
+                    "\"%s\" is not an address with a port; write it like \":5000\", "
+                    "\"127.0.0.1:5000\" or \"[::1]:5000\"",
+                    value_shown(text).text);
+    if (number > UINT16_MAX)
+        return fail(err, ERR_INVALID, "the port is too high; use one from 0 to 65535");
+    *host = TAKE(name);
+    *port = (uint16_t)number;
+    return true;
+}
+
+/* A URL cut into parts, which all point into `copy`. */
+struct url {
+    char *copy;
+    const char *scheme, *login, *authority;
+    char *path; /* without its first slash */
+};
+
+static void url_drop(struct url *url)
+{
+    drop_secret(&url->copy);
+}
+
+/* Splits at the last @, so that no piece of a password is ever taken for the host. */
+static struct url url_split(const char *text, const char *default_scheme)
+{
+    struct url url = { .copy = xstrdup(text), .scheme = default_scheme };
+    char *rest = url.copy, *scheme_end = rest + strspn(rest, LOWER UPPER DIGITS);
+
+    if (text_after(scheme_end, "://")) {
+        *scheme_end = '\0';
+        text_lower(rest);
+        url.scheme = rest;
+        rest = scheme_end + 3;
+    }
+
+    char *at = strrchr(rest, '@');
+    if (at) {
+        *at = '\0';
+        url.login = rest;
+        rest = at + 1;
+    }
+
+    url.path = rest + strcspn(rest, "/");
+    if (*url.path)
+        *url.path++ = '\0';
+    text_lower(rest);
+    url.authority = rest;
+    return url;
+}
+
+static void cut_slashes(char *path)
+{
+    for (size_t n = strlen(path); n > 0 && path[n - 1] == '/'; n--)
+        path[n - 1] = '\0';
+}
+
+static bool check_authority(const char *authority, char host[NAME_MAX_LENGTH + 1],
+                            struct error *err)
+{
+    return host_normalize(authority, host, err) ||
+           fail(err, ERR_INVALID,
+                "the host or port is malformed; write it like ghcr.io or registry.lan:5000");
+}
+
+/* Checks what is common to all registry URLs, and cuts the API's own part off the path. */
+static bool trim_registry_url(struct url *url, struct error *err)
+{
+    if (url->login)
+        return fail(err, ERR_INVALID, "a login cannot be part of it; use username and password");
+    if (!text_equal(url->scheme, "https") && !text_equal(url->scheme, "http"))
+        return fail(err, ERR_INVALID, "the scheme is not supported; use https:// or http://");
+
+    cut_slashes(url->path);
+    if (text_equal(url->path, "v2") || text_ends_with(url->path, "/v2"))
+        url->path[strlen(url->path) - 2] = '\0';
+    cut_slashes(url->path);
+    /* What `docker login` calls Docker Hub. */
+    if (text_equal(url->authority, "index.docker.io") && text_equal(url->path, "v1"))
+        *url->path = '\0';
+    return true;
+}
+
+char *value_url(const char *text, struct error *err)
+{
+    AUTO(url_drop) struct url url = url_split(text, "https");
+    char host[NAME_MAX_LENGTH + 1];
+
+    if (!trim_registry_url(&url, err) || !check_authority(url.authority, host, err))
+        return NULL;
+    if (!made_of(url.path, LOWER UPPER DIGITS "/-._~%+=:,"))
+        return refuse(err, "the path holds a query, a space or the like; remove or escape it");
+
+    bool secure = text_equal(url.scheme, "https");
+    if (secure && text_equal(host, DOCKER_HUB) && !*url.path)
+        return xstrdup(DOCKER_HUB_URL);
+    return xformat("%s://%s%s%s", url.scheme, url.authority, *url.path ? "/" : "", url.path);
+}
+
+char *value_proxy(const char *text, struct error *err)
+{
+    AUTO(url_drop) struct url url = url_split(text, "http");
+    AUTO(drop_str) char *barred = xformat("|%s|", url.scheme);
+    char host[NAME_MAX_LENGTH + 1];
+    bool wanted = true;
+
+    if (strcasecmp(text, "none") == 0 || (value_bool(text, &wanted, err) && !wanted))
+        return xstrdup("none");
+    if (!strstr("|http|https|socks5|socks5h|", barred))
+        return refuse(err, "the scheme is not supported; use http, https, socks5 or socks5h");
+    if (url.login && !made_of(url.login, LOWER UPPER DIGITS "-._~%!$&'()*+,;=:"))
+        return refuse(err, "the login holds a character that URLs reserve; percent-encode it, "
+                           "like %%40 for @");
+    if (!check_authority(url.authority, host, err))
+        return NULL;
+    if (*url.path || !(strstr(text, "://") || strpbrk(url.authority, ".:")))
+        return refuse(err, "that is not a proxy's URL; write it like http://proxy.lan:3128, "
+                           "or none");
+    return xformat("%s://%s%s%s", url.scheme, url.login ? url.login : "", url.login ? "@" : "",
+                   url.authority);
+}
+
+char *value_host_pattern(const char *text, struct error *err)
+{
+    AUTO(url_drop) struct url url = url_split(text, "https");
+    AUTO(drop_str) char *sample = xstrdup(url.authority);
+    char host[NAME_MAX_LENGTH + 1];
+
+    /* A digit can stand wherever a star can: in a name or in a port. */
+    for (char *star = sample; (star = strchr(star, '*'));)
+        *star = '1';
+    if (!trim_registry_url(&url, err) || !check_authority(sample, host, err))
+        return NULL;
+    if (*url.path)
+        return refuse(err, "a host has no path; write only %s, and use its url or repositories",
+                      url.authority);
+    if (!strchr(url.authority, '*'))
+        return xstrdup(host);
+    if (text_equal(url.scheme, "http"))
+        return refuse(err, "a pattern is reached by HTTPS only; list plain HTTP hosts one by one");
+    return must(strndup(url.authority, strlen(host))); /* less a :443 */
+}
+
+char *value_host(const char *text, struct error *err)
+{
+    if (strchr(text, '*'))
+        return refuse(err, "a pattern will not do here; name one host, like docker.io");
+    return value_host_pattern(text, err);
+}
+
+char *value_repositories(const char *text, struct error *err)
+{
+    if (!*text || strlen(text) > NAME_MAX_LENGTH || !made_of(text, LOWER DIGITS "._-/:*?[]!") ||
+        *text == '/' || text_ends_with(text, "/") || strstr(text, "//"))
+        return refuse(err,
+                      "\"%s\" can match no repository; write it in lowercase, like team/app "
+                      "or \"team/*\"",
+                      value_shown(text).text);
+    return xstrdup(text);
+}
+
+char *value_user(const char *text, struct error *err)
+{
+    if (!*text || strchr(text, ':') || has_control(text))
+        return refuse(err, "a user name cannot be empty or hold a colon or a line break; "
+                           "write the name alone");
+    return xstrdup(text);
+}
+
+char *value_password(const char *text, UNUSED struct error *err)
+{
+    /* Line breaks inside stay: Google's registries take a whole JSON key as the password. */
+    size_t length = strlen(text);
+
+    while (length > 0 && strchr("\r\n", text[length - 1]))
+        length--;
+    return must(strndup(text, length));
+}
