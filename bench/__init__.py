@@ -1,0 +1,1 @@
+"""Measures Stowage beside its peers. Start it with bench/run."""

@@ -1,0 +1,41 @@
+"""The suites, in the order in which they run."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ..lab import Lab
+from . import cold, crowd, fleet, push, remote, scale, soak, unpack, warm
+
+
+@dataclass(frozen=True)
+class Suite:
+    measure: Callable[[Lab], None]
+    summary: str
+    programs: Sequence[str] = ()
+    options: Sequence[str] = ()  # that it cannot run without
+    by_default: bool = True
+
+
+PEERS = ["docker-registry", "nginx"]
+SUITES = {
+    "warm": Suite(warm.throughput, "throughput and server CPU, HTTP and TLS", PEERS),
+    "manifests": Suite(warm.manifests, "replies a second; p99 during 8 streams", [*PEERS, "wrk"]),
+    "disk": Suite(warm.from_disk, "a blob that is not in the page cache"),
+    "cold": Suite(cold.loopback, "time and upstream traffic of a miss", ["docker-registry"]),
+    "memory": Suite(cold.memory, "idle; peak for the layer and for ten times its size",
+                    ["docker-registry"]),
+    "uplink": Suite(cold.uplink, "8 cold clients behind 1 Gbit/s (root)",
+                    ["docker-registry", "ip", "tc"]),
+    "capped": Suite(cold.capped, "an origin that gives a connection 50 MB/s", ["docker-registry"]),
+    "cuts": Suite(cold.cuts, "a download that is cut 20 times"),
+    "push": Suite(push.measure, "speed and memory; 16 pushes of one blob", ["docker-registry"]),
+    "crowd": Suite(crowd.measure, "64 and 1,000 TLS pulls at once"),
+    "scale": Suite(scale.measure, "100,000 blobs and 10,000 tags against a tenth", ["wrk"]),
+    "fleet": Suite(fleet.measure, "three replicas behind HAProxy against one (root)",
+                   ["haproxy", "ip", "tc"]),
+    "soak": Suite(soak.measure, "mixed load at max_size", by_default=False),
+    "unpack": Suite(unpack.measure, "containerd pulls a real --layer as zstd and as gzip (root)",
+                    ["docker-registry", "containerd", "ctr", "unpigz"], ["layer"], False),
+    "remote": Suite(remote.measure, "the largest layer of --image at --url", ["wrk"],
+                    ["url", "image"], False),
+}

@@ -1,0 +1,87 @@
+"""Content that the servers already hold."""
+
+from ..client import get, load, pull, push_image, streaming, verify
+from ..content import drop_from_page_cache, read_through
+from ..lab import Lab, clients_text, in_turn
+from ..process import reaped_cpu_seconds, require, timed
+from ..servers import Distribution, Nginx, Server, Stowage
+
+TRANSPORTS = "HTTP", "TLS"
+
+
+def warm_stowage(lab: Lab) -> Stowage:
+    stowage = Stowage(lab, lab.origin(lab.image))
+    get(stowage.repository, stowage.repository.manifest(lab.image.digest))
+    pull(stowage.repository, lab.layer)
+    return stowage
+
+
+def warm_servers(lab: Lab) -> list[Server]:
+    # distribution serves pushed content, which spares it the bookkeeping of its cache mode.
+    distribution = Distribution(lab, tls=True)
+    push_image(distribution.repository, lab.image)
+    servers = [warm_stowage(lab), distribution, Nginx(lab, lab.image)]
+    for server in servers:
+        # How a file came into the page cache decides the size of its folios, and with that the
+        # cost of sending it. All three copies come in the same way.
+        file = server.file_of(lab.layer)
+        drop_from_page_cache(file)
+        read_through(file)
+    return servers
+
+
+def sample_pull(lab: Lab, server: Server, transport: str, clients: int) -> None:
+    process = server.processes[transport]
+    server_cpu, client_cpu = process.cpu_seconds(), reaped_cpu_seconds()
+    seconds = pull(server.repositories[transport], lab.layer, clients)
+    server_cpu, client_cpu = process.cpu_seconds() - server_cpu, reaped_cpu_seconds() - client_cpu
+
+    gigabytes = clients * lab.layer.size / 1e9
+    case = clients_text(clients)
+    lab.record(f"Warm {transport} throughput, {case}", "GB/s", server.name, gigabytes / seconds)
+    lab.record(f"Warm {transport} server CPU, {case}", "s/GB", server.name, server_cpu / gigabytes)
+    if clients == 1:  # near 1, it is curl that sets the pace
+        lab.record(f"Warm {transport} client load, {case}", "cores", server.name,
+                   client_cpu / seconds)
+
+
+def throughput(lab: Lab) -> None:
+    servers = warm_servers(lab)
+    for transport in TRANSPORTS:
+        for server in servers:
+            verify(server.repositories[transport], lab.layer)
+        # A lone pull is short and noisy, so it gets more rounds.
+        for clients, rounds in (1, 2 * lab.settings.rounds + 1), (8, lab.settings.rounds):
+            for server in in_turn(servers, rounds):
+                sample_pull(lab, server, transport, clients)
+    for server in servers[:2]:
+        lab.record("Warm peak memory", "MiB", server.name,
+                   max(process.peak_mib() for process in server.processes.values()))
+
+
+def manifests(lab: Lab) -> None:
+    servers = warm_servers(lab)
+    for transport in TRANSPORTS:
+        for server in in_turn(servers, lab.settings.rounds):
+            repository = server.repositories[transport]
+            path = repository.manifest(lab.image.digest)
+            require(get(repository, path) == lab.image.manifest, f"{server.name}: wrong manifest")
+            lab.record(f"Manifests by digest, {transport}", "replies/s", server.name,
+                       load(repository, [path], 32, lab.settings.seconds).per_second)
+            with streaming(repository, lab.layer, 8):
+                lab.record(f"Manifest p99 during 8 streams, {transport}", "ms", server.name,
+                           load(repository, [path], 4, lab.settings.seconds).p99_ms)
+
+
+def from_disk(lab: Lab) -> None:
+    stowage = warm_stowage(lab)
+    file = stowage.file_of(lab.layer)
+    drop_from_page_cache(file)
+    verify(stowage.repository, lab.layer)
+    require(stowage.process.disk_bytes_read() > 0.9 * lab.layer.size,
+            "the blob stays in memory: put --work on a disk")
+    for reader in in_turn([stowage.name, "plain read"], lab.settings.rounds):
+        drop_from_page_cache(file)
+        seconds = (pull(stowage.repository, lab.layer) if reader == stowage.name
+                   else timed(lambda: read_through(file)))
+        lab.record("Blob not in the page cache", "GB/s", reader, lab.layer.size / 1e9 / seconds)
