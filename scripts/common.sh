@@ -3,6 +3,7 @@
 
 top=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
+# shellcheck disable=SC2034 # read by the scripts that source this
 build_packages=(
     gcc libc6-dev meson ninja-build pkg-config ca-certificates
     libmicrohttpd-dev libcurl4-openssl-dev libssl-dev liblmdb-dev libzstd-dev
