@@ -1,0 +1,37 @@
+/* A certificate with its private key, and their PEM files.
+ *
+ * Ownership: start from { 0 }; certificate_drop suits AUTO. Threads: one at a time. */
+#pragma once
+
+#include <openssl/x509.h>
+
+#include "common/buf.h"
+#include "common/error.h"
+#include "common/text.h"
+
+struct certificate {
+    X509 *x509;
+    STACK_OF(X509) * issuers; /* the rest of its chain; may be NULL */
+    EVP_PKEY *key;
+};
+
+/* Fails unless both files are whole and belong together. Drop `out` either way. */
+bool certificate_load(const char *cert_path, const char *key_path, struct certificate *out,
+                      struct error *err);
+
+/* Appends the certificate and its issuers: never the key, even if they came from one file. */
+void certificate_pem(const struct certificate *certificate, struct buf *out);
+
+/* Writes the key for its owner's eyes only. */
+bool certificate_save_key(const struct certificate *certificate, const char *path,
+                          struct error *err);
+
+/* Adds the names and addresses that it is for. */
+void certificate_names(const struct certificate *certificate, struct strings *names);
+
+int64_t certificate_expiry(const struct certificate *certificate); /* seconds since 1970 */
+
+void certificate_drop(struct certificate *certificate);
+
+/* Why this thread's last OpenSSL call failed. Clears its errors. */
+const char *openssl_reason(void);

@@ -1,0 +1,257 @@
+#include "registry/net/conn.h"
+
+#include <arpa/inet.h>
+#include <malloc.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+
+#include "common/clock.h"
+#include "common/log.h"
+#include "common/metrics.h"
+
+#define NEVER INT64_MAX
+
+/* The socket, both ends of a relay's pair, and the blob being sent. */
+#define DESCRIPTORS_PER_CONNECTION 4
+/* For upstreams, uploads, the index, refusals and pipes. */
+#define SPARE_DESCRIPTORS 2048
+
+/* How long a client has to speak when it is about to be refused, or the server to stop. */
+#define LAST_CALL SECOND
+#define DRAIN_INTERVAL 10
+
+static rlim_t raise_descriptor_limit(void)
+{
+    struct rlimit now = { 0 };
+
+    getrlimit(RLIMIT_NOFILE, &now);
+    if (setrlimit(RLIMIT_NOFILE, &(struct rlimit){ now.rlim_max, now.rlim_max }) < 0)
+        return now.rlim_cur;
+    return now.rlim_max;
+}
+
+void conns_init(struct conns *set, const struct config_limits *limits)
+{
+    rlim_t descriptors = raise_descriptor_limit();
+    unsigned spare = (unsigned)MIN(descriptors / 2, SPARE_DESCRIPTORS);
+    rlim_t fitting = (descriptors - spare) / DESCRIPTORS_PER_CONNECTION;
+
+    *set = (struct conns){
+        .limits = limits,
+        .limit = (unsigned)MIN(limits->connections, fitting),
+        .refusal_limit = spare / 4,
+        .pipe_limit = spare / 8,
+    };
+    if (set->limit < limits->connections)
+        log_event(LOG_WARN, "connection limit lowered to fit the open file limit",
+                  LOG_NUM("connections", set->limit), LOG_NUM("open_files", descriptors),
+                  LOG_STR("fix", "raise `ulimit -Hn` or systemd's LimitNOFILE"));
+}
+
+static struct net_peer describe_peer(const struct sockaddr_storage *address)
+{
+    struct net_peer peer = { 0 };
+    struct sockaddr_in6 v6;
+    struct sockaddr_in v4;
+
+    memcpy(&v6, address, sizeof v6);
+    memcpy(&v4, address, sizeof v4);
+    if (address->ss_family == AF_INET6 && IN6_IS_ADDR_V4MAPPED(&v6.sin6_addr)) {
+        v4 = (struct sockaddr_in){ .sin_family = AF_INET, .sin_port = v6.sin6_port };
+        memcpy(&v4.sin_addr, &v6.sin6_addr.s6_addr[12], sizeof v4.sin_addr);
+    }
+
+    if (v4.sin_family == AF_INET) {
+        memcpy(&peer.address, &v4, sizeof v4);
+        peer.address_length = sizeof v4;
+        peer.is_loopback = ntohl(v4.sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
+        inet_ntop(AF_INET, &v4.sin_addr, peer.text, sizeof peer.text);
+    } else {
+        memcpy(&peer.address, &v6, sizeof v6);
+        peer.address_length = sizeof v6;
+        peer.is_loopback = IN6_IS_ADDR_LOOPBACK(&v6.sin6_addr);
+        inet_ntop(AF_INET6, &v6.sin6_addr, peer.text, sizeof peer.text);
+    }
+    return peer;
+}
+
+struct net_conn *conn_new(struct conns *set, int socket, const struct sockaddr_storage *address)
+{
+    struct net_conn *conn = xalloc(sizeof *conn);
+
+    conn->set = set;
+    conn->socket = socket;
+    conn->peer = describe_peer(address);
+    conn->references = 1;
+    conn->idle_at = NEVER;
+
+    LOCKED(&set->lock);
+    conn->admitted = set->admitted < set->limit;
+    conn->may_splice = set->admitted < set->pipe_limit;
+    conn->cut_at = clock_ms() + (conn->admitted ? set->limits->header_timeout : LAST_CALL);
+    ++*(conn->admitted ? &set->admitted : &set->refused);
+    set->peak = MAX(set->peak, set->admitted);
+    LIST_INSERT_HEAD(&set->all, conn, in_set);
+    return conn;
+}
+
+static void leave_set(struct conns *set, struct net_conn *conn)
+{
+    LOCKED(&set->lock);
+    LIST_REMOVE(conn, in_set);
+    --*(conn->admitted ? &set->admitted : &set->refused);
+    if (LIST_EMPTY(&set->all))
+        pthread_cond_broadcast(&set->emptied);
+}
+
+void conn_unref(struct net_conn *conn)
+{
+    if (--conn->references > 0)
+        return;
+    leave_set(conn->set, conn);
+    drop_fd(&conn->socket);
+    free(conn);
+}
+
+void conn_hand_over(struct net_conn *conn, int fd, enum net_transport transport)
+{
+    static const enum metric metrics[] = {
+        [NET_PLAIN] = METRIC_PLAIN_CONNECTIONS,
+        [NET_USER_TLS] = METRIC_USER_TLS_CONNECTIONS,
+        [NET_KERNEL_TLS] = METRIC_KERNEL_TLS_CONNECTIONS,
+    };
+    struct conns *set = conn->set;
+
+    LOCKED(&set->handler_lock);
+    if (set->handler_gone) {
+        drop_fd(&fd);
+        return;
+    }
+    metric_add(metrics[transport], 1);
+    conn->peer.transport = transport;
+    conn->references++;
+    net_conn_enter(conn, NET_HEADERS);
+    set->handler(set->handler_arg, fd, conn);
+}
+
+const struct net_peer *net_conn_peer(const struct net_conn *conn)
+{
+    return &conn->peer;
+}
+
+void net_conn_enter(struct net_conn *conn, enum net_phase phase)
+{
+    const struct config_limits *limits = conn->set->limits;
+    int64_t cut_at = phase == NET_HEADERS ? clock_ms() + limits->header_timeout : NEVER;
+    int64_t idle_at = phase == NET_IDLE ? clock_ms() + limits->idle_timeout : NEVER;
+
+    atomic_store_explicit(&conn->cut_at, cut_at, memory_order_relaxed);
+    atomic_store_explicit(&conn->idle_at, idle_at, memory_order_relaxed);
+}
+
+void net_conn_release(struct net_conn *conn)
+{
+    /* A relay may still be sending, under a deadline of its own. */
+    net_conn_enter(conn, NET_BUSY);
+    conn_unref(conn);
+}
+
+/* True once for a deadline that has passed, unless the connection moves on just then. */
+static bool expire(_Atomic int64_t *deadline, int64_t now)
+{
+    int64_t at = *deadline;
+
+    return at != NEVER && at <= now && atomic_compare_exchange_strong(deadline, &at, NEVER);
+}
+
+static void enforce(struct conns *set, int64_t cut_until, int64_t idle_until)
+{
+    struct net_conn *conn;
+
+    LOCKED(&set->lock);
+    LIST_FOREACH (conn, &set->all, in_set) {
+        if (expire(&conn->cut_at, cut_until))
+            shutdown(conn->socket, SHUT_RDWR);
+        if (expire(&conn->idle_at, idle_until))
+            shutdown(conn->socket, SHUT_RD);
+    }
+}
+
+static bool crowd_has_left(struct conns *set)
+{
+    LOCKED(&set->lock);
+    if (set->peak < 8 || set->admitted > set->peak / 4)
+        return false;
+    set->peak = set->admitted;
+    return true;
+}
+
+void conns_sweep(struct conns *set)
+{
+    int64_t now = clock_ms();
+
+    enforce(set, now, now);
+    /* By itself the allocator keeps what a burst has left in the middle of its heaps. */
+    if (crowd_has_left(set))
+        malloc_trim(0);
+}
+
+int64_t conns_sweep_interval(const struct conns *set)
+{
+    int64_t shortest = MIN(set->limits->header_timeout, set->limits->idle_timeout);
+
+    return MAX(MIN(shortest / 8, SECOND / 2), DRAIN_INTERVAL);
+}
+
+bool conns_await_empty(struct conns *set, int64_t deadline)
+{
+    LOCKED(&set->lock);
+    while (!LIST_EMPTY(&set->all))
+        if (!cond_wait_until(&set->emptied, &set->lock, deadline))
+            break;
+    return LIST_EMPTY(&set->all);
+}
+
+static void retire_handler(struct conns *set)
+{
+    LOCKED(&set->handler_lock);
+    set->handler_gone = true;
+}
+
+static unsigned cut_all(struct conns *set)
+{
+    struct net_conn *conn;
+
+    LOCKED(&set->lock);
+    LIST_FOREACH (conn, &set->all, in_set)
+        shutdown(conn->socket, SHUT_RDWR);
+    return set->admitted;
+}
+
+unsigned conns_drain(struct conns *set)
+{
+    int64_t start = clock_ms(), end = start + set->limits->drain_timeout;
+
+    for (int64_t now = start; now < end; now = clock_ms()) {
+        /* Clients pool connections that they have never used; those must not hold up the exit. */
+        enforce(set, now < start + LAST_CALL ? now : NEVER, NEVER);
+        if (conns_await_empty(set, MIN(now + DRAIN_INTERVAL, end)))
+            break;
+    }
+    retire_handler(set);
+    return cut_all(set);
+}
+
+unsigned conns_count(struct conns *set)
+{
+    LOCKED(&set->lock);
+    return set->admitted;
+}
+
+bool conns_overrun(struct conns *set)
+{
+    LOCKED(&set->lock);
+    return set->refused > set->refusal_limit;
+}

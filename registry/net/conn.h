@@ -1,0 +1,71 @@
+/* The set of open connections: their number, their deadlines, and their end at shutdown.
+ *
+ * A deadline is enforced by shutting the client's socket down, which wakes whoever waits on it.
+ * So a connection owns that socket to the last, and its number is never reused under a sweep.
+ *
+ * Ownership: a connection is reference counted; net_conn_release gives up the HTTP server's.
+ * Threads: any function, any thread. */
+#pragma once
+
+#include <sys/queue.h>
+
+#include "common/thread.h"
+#include "registry/net/net.h"
+
+struct net_conn {
+    struct conns *set;
+    struct net_peer peer;
+    int socket;
+    bool admitted;   /* otherwise it is over the limit, and only waits to be told so */
+    bool may_splice; /* there are descriptors to spare for its pipe */
+    _Atomic unsigned references;
+    _Atomic int64_t cut_at;  /* when both directions end */
+    _Atomic int64_t idle_at; /* when no more requests are read; the last reply still leaves */
+    LIST_ENTRY(net_conn) in_set;
+    LIST_ENTRY(net_conn) in_acceptor;
+};
+
+LIST_HEAD(conn_list, net_conn);
+
+struct conns {
+    /* Fixed before the first connection. */
+    const struct config_limits *limits;
+    unsigned limit, refusal_limit, pipe_limit;
+    net_handler *handler;
+    void *handler_arg;
+
+    pthread_mutex_t lock;
+    pthread_cond_t emptied;
+    struct conn_list all;
+    unsigned admitted, refused;
+    unsigned peak; /* of admitted, since memory was last given back */
+
+    pthread_mutex_t handler_lock;
+    bool handler_gone;
+};
+
+/* Raises the process's descriptor limit, and fits the connection limit to it. */
+void conns_init(struct conns *set, const struct config_limits *limits);
+
+/* Enforces deadlines. Call it every conns_sweep_interval. */
+void conns_sweep(struct conns *set);
+int64_t conns_sweep_interval(const struct conns *set);
+
+/* As net_drain, once nothing is added any more. The handler is not called after it. */
+unsigned conns_drain(struct conns *set);
+
+/* False if connections remain at the deadline. */
+bool conns_await_empty(struct conns *set, int64_t deadline);
+
+unsigned conns_count(struct conns *set);
+
+/* Whether so many wait to be refused that no more should. */
+bool conns_overrun(struct conns *set);
+
+/* Takes the socket. Returns one reference, with the deadline for the first byte running. */
+struct net_conn *conn_new(struct conns *set, int socket, const struct sockaddr_storage *address);
+
+/* Gives `fd` and a new reference to the HTTP server. */
+void conn_hand_over(struct net_conn *conn, int fd, enum net_transport transport);
+
+void conn_unref(struct net_conn *conn);

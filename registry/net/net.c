@@ -1,0 +1,102 @@
+#include "registry/net/net.h"
+
+#include <signal.h>
+#include <stdlib.h>
+
+#include "common/clock.h"
+#include "registry/net/acceptor.h"
+
+/* Relays end as soon as they are cut; this only bounds the wait on an overloaded machine. */
+#define RELAY_EXIT_TIMEOUT (5 * SECOND)
+
+struct net {
+    struct config *config;
+    struct listener listener;
+    struct conns conns;
+    struct identity *identity;
+    struct acceptor *acceptor;
+};
+
+struct net *net_open(struct config *config, struct error *err)
+{
+    AUTO(net_drop) struct net *net = xalloc(sizeof *net);
+
+    /* OpenSSL and splice have no way to ask for MSG_NOSIGNAL. */
+    signal(SIGPIPE, SIG_IGN);
+    net->config = config_ref(config);
+    conns_init(&net->conns, &config->limits);
+    if (!listener_open(&net->listener, config->listen_host, config->listen_port, err))
+        return NULL;
+    net->identity = identity_open(config, err);
+    return net->identity ? TAKE(net) : NULL;
+}
+
+bool net_start(struct net *net, net_handler *handler, void *arg, struct error *err)
+{
+    net->conns.handler = handler;
+    net->conns.handler_arg = arg;
+    net->acceptor = acceptor_start(&net->listener, &net->conns, net->identity, err);
+    return net->acceptor != NULL;
+}
+
+static void stop_accepting(struct net *net)
+{
+    acceptor_drop(&net->acceptor);
+    listener_drop(&net->listener);
+}
+
+unsigned net_drain(struct net *net)
+{
+    stop_accepting(net);
+    return conns_drain(&net->conns);
+}
+
+void net_drop(struct net **dropped)
+{
+    struct net *net = TAKE(*dropped);
+
+    if (!net)
+        return;
+    stop_accepting(net);
+    identity_drop(&net->identity);
+    /* Better to leak than to free what a thread still uses. */
+    if (!conns_await_empty(&net->conns, clock_ms() + RELAY_EXIT_TIMEOUT))
+        return;
+    config_drop(&net->config);
+    free(net);
+}
+
+uint16_t net_port(const struct net *net)
+{
+    return net->listener.port;
+}
+
+unsigned net_connection_count(struct net *net)
+{
+    return conns_count(&net->conns);
+}
+
+unsigned net_connection_limit(const struct net *net)
+{
+    return net->conns.limit;
+}
+
+const char *net_ca_path(const struct net *net)
+{
+    return identity_ca_path(net->identity);
+}
+
+bool net_ca_pem(struct net *net, struct buf *out)
+{
+    return identity_ca_pem(net->identity, out);
+}
+
+int64_t net_certificate_expiry(struct net *net)
+{
+    return identity_expiry(net->identity);
+}
+
+bool net_is_own_name(struct net *net, const char *name)
+{
+    return identity_has_name(net->identity, name);
+}

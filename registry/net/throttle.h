@@ -1,0 +1,14 @@
+/* Keeps an event that clients can cause at will to one log line a second.
+ *
+ * Ownership: start from { 0 }. Threads: any, lock-free. */
+#pragma once
+
+#include "common/base.h"
+
+struct throttle {
+    _Atomic int64_t quiet_until;
+    _Atomic uint64_t events;
+};
+
+/* Counts an event. Returns 0 to stay quiet, else how many events the line stands for. */
+uint64_t throttle_pass(struct throttle *throttle);
