@@ -1,0 +1,11 @@
+upstream_needs = [config, dependency('libcurl', version: '>=7.81')]
+
+upstream = declare_dependency(
+  dependencies: upstream_needs,
+  link_with: static_library('upstream',
+    'address.c', 'challenge.c', 'connection.c', 'credentials.c', 'deadline.c', 'health.c', 'hop.c',
+    'http.c', 'login.c', 'program.c', 'proxy.c', 'reply.c', 'request.c', 'resolver.c', 'stream.c',
+    'tokens.c', 'upstream.c', 'url.c',
+    dependencies: upstream_needs,
+  ),
+)

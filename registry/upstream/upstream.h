@@ -102,6 +102,8 @@ struct upstream_stream;
  *   ERR_TIMEOUT        the deadline passed
  *   ERR_BUSY           no blob connection came free by the deadline, or `stop` was raised
  *   ERR_UPSTREAM       everything else
+ * A 429 for a manifest holds back all but blobs. One for a blob, from a redirect's target or for
+ * a passthrough login holds back only that tag or digest, for 30 s at most.
  * Failures of the upstream are logged here, once each, and recorded in its health.
  * Blob GETs share limits.upstream_connections, first come first served; others do not queue
  * behind them. */

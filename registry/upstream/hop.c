@@ -1,0 +1,267 @@
+/* One request on the way to a resource. Each decides its proxy, trust and guard afresh. */
+#include "registry/upstream/private.h"
+
+#include <string.h>
+
+#include "registry/upstream/reply.h"
+
+#define ERROR_BODY_MAX_SIZE (8 * KIB)
+#define ERROR_BODY_TIMEOUT 250
+#define TLS_PROBE_TIMEOUT SECOND
+#define DOWNGRADE_WARNING_INTERVAL MINUTE
+
+bool hop_is_registry(const struct upstream *upstream, const struct url *url)
+{
+    const struct url *own = &upstream->url;
+    bool upgraded = !own->secure && own->port == 80 && url->secure && url->port == 443;
+
+    return url_same_origin(own, url) || (upgraded && text_equal(own->host, url->host));
+}
+
+static const char *choose_proxy(const struct config_upstream *config, const struct url *url,
+                                const struct strings *addresses)
+{
+    if (config->proxy)
+        return text_equal(config->proxy, "none") ? NULL : config->proxy;
+
+    struct proxy_environment environment = proxy_environment();
+    if (addresses && addresses->count &&
+        !proxy_choose(&environment, url->secure, addresses->items[0], url->port))
+        return NULL;
+    return proxy_choose(&environment, url->secure, url->host, url->port);
+}
+
+static bool choose_route(const struct upstream *upstream, const struct url *url,
+                         struct http_route *route, struct error *err)
+{
+    const struct config_upstream *config = upstream->config;
+
+    route->public_only = upstream->guarded;
+    route->ca_file = config->ca_file;
+    if (text_equal(url->host, upstream->url.host)) {
+        route->addresses = &config->resolve;
+        route->client_cert = config->client_cert;
+        route->client_key = config->client_key;
+        route->skip_verify = config->skip_verify && !upstream->guarded;
+    }
+
+    const char *proxy = choose_proxy(config, url, route->addresses);
+    return !proxy || proxy_parse(proxy, &route->proxy, err);
+}
+
+static bool advise(const struct upstream *upstream, const char *line, struct error *err)
+{
+    return fail(err, ERR_MISCONFIGURED, "%s; set `%s` for \"%s\" under `upstreams`", err->text,
+                line, upstream->guarded ? upstream->config->name : upstream->host);
+}
+
+static char *other_scheme_url(const struct url *url)
+{
+    const char *path = url_target(url);
+    bool usual_port = url->port == (url->secure ? 443 : 80);
+
+    /* Port 80 or 443 was spoken to and answered, so the mended URL has to name it. */
+    return xformat("%s://%s%s", url->secure ? "http" : "https",
+                   usual_port ? url_endpoint(url->host, url->port).text : url->authority,
+                   text_equal(path, "/") ? "" : path);
+}
+
+static bool advise_other_scheme(const struct upstream *upstream, struct error *err)
+{
+    AUTO(drop_str) char *url = other_scheme_url(&upstream->url);
+
+    return fail(err, ERR_MISCONFIGURED, "%s; set `url: %s` for \"%s\" under `upstreams`", err->text,
+                url, upstream->host);
+}
+
+static bool fail_as_tls_port(const struct upstream *upstream, struct error *err)
+{
+    error_set(err, ERR_MISCONFIGURED, "%s expects HTTPS, but was asked in plain HTTP",
+              upstream->url.authority);
+    return advise_other_scheme(upstream, err);
+}
+
+/* Once the registry has answered in plain HTTP, a later failure is not a matter of the scheme. */
+static bool may_be_tls_port(const struct upstream *upstream, const struct url *url)
+{
+    return !url->secure && url_same_origin(url, &upstream->url) && !upstream->has_answered;
+}
+
+/* Many TLS servers just hang up on plain HTTP, so ask again in TLS, with nothing to give away. */
+static bool speaks_tls(const struct call *call, struct http_route route)
+{
+    AUTO(drop_str) char *text = other_scheme_url(&call->upstream->url);
+    AUTO(url_drop) struct url url = { 0 };
+    enum http_fault fault;
+    struct error ignored;
+
+    if (!url_parse(NULL, text, &url, &ignored))
+        return false;
+    route.skip_verify = true;
+
+    struct http_request probe = { .method = "HEAD",
+                                  .url = &url,
+                                  .route = route,
+                                  .deadline = deadline_within(call->deadline, TLS_PROBE_TIMEOUT) };
+    AUTO(http_close)
+    struct http_stream *reply = http_open(call->upstream->pool, &probe, &fault, &ignored);
+    return reply || fault == HTTP_FAULT_CLIENT_CERT;
+}
+
+static void advise_on_fault(const struct call *call, const struct http_request *request,
+                            enum http_fault fault, struct error *err)
+{
+    const struct upstream *upstream = call->upstream;
+
+    switch (fault) {
+    case HTTP_FAULT_NOT_TLS:
+        if (url_same_origin(request->url, &upstream->url))
+            advise_other_scheme(upstream, err);
+        break;
+    case HTTP_FAULT_NOT_HTTP:
+        if (may_be_tls_port(upstream, request->url) && speaks_tls(call, request->route))
+            fail_as_tls_port(upstream, err);
+        break;
+    case HTTP_FAULT_UNTRUSTED:
+        advise(upstream, "ca_file: /path/to/ca.pem", err);
+        break;
+    case HTTP_FAULT_CLIENT_CERT:
+        advise(upstream, "client_cert: FILE` and `client_key: FILE", err);
+        break;
+    case HTTP_FAULT_PROXY:
+        advise(upstream, "proxy: SCHEME://USER:PASSWORD@HOST:PORT` or `proxy: none", err);
+        break;
+    case HTTP_FAULT_NOT_PUBLIC:
+        error_set(err, ERR_MISCONFIGURED,
+                  "%s, which a pattern requires; to allow it, add `\"%s\": {}` under `upstreams`",
+                  err->text, upstream->host);
+        break;
+    case HTTP_FAULT_OTHER:
+        break;
+    }
+}
+
+struct http_stream *hop_open(struct call *call, struct http_request request, struct error *err)
+{
+    enum http_fault fault = HTTP_FAULT_OTHER;
+    struct http_stream *reply = NULL;
+
+    request.deadline = call->deadline;
+    if (choose_route(call->upstream, request.url, &request.route, err))
+        reply = http_open(call->upstream->pool, &request, &fault, err);
+    if (!reply)
+        advise_on_fault(call, &request, fault, err);
+    else if (hop_is_registry(call->upstream, request.url))
+        health_note_reply(call->upstream, reply);
+    call->outage = !reply;
+    proxy_drop(&request.route.proxy);
+    return reply;
+}
+
+static void warn_of_downgrade(struct upstream *upstream, const struct url *to)
+{
+    int64_t now = clock_ms();
+
+    if (now < upstream->next_downgrade_warning)
+        return;
+    upstream->next_downgrade_warning = now + DOWNGRADE_WARNING_INTERVAL;
+    log_event(LOG_WARN, "following an upstream from HTTPS to plain HTTP, without credentials",
+              LOG_STR("upstream", upstream->host), LOG_STR("target", to->authority));
+}
+
+bool hop_resolve(struct call *call, const struct url *from, const char *text, bool may_downgrade,
+                 struct url *out, struct error *err)
+{
+    struct upstream *upstream = call->upstream;
+    AUTO(url_drop) struct url to = { 0 };
+
+    if (!url_parse(from, text, &to, err))
+        return fail(err, ERR_UPSTREAM, "%s named a URL that cannot be followed: %s",
+                    from->authority, err->text);
+    if (!to.secure && upstream->guarded)
+        return fail(err, ERR_MISCONFIGURED,
+                    "%s leads to plain HTTP at %s, but a pattern requires HTTPS; to allow it, add "
+                    "`\"%s\": {}` under `upstreams`",
+                    from->authority, to.authority, upstream->host);
+    if (!to.secure && (from->secure || upstream->url.secure)) {
+        if (!may_downgrade)
+            return fail(err, ERR_MISCONFIGURED,
+                        "%s leads from HTTPS to plain HTTP at %s, where logins and tags would be "
+                        "unprotected; mend the registry's external URL, or write `url: http://...` "
+                        "for \"%s\" under `upstreams`",
+                        from->authority, to.authority, upstream->host);
+        warn_of_downgrade(upstream, &to);
+    }
+    url_copy(&to, out);
+    return true;
+}
+
+const char *hop_location(const struct http_stream *reply)
+{
+    int status = http_status(reply);
+    bool redirects = (status >= 301 && status <= 303) || status == 307 || status == 308;
+
+    return redirects ? http_header(reply, "Location") : NULL;
+}
+
+/* As much as comes soon. The status has said what matters, so a failure here is none. */
+static char *read_error_body(const struct call *call, struct http_stream *reply)
+{
+    struct buf body = { 0 };
+    struct error ignored;
+
+    http_read_all(reply, ERROR_BODY_MAX_SIZE, deadline_within(call->deadline, ERROR_BODY_TIMEOUT),
+                  &body, &ignored);
+    return buf_take(&body);
+}
+
+void hop_discard(struct call *call, struct http_stream **reply)
+{
+    AUTO(drop_str) UNUSED char *body = read_error_body(call, *reply);
+
+    http_close(reply);
+}
+
+static enum error_kind kind_of_status(int status)
+{
+    switch (status) {
+    case 401:
+    case 403:
+        return ERR_UNAUTHORIZED;
+    case 404:
+        return ERR_NOT_FOUND;
+    case 405:
+        return ERR_UNSUPPORTED;
+    case 416:
+        return ERR_RANGE;
+    case 429:
+        return ERR_RATE_LIMITED;
+    case 508:
+        return ERR_LOOP;
+    default:
+        return ERR_UPSTREAM;
+    }
+}
+
+bool hop_fail(struct call *call, const struct url *url, const char *who, struct http_stream *reply,
+              struct error *err)
+{
+    AUTO(drop_str) char *body = read_error_body(call, reply);
+    struct reply_message message = reply_message(body, &call->secrets);
+    int status = http_status(reply);
+
+    if (status == 400 && may_be_tls_port(call->upstream, url)) {
+        struct http_route route = { 0 };
+        bool tls = choose_route(call->upstream, url, &route, err) && speaks_tls(call, route);
+
+        proxy_drop(&route.proxy);
+        call->outage = tls;
+        if (tls)
+            return fail_as_tls_port(call->upstream, err);
+    }
+    if (status == 429)
+        health_hold(call, http_header(reply, "Retry-After"));
+    call->outage = status == 429 || status >= 500;
+    return fail(err, kind_of_status(status), "%s %s answered %d%s%s%s", who, url->authority, status,
+                *message.text ? " (" : "", message.text, *message.text ? ")" : "");
+}

@@ -1,0 +1,234 @@
+/* A reply from an upstream, from the wait for a connection to the last byte of its body. */
+#include "registry/upstream/private.h"
+
+#include <stdlib.h>
+
+#include "common/metrics.h"
+#include "registry/upstream/reply.h"
+
+struct upstream_stream {
+    struct upstream *upstream;
+    struct http_stream *http;
+    struct upstream_reply reply;
+    char *next, *shortcut;
+    struct deadline deadline;
+    uint64_t left; /* of the body, or SIZE_UNKNOWN */
+    bool has_slot;
+};
+
+static bool take_slot(struct upstream_stream *stream, struct error *err)
+{
+    struct upstream *upstream = stream->upstream;
+    unsigned slots = upstream->limits->upstream_connections;
+    struct slot_waiter self;
+    bool in_time = true;
+
+    LOCKED(&upstream->lock);
+    TAILQ_INSERT_TAIL(&upstream->slot_queue, &self, link);
+    while (in_time &&
+           (TAILQ_FIRST(&upstream->slot_queue) != &self || upstream->slots_taken >= slots))
+        in_time = deadline_wait(stream->deadline, &upstream->slots_changed, &upstream->lock,
+                                "a connection", err);
+    TAILQ_REMOVE(&upstream->slot_queue, &self, link);
+    pthread_cond_broadcast(&upstream->slots_changed);
+    if (!in_time && err->kind == ERR_TIMEOUT)
+        return fail(err, ERR_BUSY,
+                    "all %u connections are busy; raise `limits.upstream_connections`", slots);
+    stream->has_slot = in_time;
+    upstream->slots_taken += in_time;
+    return in_time;
+}
+
+static void release_slot(struct upstream *upstream)
+{
+    LOCKED(&upstream->lock);
+    upstream->slots_taken--;
+    pthread_cond_broadcast(&upstream->slots_changed);
+}
+
+static bool read_extent(const struct upstream_request *request, const struct http_stream *http,
+                        struct upstream_reply *reply, struct error *err)
+{
+    uint64_t length = http_length(http);
+    struct content_range range;
+    bool has_range = reply_content_range(http_header(http, "Content-Range"), &range) &&
+                     (length == SIZE_UNKNOWN || length == range.length);
+
+    reply->length = reply->total = length;
+    /* Some servers send a part under a 200, which must not be taken for the whole. */
+    if (http_status(http) == 200 && (!has_range || length == SIZE_UNKNOWN || length == range.total))
+        return true;
+    if (!has_range)
+        return fail(err, ERR_UPSTREAM,
+                    "its 206 has a Content-Range that is missing, malformed or not the body's");
+    if (!request->ranged && range.length != range.total)
+        return fail(err, ERR_UPSTREAM, "it sent a part when asked for the whole");
+    reply->offset = range.offset;
+    reply->length = range.length;
+    reply->total = range.total;
+    reply->partial = true;
+    return true;
+}
+
+static bool read_headers(struct upstream_stream *stream, const struct call *call, struct error *err)
+{
+    struct upstream_reply *reply = &stream->reply;
+    const char *link;
+
+    if (!read_extent(call->request, stream->http, reply, err))
+        return false;
+    for (size_t at = 0; !stream->next && (link = http_header_next(stream->http, "Link", &at));)
+        stream->next = reply_next_query(link);
+    /* A URL that was signed for a HEAD is no good for a GET. */
+    if (call->redirected && !call->request->head)
+        stream->shortcut = xstrdup(call->url.text);
+    reply->content_type = http_header(stream->http, "Content-Type");
+    reply->digest = http_header(stream->http, "Docker-Content-Digest");
+    reply->next = stream->next;
+    reply->shortcut = stream->shortcut;
+    stream->left = call->request->head ? 0 : reply->length;
+    return true;
+}
+
+static bool ask(struct upstream_stream *stream, struct call *call, struct error *err)
+{
+    stream->http = request_send(call, err);
+    return stream->http && read_headers(stream, call, err);
+}
+
+/* Public ECR refuses a HEAD for a blob, as does storage that signs its URLs for GET alone. */
+static bool may_refuse_only_head(const struct call *call, const struct error *err)
+{
+    return call->request->resource == UPSTREAM_BLOB && call->request->head &&
+           (err->kind == ERR_UNAUTHORIZED ||
+            (err->kind == ERR_UPSTREAM && call->redirected && !call->outage));
+}
+
+static bool ask_for_first_byte(struct upstream_stream *stream, struct call *call, struct error *err)
+{
+    const struct upstream_request *head = call->request;
+    struct upstream_request get = *head;
+
+    get.head = false;
+    get.ranged = true;
+    get.from = 0;
+    get.to = 1;
+    http_close(&stream->http);
+    call->request = &get;
+    bool answered = ask(stream, call, err);
+    call->request = head;
+
+    stream->reply.offset = 0;
+    stream->reply.length = stream->reply.total;
+    stream->reply.partial = false;
+    stream->left = 0;
+    return answered;
+}
+
+static void call_drop(struct call *call)
+{
+    for (size_t i = 0; i < call->secrets.count; i++)
+        drop_secret(&call->secrets.items[i]);
+    strings_drop(&call->secrets);
+    url_drop(&call->url);
+}
+
+struct upstream_stream *upstream_open(struct upstream *upstream,
+                                      const struct upstream_request *request, struct error *err)
+{
+    AUTO(upstream_close) struct upstream_stream *stream = xalloc(sizeof *stream);
+    AUTO(call_drop) struct call call = { upstream, request, { request->deadline, request->stop } };
+    bool needs_slot = request->resource == UPSTREAM_BLOB && !request->head;
+
+    stream->upstream = upstream_ref(upstream);
+    stream->deadline = call.deadline;
+
+    bool admitted = health_admit(&call, err) && (!needs_slot || take_slot(stream, err));
+    if (admitted && (ask(stream, &call, err) || (may_refuse_only_head(&call, err) &&
+                                                 ask_for_first_byte(stream, &call, err)))) {
+        health_record(upstream, NULL, false);
+        return TAKE(stream);
+    }
+    error_prefix(err, "upstream %s", upstream->host);
+    if (admitted && err->kind != ERR_BUSY)
+        health_record(upstream, err, call.outage || err->kind == ERR_TIMEOUT);
+    return NULL;
+}
+
+const struct upstream_reply *upstream_reply(const struct upstream_stream *stream)
+{
+    return &stream->reply;
+}
+
+static bool fail_in_body(struct upstream_stream *stream, struct error *err)
+{
+    error_prefix(err, "upstream %s", stream->upstream->host);
+    if (err->kind != ERR_BUSY)
+        health_record_failure(stream->upstream, err, err->kind == ERR_TIMEOUT);
+    return false;
+}
+
+/* The length may have come from Content-Range alone, which libcurl does not hold the body to. */
+static ssize_t read_body(struct upstream_stream *stream, void *bytes, size_t size,
+                         struct deadline deadline, struct error *err)
+{
+    if (stream->left == 0 || size == 0)
+        return 0;
+
+    ssize_t count = http_read(stream->http, bytes, MIN(size, stream->left), deadline, err);
+    if (count == 0 && stream->left != SIZE_UNKNOWN) {
+        error_set(err, ERR_UPSTREAM, "its reply was cut %s short", human_size(stream->left).text);
+        count = -1;
+    }
+    if (count < 0) {
+        fail_in_body(stream, err);
+        return -1;
+    }
+    if (stream->left != SIZE_UNKNOWN)
+        stream->left -= (uint64_t)count;
+    metric_add(METRIC_BYTES_FETCHED, (uint64_t)count);
+    return count;
+}
+
+ssize_t upstream_read(struct upstream_stream *stream, void *bytes, size_t size, struct error *err)
+{
+    struct deadline stall = { clock_ms() + stream->upstream->limits->upstream_timeout,
+                              stream->deadline.stop };
+
+    return read_body(stream, bytes, size, stall, err);
+}
+
+bool upstream_read_all(struct upstream_stream *stream, size_t limit, struct buf *out,
+                       struct error *err)
+{
+    char piece[16 * KIB];
+    size_t total = 0;
+
+    buf_add_str(out, "");
+    while (stream->left == SIZE_UNKNOWN || stream->left <= limit) {
+        ssize_t count = read_body(stream, piece, sizeof piece, stream->deadline, err);
+
+        if (count <= 0)
+            return count == 0;
+        total += (size_t)count;
+        if (total > limit)
+            break;
+        buf_add(out, piece, (size_t)count);
+    }
+    error_set(err, ERR_TOO_LARGE, "its reply is larger than %s", human_size(limit).text);
+    return fail_in_body(stream, err);
+}
+
+void upstream_close(struct upstream_stream **stream)
+{
+    AUTO(drop_mem) struct upstream_stream *self = TAKE(*stream);
+
+    if (!self)
+        return;
+    http_close(&self->http);
+    if (self->has_slot)
+        release_slot(self->upstream);
+    upstream_drop(&self->upstream);
+    free(self->next);
+    free(self->shortcut);
+}
