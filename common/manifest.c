@@ -73,6 +73,7 @@ static bool parse_kind(struct manifest *manifest, struct error *err)
     const json_t *root = manifest->root;
     const char *type = json_member(root, "mediaType");
     bool has_config = json_object_get(root, "config");
+    char bare[MEDIA_TYPE_MAX_LENGTH + 1];
 
     if (json_integer_value(json_object_get(root, "schemaVersion")) != 2)
         return fail(err, ERR_INVALID,
@@ -83,6 +84,13 @@ static bool parse_kind(struct manifest *manifest, struct error *err)
     /* Clients would disagree on which half of such a document counts. */
     if (manifest->is_index == has_config)
         return fail(err, ERR_INVALID, "it needs either \"config\" or \"manifests\", and not both");
+    if (manifest->is_index &&
+        (json_array_size(json_object_get(root, "layers")) > 0 ||
+         text_equal(type, MEDIA_OCI_MANIFEST) || text_equal(type, MEDIA_DOCKER_MANIFEST)))
+        return fail(err, ERR_INVALID, "an index cannot have \"layers\" or an image's mediaType");
+    /* It may become a Content-Type header. */
+    if (type && *type && !(media_type_parse(type, bare) && text_equal(type, bare)))
+        return fail(err, ERR_INVALID, "mediaType must be a plain type/subtype");
 
     manifest->media_type = type && *type        ? type
                            : manifest->is_index ? MEDIA_OCI_INDEX

@@ -181,7 +181,7 @@ static bool split_digest(char *image, struct digest *out, struct error *err)
     if (digest_parse(at, out, err))
         return true;
 
-    const char *last = strstr(at + (*at != '\0'), "sha");
+    const char *last = text_after(at, "sha") ? strstr(at + 1, "sha") : NULL;
     if (last && digest_parse(last, &meant, &ignored))
         return fail(err, ERR_DIGEST, "the digest has its algorithm twice (\"%.*s\"); write %s@%s",
                     (int)(strchr(last, ':') - at + 1), at, image, last);

@@ -130,7 +130,8 @@ struct human_size human_size(uint64_t bytes)
     double value = (double)bytes;
     size_t unit = 0;
 
-    for (; value >= 1024 && unit + 1 < LENGTH(units); unit++)
+    /* Just short of 1024 would be rounded up to it. */
+    for (; value >= 1023.95 && unit + 1 < LENGTH(units); unit++)
         value /= 1024;
     snprintf(out.text, sizeof out.text, "%.*f %s", unit ? 1 : 0, value, units[unit]);
     return out;
