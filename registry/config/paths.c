@@ -74,12 +74,31 @@ static bool looks_like_content(const char *text)
            strstr(text, "password:") || text_after(text, "LS0tLS1CRUdJT") || *text == '{';
 }
 
+static bool check_written(const char *text, struct error *err)
+{
+    if (looks_like_content(text))
+        return fail(err, ERR_INVALID,
+                    "this looks like a file's content; save it and give the path");
+    if (strstr(text, "://"))
+        return fail(err, ERR_INVALID, "this looks like a URL; give a path on this machine");
+    return true;
+}
+
+static bool check_usable(char *path, const char *text, enum path_type type, struct error *err)
+{
+    if (type == PATH_FOLDER)
+        return check_folder(path, err);
+    if (type == PATH_PASSWORD && *text != '/' && access(path, F_OK) < 0)
+        return fail(err, ERR_INVALID,
+                    "no such file beside the config file; correct the path, or use the key "
+                    "password for the password itself");
+    return check_file(path, type == PATH_HELPER ? X_OK : R_OK, err);
+}
+
 char *path_resolve(const char *folder, const char *text, enum path_type type, struct error *err)
 {
-    if (looks_like_content(text)) {
-        error_set(err, ERR_INVALID, "this looks like a file's content; save it and give the path");
+    if (!check_written(text, err))
         return NULL;
-    }
     if (type == PATH_HELPER && !strchr(text, '/')) {
         const char *name = text_after(text, "docker-credential-");
 
@@ -92,12 +111,7 @@ char *path_resolve(const char *folder, const char *text, enum path_type type, st
 
         path = docker_config_in(outer);
     }
-    if (!path)
-        return NULL;
-
-    bool usable = type == PATH_FOLDER ? check_folder(path, err)
-                                      : check_file(path, type == PATH_HELPER ? X_OK : R_OK, err);
-    return usable ? TAKE(path) : NULL;
+    return path && check_usable(path, text, type, err) ? TAKE(path) : NULL;
 }
 
 char *path_default_data_dir(struct error *err)

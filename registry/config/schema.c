@@ -82,7 +82,7 @@ static const struct setting upstream_settings[] = {
     { KEY(config_upstream, url, TEXT), .parse = value_url, .known_as = "|remoteurl|endpoint|" },
     { KEY(config_upstream, username, TEXT), .parse = value_user, .known_as = "|user|" },
     { KEY(config_upstream, password, SECRET), .parse = value_password, .known_as = "|token|" },
-    { KEY(config_upstream, password_file, PATH) },
+    { KEY(config_upstream, password_file, PATH), .path = PATH_PASSWORD },
     { KEY(config_upstream, docker_config, PATH), .path = PATH_DOCKER_CONFIG },
     { KEY(config_upstream, credential_helper, PATH), .path = PATH_HELPER },
     { KEY(config_upstream, passthrough, BOOL) },

@@ -26,6 +26,7 @@ enum setting_type {
 
 enum path_type {
     PATH_FILE,
+    PATH_PASSWORD,      /* a file, but a password may have been written in its place */
     PATH_FOLDER,        /* need not exist yet */
     PATH_DOCKER_CONFIG, /* a file, or the folder that holds it */
     PATH_HELPER,        /* a program; a bare name is left for $PATH */

@@ -64,6 +64,9 @@ bool finish_auth(struct reader *reader, const struct node *node, void *target)
     if (auth->anonymous == ANONYMOUS_NONE && !auth->htpasswd)
         return fail_at(reader->err, node_get(node, "anonymous"),
                        "anonymous: none would lock everyone out; add htpasswd, or use pull");
+    if (node_get(node, "htpasswd") && !auth->htpasswd)
+        reader_warn(reader, node_get(node, "htpasswd"),
+                    "htpasswd is empty, so anyone may pull; give it a path, or remove the key");
     if (auth->anonymous == ANONYMOUS_DEFAULT && auth->htpasswd)
         auth->anonymous = ANONYMOUS_NONE;
     return check_needs(reader, node, (struct key){ "rules", auth->rule_count > 0 },

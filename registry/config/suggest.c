@@ -100,18 +100,23 @@ static bool may_be_secret(const struct node *map, const struct node *member)
 bool suggest_key(const struct section *section, const struct node *map, const struct node *member,
                  struct error *err)
 {
-    struct guess guess = { member->key, section, section, section->settings, UINT_MAX };
-    struct value_shown key = value_shown(member->key);
+    /* What follows a colon that lacks its space is a value, and may be a secret. */
+    AUTO(drop_str) char *word = must(strndup(member->key, strcspn(member->key, ":= ")));
+    struct guess guess = { word, section, section, section->settings, UINT_MAX };
+    struct value_shown key = value_shown(word);
     AUTO(buf_drop) struct buf valid = { 0 };
 
     if (may_be_secret(map, member))
         return fail_at(err, member, "a comma cuts a value short; put the value in quotes");
 
+    if (schema_find(section, word))
+        return fail_at(err, member, "%s needs a colon and then a space before its value", word);
+
     search(&guess, &schema_root, "");
     if (guess.section != section)
         return fail_at(err, member, "unknown key \"%s\" %s; \"%s\" belongs %s", key.text,
                        section->name, guess.setting->key, guess.section->name);
-    if (guess.score > 0 && strchr(member->key, '.') && member->kind != NODE_TEXT)
+    if (guess.score > 0 && strchr(word, '.') && member->kind != NODE_TEXT)
         return fail_at(err, member,
                        "unknown key \"%s\" %s; a host belongs directly under upstreams", key.text,
                        section->name);

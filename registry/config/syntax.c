@@ -46,6 +46,8 @@ static const char *advice(const char *line, const char *problem)
 {
     if (memchr(line, '\t', strspn(line, " \t-")))
         return "YAML forbids tabs in indentation, so use spaces";
+    if (text_after(line, "```"))
+        return "remove the ``` lines, which belong to Markdown";
     if (strstr(line, NO_BREAK_SPACE))
         return "retype the line's no-break spaces as plain ones";
     if (strstr(line, "[::") || strstr(line, "]:"))
