@@ -137,6 +137,15 @@ struct hasher *hasher_new(enum digest_algorithm algorithm)
     return hasher;
 }
 
+struct hasher *hasher_copy(const struct hasher *hasher)
+{
+    struct hasher *copy = hasher_new(hasher->algorithm);
+
+    if (!EVP_MD_CTX_copy_ex(copy->context, hasher->context))
+        abort();
+    return copy;
+}
+
 void hasher_add(struct hasher *hasher, const void *bytes, size_t length)
 {
     if (!EVP_DigestUpdate(hasher->context, bytes, length))
@@ -162,11 +171,10 @@ bool hasher_add_file(struct hasher *hasher, int fd, uint64_t offset, uint64_t le
 struct digest hasher_result(const struct hasher *hasher)
 {
     struct digest digest = { .algorithm = (uint8_t)hasher->algorithm };
-    EVP_MD_CTX *copy = must(EVP_MD_CTX_new());
+    AUTO(hasher_drop) struct hasher *copy = hasher_copy(hasher);
 
-    if (!EVP_MD_CTX_copy_ex(copy, hasher->context) || !EVP_DigestFinal_ex(copy, digest.bytes, NULL))
+    if (!EVP_DigestFinal_ex(copy->context, digest.bytes, NULL))
         abort();
-    EVP_MD_CTX_free(copy);
     return digest;
 }
 

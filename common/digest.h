@@ -32,6 +32,7 @@ struct digest digest_of(enum digest_algorithm algorithm, const void *bytes, size
 struct hasher;
 
 struct hasher *hasher_new(enum digest_algorithm algorithm);
+struct hasher *hasher_copy(const struct hasher *hasher);
 void hasher_add(struct hasher *hasher, const void *bytes, size_t length);
 bool hasher_add_file(struct hasher *hasher, int fd, uint64_t offset, uint64_t length,
                      struct error *err);

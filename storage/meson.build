@@ -1,0 +1,10 @@
+storage_needs = [common, dependency('lmdb')]
+
+storage = declare_dependency(
+  dependencies: storage_needs,
+  link_with: static_library('storage',
+    'blob.c', 'change.c', 'collect.c', 'draft.c', 'index.c', 'index_check.c', 'links.c', 'pins.c',
+    'probe.c', 'recover.c', 'repository.c', 'scrub.c', 'space.c', 'store.c',
+    dependencies: storage_needs,
+  ),
+)

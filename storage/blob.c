@@ -1,0 +1,255 @@
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "common/file.h"
+#include "common/log.h"
+#include "common/metrics.h"
+#include "storage/private.h"
+
+struct readers {
+    unsigned count;
+    uint64_t unlinked; /* the charge for removed files that they may have open */
+};
+
+struct path blob_path(const struct digest *digest)
+{
+    struct digest_text name = digest_text(digest);
+    const char *hex = strchr(name.text, ':') + 1;
+    struct path path;
+
+    snprintf(path.text, sizeof path.text, "blobs/%s/%.2s/%s",
+             digest_algorithm_name(digest->algorithm), hex, hex);
+    return path;
+}
+
+bool blob_file_is_whole(struct store *store, const struct digest *digest, uint64_t size)
+{
+    struct stat st;
+
+    return fstatat(store->folder_fd, blob_path(digest).text, &st, 0) == 0 &&
+           (uint64_t)st.st_size == size;
+}
+
+void readers_enter(struct store *store, const struct digest *digest)
+{
+    struct digest_text key = digest_text(digest);
+
+    LOCKED(&store->lock);
+    struct readers *readers = table_get(&store->readers, key.text);
+    if (!readers) {
+        readers = xalloc(sizeof *readers);
+        table_put(&store->readers, key.text, readers);
+    }
+    readers->count++;
+}
+
+void readers_leave(struct store *store, const struct digest *digest)
+{
+    struct digest_text key = digest_text(digest);
+
+    LOCKED(&store->lock);
+    struct readers *readers = table_get(&store->readers, key.text);
+    if (--readers->count > 0)
+        return;
+    store->reserved -= readers->unlinked;
+    free(table_remove(&store->readers, key.text));
+}
+
+bool readers_present(struct store *store, const struct digest *digest)
+{
+    LOCKED(&store->lock);
+    return table_get(&store->readers, digest_text(digest).text);
+}
+
+void readers_outlive(struct store *store, const struct digest *digest, uint64_t charge)
+{
+    struct readers *readers = table_get(&store->readers, digest_text(digest).text);
+
+    if (!readers)
+        return;
+    readers->unlinked += charge;
+    store->reserved += charge;
+}
+
+/* Whether the digest's path still leads to the file `fd`, or with -1 still to nothing. */
+static bool still_in_place(struct store *store, const struct digest *digest, int fd)
+{
+    struct stat now, then;
+
+    if (fstatat(store->folder_fd, blob_path(digest).text, &now, 0) < 0)
+        return fd < 0;
+    return fd >= 0 && fstat(fd, &then) == 0 && now.st_ino == then.st_ino;
+}
+
+bool blob_condemn(struct store *store, const struct digest *digest, int fd, const char *symptom,
+                  struct error *err)
+{
+    AUTO(change_drop) struct change change = { 0 };
+    struct digest_text name = digest_text(digest);
+    struct blob_record record;
+    struct error trouble;
+
+    change_begin(store, &change);
+    if (!record_get(&change.txn, digest, &record) || !still_in_place(store, digest, fd))
+        return fail(err, ERR_NOT_FOUND, "%s was removed while it was being opened", name.text);
+
+    error_set(err, ERR_NOT_FOUND, "the stored file of %s %s; %s", name.text, symptom,
+              record.keeps ? "if it was pushed, push it again or restore it from a backup"
+                           : "it will be fetched again");
+    log_event(LOG_ERROR, "damaged blob", LOG_STR("error", err->text));
+    metric_add(METRIC_DAMAGED_BLOBS, 1);
+
+    /* Kept content keeps its entries, so that a new copy of the file makes it whole again. */
+    if (!record.keeps)
+        record_evict(&change, digest);
+    if (record.keeps ? fd >= 0 && !set_aside(store, blob_path(digest).text, &trouble)
+                     : !change_commit(&change, &trouble))
+        log_event(LOG_ERROR, "damaged blob stays in place", LOG_STR("error", trouble.text));
+    return false;
+}
+
+static bool look_up(struct store *store, const struct repo *repo, const struct digest *digest,
+                    enum link_flag kind, struct link_record *link, uint64_t *size,
+                    struct error *err)
+{
+    AUTO(txn_drop) struct txn txn = { 0 };
+    struct blob_record record;
+
+    txn_read(store->index, &txn);
+    if (!link_get(&txn, repo, digest, link) || !(link->flags & kind) ||
+        !record_get(&txn, digest, &record))
+        return txn_ok(&txn, err) &&
+               fail(err, ERR_NOT_FOUND, "%s has no %s %s", repo_text(repo).text,
+                    kind == LINK_BLOB ? "blob" : "manifest", digest_text(digest).text);
+    *size = record.size;
+    return true;
+}
+
+static bool open_file(struct store *store, const struct digest *digest, uint64_t size, int *fd,
+                      struct error *err)
+{
+    struct stat st;
+
+    *fd = openat(store->folder_fd, blob_path(digest).text, O_RDONLY | O_CLOEXEC);
+    if (*fd < 0 && errno == ENOENT)
+        return blob_condemn(store, digest, -1, "has vanished", err);
+    if (*fd < 0 || fstat(*fd, &st) < 0)
+        return fail_errno(err, "opening %s", blob_path(digest).text);
+    return (uint64_t)st.st_size == size ||
+           blob_condemn(store, digest, *fd, "has the wrong size", err);
+}
+
+bool blob_open(struct store *store, const struct repo *repo, const struct digest *digest,
+               struct blob *out, struct error *err)
+{
+    struct link_record link;
+
+    /* Entered first, so that whoever removes the file from now on keeps charging for it. */
+    readers_enter(store, digest);
+    *out = (struct blob){
+        .fd = -1, .store = store, .digest = *digest, .activity = activity_begin(store, repo)
+    };
+    if (!look_up(store, repo, digest, LINK_BLOB, &link, &out->size, err) ||
+        !open_file(store, digest, out->size, &out->fd, err)) {
+        blob_close(out);
+        return false;
+    }
+    space_touch(store, digest, clock_wall_us());
+    return true;
+}
+
+void blob_close(struct blob *blob)
+{
+    if (!blob->store)
+        return;
+    drop_fd(&blob->fd);
+    readers_leave(blob->store, &blob->digest);
+    activity_end(blob->store, blob->activity);
+    *blob = (struct blob){ 0 };
+}
+
+bool document_peek(struct store *store, const struct repo *repo, const struct digest *digest,
+                   struct document *out, struct error *err)
+{
+    AUTO(buf_drop) struct buf body = { 0 };
+    AUTO(drop_fd) int fd = -1;
+    struct link_record link;
+    uint64_t size = 0;
+
+    if (!look_up(store, repo, digest, LINK_MANIFEST, &link, &size, err) ||
+        !open_file(store, digest, size, &fd, err))
+        return false;
+    if (!file_read_at(fd, buf_extend(&body, size), size, 0))
+        return fail_errno(err, "reading %s", blob_path(digest).text);
+
+    struct digest actual = digest_of(digest->algorithm, body.data, size);
+    if (!digest_equal(&actual, digest))
+        return blob_condemn(store, digest, fd, "does not match its digest", err);
+
+    document_drop(out);
+    out->digest = *digest;
+    out->body = body;
+    body = (struct buf){ 0 };
+    TEXT_COPY(out->media_type, link.media_type);
+    return true;
+}
+
+bool document_load(struct store *store, const struct repo *repo, const struct digest *digest,
+                   struct document *out, struct error *err)
+{
+    if (!document_peek(store, repo, digest, out, err))
+        return false;
+    space_touch(store, digest, clock_wall_us());
+    activity_end(store, activity_begin(store, repo));
+    return true;
+}
+
+void document_drop(struct document *document)
+{
+    buf_drop(&document->body);
+}
+
+bool blob_info(struct store *store, const struct repo *repo, const struct digest *digest,
+               struct blob_info *out)
+{
+    AUTO(txn_drop) struct txn txn = { 0 };
+    struct blob_record record;
+    struct link_record link;
+
+    txn_read(store->index, &txn);
+    if ((repo && !link_get(&txn, repo, digest, &link)) || !record_get(&txn, digest, &record))
+        return false;
+
+    LOCKED(&store->lock);
+    const int64_t *touched = table_get(&store->touches, digest_text(digest).text);
+    int64_t last_use = MAX(record.last_use, touched ? *touched : 0) / 1000;
+    *out = (struct blob_info){ record.size, MIN(last_use, clock_wall_ms()) };
+    return true;
+}
+
+bool blob_has_holder(struct store *store, const struct digest *digest,
+                     bool (*accept)(const struct repo *holder, const void *arg), const void *arg)
+{
+    struct key prefix = key_digest(NULL, digest), at = { 0 };
+    AUTO(txn_drop) struct txn txn = { 0 };
+    struct link_record link;
+    struct repo holder;
+
+    txn_read(store->index, &txn);
+    while (txn_next(&txn, T_HOLDERS, prefix, &at, NULL)) {
+        key_read_repo(&at, prefix.length, &holder);
+        if (link_get(&txn, &holder, digest, &link) && (link.flags & LINK_BLOB) &&
+            accept(&holder, arg))
+            return true;
+    }
+    return false;
+}
+
+void blob_lease(struct store *store, const struct digest *digest)
+{
+    space_touch(store, digest, clock_wall_us() + BLOB_LEASE * 1000);
+}

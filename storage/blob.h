@@ -1,0 +1,59 @@
+/* Reading stored content. A digest is found only through a repository that is known to have it.
+ *
+ * Ownership: an open blob is not evicted; if it is deleted, it stays readable and counts against
+ * the cap until it is closed. Threads: any function, any thread; a blob belongs to one. */
+#pragma once
+
+#include "common/buf.h"
+#include "common/manifest.h"
+#include "storage/store.h"
+
+/* Start from { 0 }; blob_close suits AUTO. */
+struct blob {
+    int fd; /* of a complete file of `size` bytes; may be taken with take_fd */
+    uint64_t size;
+
+    /* The store's own. */
+    struct store *store;
+    struct digest digest;
+    struct activity *activity;
+};
+
+/* Counts as a use. ERR_NOT_FOUND also if the file has vanished or has the wrong size. */
+bool blob_open(struct store *store, const struct repo *repo, const struct digest *digest,
+               struct blob *out, struct error *err);
+void blob_close(struct blob *blob);
+
+/* A manifest's bytes. Start from { 0 }; document_drop suits AUTO. */
+struct document {
+    struct digest digest;
+    char media_type[MEDIA_TYPE_MAX_LENGTH + 1];
+    struct buf body;
+};
+
+/* Counts as a use, and checks the bytes against the digest. */
+bool document_load(struct store *store, const struct repo *repo, const struct digest *digest,
+                   struct document *out, struct error *err);
+
+/* The same for housekeeping, which must not look like use. */
+bool document_peek(struct store *store, const struct repo *repo, const struct digest *digest,
+                   struct document *out, struct error *err);
+void document_drop(struct document *document);
+
+struct blob_info {
+    uint64_t size;
+    int64_t last_use; /* clock_wall_ms() */
+};
+
+/* Asks the index alone, for a blob or a manifest. With a NULL `repo`, whoever holds it. */
+bool blob_info(struct store *store, const struct repo *repo, const struct digest *digest,
+               struct blob_info *out);
+
+/* Whether `accept` takes any of the repositories that serve this blob. It must not block. */
+bool blob_has_holder(struct store *store, const struct digest *digest,
+                     bool (*accept)(const struct repo *holder, const void *arg), const void *arg);
+
+/* Shields a blob from eviction for BLOB_LEASE: for content that a client was just promised and
+ * that could not be fetched again. */
+#define BLOB_LEASE (15 * MINUTE)
+void blob_lease(struct store *store, const struct digest *digest);

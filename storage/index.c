@@ -1,0 +1,342 @@
+#include "storage/index.h"
+
+#include <assert.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <lmdb.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/text.h"
+
+/* Address space only: a map cannot grow while there are readers. */
+#define MAP_SIZE (32 * GIB)
+#define MAX_READERS 1024
+
+/* Allocated ahead, so that deleting still finds pages on a full disk. */
+#define SPARE_SIZE (128 * KIB)
+
+/* Copy-on-write can at most double the file, and changes are batched to stay under this. */
+#define MAX_GROWTH (16 * MIB)
+
+static const char *const table_names[T_COUNT] = {
+    "meta",   "blobs", "lru",       "links",   "holders", "repos",    "tags",
+    "tagged", "needs", "referrers", "orphans", "pins",    "variants",
+};
+
+struct index {
+    char *folder;
+    pthread_rwlock_t reopening; /* every transaction holds it for reading */
+    MDB_env *env;
+    MDB_dbi tables[T_COUNT];
+    _Atomic uint64_t size;
+};
+
+struct key key_bytes(const struct key *key, const void *bytes, size_t length)
+{
+    struct key out;
+
+    out.length = key ? key->length : 0;
+    assert(out.length + length <= sizeof out.bytes);
+    if (key)
+        memcpy(out.bytes, key->bytes, key->length);
+    memcpy(out.bytes + out.length, bytes, length);
+    out.length += length;
+    return out;
+}
+
+struct key key_text(const struct key *key, const char *text)
+{
+    return key_bytes(key, text, strlen(text));
+}
+
+struct key key_repo(const struct key *key, const struct repo *repo)
+{
+    char text[sizeof *repo];
+    const char *end = stpcpy(stpcpy(stpcpy(text, repo->host), "/"), repo->name);
+
+    return key_bytes(key, text, (size_t)(end - text) + 1);
+}
+
+struct key key_digest(const struct key *key, const struct digest *digest)
+{
+    return key_bytes(key, digest, 1 + digest_size(digest->algorithm));
+}
+
+void key_read_text(const struct key *key, size_t offset, char *out, size_t size)
+{
+    size_t length = offset < key->length ? MIN(key->length - offset, size - 1) : 0;
+
+    if (length)
+        memcpy(out, key->bytes + offset, length);
+    out[length] = '\0';
+}
+
+size_t key_read_repo(const struct key *key, size_t offset, struct repo *out)
+{
+    char text[sizeof *out];
+
+    key_read_text(key, offset, text, sizeof text);
+    size_t slash = strcspn(text, "/");
+    text_copy(out->host, MIN(slash + 1, sizeof out->host), text);
+    TEXT_COPY(out->name, text + slash + (text[slash] == '/'));
+    return offset + strlen(text) + 1;
+}
+
+size_t key_read_digest(const struct key *key, size_t offset, struct digest *out)
+{
+    size_t length = offset < key->length ? 1 + digest_size(key->bytes[offset]) : 0;
+
+    *out = (struct digest){ 0 };
+    if (length > 1 && offset + length <= key->length)
+        memcpy(out, key->bytes + offset, length);
+    return offset + length;
+}
+
+static bool fail_lmdb(struct error *err, const char *doing, int code)
+{
+    bool full = code == ENOSPC || code == EDQUOT || code == MDB_MAP_FULL;
+
+    return fail(err, full ? ERR_NO_SPACE : ERR_IO, "%s: %s", doing, mdb_strerror(code));
+}
+
+static void measure(struct index *index)
+{
+    MDB_envinfo info;
+    MDB_stat stat;
+    int fd;
+
+    if (mdb_env_info(index->env, &info) || mdb_env_stat(index->env, &stat) ||
+        mdb_env_get_fd(index->env, &fd))
+        return;
+
+    uint64_t size = (info.me_last_pgno + 1) * stat.ms_psize + SPARE_SIZE;
+    if (size != index->size)
+        fallocate(fd, FALLOC_FL_KEEP_SIZE, (off_t)(size - SPARE_SIZE), SPARE_SIZE);
+    index->size = size;
+}
+
+static int open_tables(struct index *index)
+{
+    uint32_t format = INDEX_FORMAT;
+    MDB_val key = { sizeof "format" - 1, (char[]){ "format" } }, value = { sizeof format, &format };
+    MDB_txn *txn;
+    int code = mdb_txn_begin(index->env, NULL, 0, &txn);
+
+    if (code)
+        return code;
+    for (size_t i = 0; i < T_COUNT && !code; i++)
+        code = mdb_dbi_open(txn, table_names[i], MDB_CREATE, &index->tables[i]);
+    if (!code)
+        code = mdb_put(txn, index->tables[T_META], &key, &value, MDB_NOOVERWRITE);
+    if (!code || code == MDB_KEYEXIST)
+        return mdb_txn_commit(txn);
+    mdb_txn_abort(txn);
+    return code;
+}
+
+static int open_env(struct index *index)
+{
+    int code = mdb_env_create(&index->env);
+
+    if (code)
+        return code;
+    mdb_env_set_maxdbs(index->env, T_COUNT);
+    mdb_env_set_maxreaders(index->env, MAX_READERS);
+    mdb_env_set_mapsize(index->env, MAP_SIZE);
+    code = mdb_env_open(index->env, index->folder, MDB_NOTLS | MDB_NORDAHEAD, 0600);
+    if (!code)
+        code = open_tables(index);
+    if (code) {
+        mdb_env_close(TAKE(index->env));
+        return code;
+    }
+
+    /* LMDB leaves this one open across exec, where a credential helper would inherit it. */
+    int fd;
+    if (mdb_env_get_fd(index->env, &fd) == 0)
+        fcntl(fd, F_SETFD, FD_CLOEXEC);
+    measure(index);
+    return 0;
+}
+
+struct index *index_open(const char *folder, struct error *err)
+{
+    AUTO(index_drop) struct index *index = xalloc(sizeof *index);
+
+    index->folder = xstrdup(folder);
+    pthread_rwlock_init(&index->reopening, NULL);
+
+    int code = open_env(index);
+    if (!code)
+        return TAKE(index);
+    fail_lmdb(err, folder, code);
+    error_prefix(err, "opening the index");
+    return NULL;
+}
+
+void index_drop(struct index **index)
+{
+    if (!*index)
+        return;
+    if ((*index)->env)
+        mdb_env_close((*index)->env);
+    free((*index)->folder);
+    drop_mem(index);
+}
+
+uint64_t index_charge(struct index *index)
+{
+    uint64_t size = index->size, lock_file = (MAX_READERS + 64) * (uint64_t)64;
+
+    return size + lock_file + MIN(size, MAX_GROWTH) + SPARE_SIZE;
+}
+
+void index_release_stale_readers(struct index *index)
+{
+    pthread_rwlock_rdlock(&index->reopening);
+    if (index->env)
+        mdb_reader_check(index->env, NULL);
+    pthread_rwlock_unlock(&index->reopening);
+}
+
+static int try_begin(struct index *index, unsigned flags, MDB_txn **out)
+{
+    return index->env ? mdb_txn_begin(index->env, NULL, flags, out) : MDB_PANIC;
+}
+
+/* After a failed write of its root page, LMDB refuses everything until it is opened again. */
+static void reopen(struct index *index)
+{
+    MDB_txn *probe = NULL;
+
+    pthread_rwlock_wrlock(&index->reopening);
+    if (try_begin(index, MDB_RDONLY, &probe) == MDB_PANIC) {
+        if (index->env)
+            mdb_env_close(TAKE(index->env));
+        open_env(index);
+    }
+    if (probe)
+        mdb_txn_abort(probe);
+    pthread_rwlock_unlock(&index->reopening);
+}
+
+static void begin(struct index *index, unsigned flags, struct txn *txn)
+{
+    *txn = (struct txn){ .index = index };
+    pthread_rwlock_rdlock(&index->reopening);
+    txn->failure = try_begin(index, flags, &txn->handle);
+    if (txn->failure != MDB_PANIC)
+        return;
+
+    pthread_rwlock_unlock(&index->reopening);
+    reopen(index);
+    pthread_rwlock_rdlock(&index->reopening);
+    txn->failure = try_begin(index, flags, &txn->handle);
+}
+
+void txn_read(struct index *index, struct txn *txn)
+{
+    begin(index, MDB_RDONLY, txn);
+}
+
+void txn_write(struct index *index, struct txn *txn)
+{
+    begin(index, 0, txn);
+}
+
+bool txn_ok(const struct txn *txn, struct error *err)
+{
+    return !txn->failure || fail_lmdb(err, "using the index", txn->failure);
+}
+
+bool txn_commit(struct txn *txn, struct error *err)
+{
+    if (!txn->failure)
+        txn->failure = mdb_txn_commit(TAKE(txn->handle));
+    if (!txn->failure)
+        measure(txn->index);
+    txn_drop(txn);
+    return !txn->failure || fail_lmdb(err, "writing the index", txn->failure);
+}
+
+void txn_drop(struct txn *txn)
+{
+    if (txn->handle)
+        mdb_txn_abort(TAKE(txn->handle));
+    if (txn->index)
+        pthread_rwlock_unlock(&TAKE(txn->index)->reopening);
+}
+
+static bool found(struct txn *txn, int code)
+{
+    if (code != MDB_NOTFOUND)
+        txn->failure = code;
+    return code == 0;
+}
+
+bool txn_get(struct txn *txn, enum index_table table, struct key key, struct value *out)
+{
+    MDB_val name = { key.length, key.bytes }, value;
+
+    if (txn->failure || !found(txn, mdb_get(txn->handle, txn->index->tables[table], &name, &value)))
+        return false;
+    *out = (struct value){ value.mv_data, value.mv_size };
+    return true;
+}
+
+bool txn_get_record(struct txn *txn, enum index_table table, struct key key, void *out, size_t size)
+{
+    struct value value;
+
+    if (!txn_get(txn, table, key, &value) || !found(txn, value.length == size ? 0 : MDB_CORRUPTED))
+        return false;
+    memcpy(out, value.bytes, size);
+    return true;
+}
+
+void txn_put(struct txn *txn, enum index_table table, struct key key, const void *bytes,
+             size_t length)
+{
+    MDB_val name = { key.length, key.bytes }, value = { length, (void *)(length ? bytes : "") };
+
+    if (!txn->failure)
+        txn->failure = mdb_put(txn->handle, txn->index->tables[table], &name, &value, 0);
+}
+
+bool txn_delete(struct txn *txn, enum index_table table, struct key key)
+{
+    MDB_val name = { key.length, key.bytes };
+
+    return !txn->failure &&
+           found(txn, mdb_del(txn->handle, txn->index->tables[table], &name, NULL));
+}
+
+bool txn_next(struct txn *txn, enum index_table table, struct key prefix, struct key *at,
+              struct value *out)
+{
+    /* No key sorts between `at` and `at` with a zero byte added. */
+    struct key from = at->length ? key_bytes(at, "", 1) : prefix;
+    MDB_val name = { from.length, from.bytes }, value;
+    MDB_cursor *cursor;
+
+    if (txn->failure ||
+        !found(txn, mdb_cursor_open(txn->handle, txn->index->tables[table], &cursor)))
+        return false;
+    int code = mdb_cursor_get(cursor, &name, &value, from.length ? MDB_SET_RANGE : MDB_FIRST);
+    mdb_cursor_close(cursor);
+
+    if (!found(txn, code) || name.mv_size < prefix.length ||
+        memcmp(name.mv_data, prefix.bytes, prefix.length) != 0)
+        return false;
+    *at = key_bytes(NULL, name.mv_data, name.mv_size);
+    if (out)
+        *out = (struct value){ value.mv_data, value.mv_size };
+    return true;
+}
+
+bool txn_any(struct txn *txn, enum index_table table, struct key prefix)
+{
+    return txn_next(txn, table, prefix, &(struct key){ 0 }, NULL);
+}

@@ -1,0 +1,96 @@
+/* The LMDB index, as ordered tables of bytes. Private to storage/.
+ *
+ * A transaction remembers its first failure and does nothing after it, so callers check once, with
+ * txn_ok or txn_commit. Values point into the map: copy them before the next write or the end.
+ * Threads: a transaction stays on its thread, and is never held across other I/O that may block. */
+#pragma once
+
+#include "common/reference.h"
+
+#define INDEX_FORMAT 1
+
+/* A repo is "host/name\0", a digest its algorithm byte and its bytes. See docs/storage.md. */
+enum index_table {
+    T_META,      /* name                 -> format, totals, scrub position */
+    T_BLOBS,     /* digest               -> blob_record */
+    T_LRU,       /* last use, digest     -> nothing; evictable blobs only */
+    T_LINKS,     /* repo, digest         -> link_record */
+    T_HOLDERS,   /* digest, repo         -> nothing */
+    T_REPOS,     /* repo                 -> count of manifests */
+    T_TAGS,      /* repo, tag            -> tag_record */
+    T_TAGGED,    /* repo, digest, tag    -> nothing */
+    T_NEEDS,     /* repo, digest         -> a pushed manifest's subject, then what it names */
+    T_REFERRERS, /* repo, subject, digest -> descriptor as JSON */
+    T_ORPHANS,   /* repo, digest         -> orphan_record */
+    T_PINS,      /* repo, name           -> digests */
+    T_VARIANTS,  /* digest               -> digest of what was derived from it */
+    T_COUNT,
+};
+
+struct key {
+    size_t length;
+    uint8_t bytes[511];
+};
+
+struct value {
+    const void *bytes;
+    size_t length;
+};
+
+/* Each returns `key` with a part added; NULL starts a new one. */
+struct key key_bytes(const struct key *key, const void *bytes, size_t length);
+struct key key_text(const struct key *key, const char *text);
+struct key key_repo(const struct key *key, const struct repo *repo);
+struct key key_digest(const struct key *key, const struct digest *digest);
+
+/* Each reads the part at `offset`, and returns the offset of the next. */
+size_t key_read_repo(const struct key *key, size_t offset, struct repo *out);
+size_t key_read_digest(const struct key *key, size_t offset, struct digest *out);
+void key_read_text(const struct key *key, size_t offset, char *out, size_t size); /* the rest */
+
+struct index;
+
+/* Creates it if it is missing. */
+struct index *index_open(const char *folder, struct error *err);
+void index_drop(struct index **index);
+
+/* Reads every page in a child process, since LMDB trusts its file and crashes on a damaged one.
+ * ERR_NOT_FOUND if there is no index yet, ERR_UNSUPPORTED for a newer format or a filesystem that
+ * LMDB cannot use, ERR_INVALID if it is damaged. */
+bool index_check(const char *folder, struct error *err);
+
+/* Bytes on disk, and what the next transaction may add. */
+uint64_t index_charge(struct index *index);
+
+/* Frees the slots of other programs, such as a backup, that died while reading. */
+void index_release_stale_readers(struct index *index);
+
+/* Start from { 0 }; txn_drop aborts, and suits AUTO. */
+struct txn {
+    struct index *index;
+    struct MDB_txn *handle;
+    int failure;
+};
+
+void txn_read(struct index *index, struct txn *txn);
+void txn_write(struct index *index, struct txn *txn);
+bool txn_ok(const struct txn *txn, struct error *err);
+bool txn_commit(struct txn *txn, struct error *err);
+void txn_drop(struct txn *txn);
+
+bool txn_get(struct txn *txn, enum index_table table, struct key key, struct value *out);
+void txn_put(struct txn *txn, enum index_table table, struct key key, const void *bytes,
+             size_t length);
+bool txn_delete(struct txn *txn, enum index_table table, struct key key); /* true if it was there */
+
+/* Copies out a value of exactly `size` bytes. */
+bool txn_get_record(struct txn *txn, enum index_table table, struct key key, void *out,
+                    size_t size);
+
+/* Moves `at` to the next key that starts with `prefix`; from { 0 }, to the first. Entries may be
+ * written and deleted between calls. `out` may be NULL. */
+bool txn_next(struct txn *txn, enum index_table table, struct key prefix, struct key *at,
+              struct value *out);
+
+/* Whether any key starts with `prefix`. */
+bool txn_any(struct txn *txn, enum index_table table, struct key prefix);

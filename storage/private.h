@@ -1,0 +1,203 @@
+/* What the files of storage/ share.
+ *
+ * Locks: `writing` serialises changes to the index and to blobs/, and is held across disk I/O.
+ * `lock` guards what is in memory, is taken after `writing`, and is never held across I/O. */
+#pragma once
+
+#include "common/clock.h"
+#include "common/table.h"
+#include "common/thread.h"
+#include "storage/draft.h"
+#include "storage/index.h"
+#include "storage/repository.h"
+
+/* Records, as stored: little-endian and without padding. */
+
+struct totals {
+    uint64_t charged, evictable, blobs;
+};
+
+struct blob_record {
+    uint64_t size;
+    int64_t last_use; /* clock_wall_us(); ahead of the clock while leased */
+    uint32_t links;
+    uint32_t keeps; /* links that forbid eviction */
+};
+
+enum link_flag { LINK_BLOB = 1, LINK_MANIFEST = 2, LINK_DERIVED = 4 };
+
+struct link_record {
+    uint32_t uses; /* by pushed manifests, or by pins */
+    uint8_t flags;
+    uint8_t depth;                              /* of the indexes below a pushed manifest */
+    char media_type[MEDIA_TYPE_MAX_LENGTH + 1]; /* stored up to its NUL */
+};
+
+struct tag_record {
+    int64_t checked;
+    struct digest digest;
+} __attribute__((packed));
+
+struct orphan_record {
+    int64_t due;      /* clock_wall_ms() */
+    uint64_t deleted; /* 1 if its manifest was deleted, 0 if it still waits for one */
+};
+
+struct store {
+    struct store_options options;
+    int folder_fd, lock_fd;
+    struct index *index;
+
+    pthread_mutex_t writing;
+    _Atomic int64_t writing_since;   /* 0 while nobody writes */
+    _Atomic int64_t next_orphan_due; /* written under `writing` */
+
+    pthread_mutex_t lock;
+    struct totals totals;
+    uint64_t reserved;     /* drafts, parked drafts, and removed blobs that are still open */
+    uint64_t overhead;     /* folders, keys and files set aside */
+    int64_t disk_headroom; /* what the filesystem could still give when last asked */
+    struct table readers;  /* digest -> struct readers */
+    struct table touches;  /* digest -> int64_t, uses that the index has not seen */
+    struct table activity; /* local repository -> struct activity */
+    struct table drafts;   /* file name -> struct resumable */
+
+    struct {
+        pthread_cond_t done;
+        bool running, ok;
+        int64_t started;
+        struct error error;
+    } probe; /* under `lock` */
+
+    struct latch closing;
+    pthread_t threads[2];
+    size_t thread_count;
+};
+
+/* A path within the data folder. By value: blob_path(&digest).text. */
+struct path {
+    char text[192];
+};
+
+#define TMP_FOLDER "tmp"
+#define ASIDE_FOLDER "aside"
+#define MOVING_SUFFIX ".moving"
+
+/* change.c: one durable change to the index, and to the files that follow from it. */
+
+struct removal {
+    struct digest digest;
+    uint64_t size;
+    bool expendable; /* it can be fetched again, so it may go even if the commit fails */
+};
+
+/* Start from { 0 }; change_drop aborts, and suits AUTO. Holds `writing` until then. */
+struct change {
+    struct store *store;
+    struct txn txn;
+    struct totals totals;
+    struct removal *removals;
+    size_t removal_count;
+    uint64_t transfer; /* reserved bytes that the commit turns into a blob's */
+};
+
+void change_begin(struct store *store, struct change *change);
+bool change_commit(struct change *change, struct error *err);
+void change_drop(struct change *change);
+
+/* For a change that adds entries: first makes room for the index to grow. */
+bool change_begin_growing(struct store *store, struct change *change, struct error *err);
+
+/* While a marker exists, a blob's file and the index may disagree, and the index is right. */
+bool marker_set(struct store *store, const struct digest *digest);
+void marker_clear(struct store *store, const struct digest *digest);
+
+/* links.c: blob and link records, and the counts and tables that must agree with them. */
+
+struct key link_key(const struct repo *repo, const struct digest *digest);
+struct key name_key(const struct repo *repo, const char *name);
+
+bool record_get(struct txn *txn, const struct digest *digest, struct blob_record *out);
+/* Either record may be NULL, to create or to remove. */
+void record_replace(struct change *change, const struct digest *digest,
+                    const struct blob_record *old, const struct blob_record *new);
+/* Removes a blob from every repository that holds it. */
+void record_evict(struct change *change, const struct digest *digest);
+
+/* Leaves `out` zeroed if there is none. */
+bool link_get(struct txn *txn, const struct repo *repo, const struct digest *digest,
+              struct link_record *out);
+/* A link without flags is removed, and with the last link its blob. */
+void link_put(struct change *change, const struct repo *repo, const struct digest *digest,
+              const struct link_record *link);
+void link_add_blob(struct change *change, const struct repo *repo, const struct digest *digest);
+
+void tag_put(struct change *change, const struct repo *repo, const char *name,
+             const struct digest *digest);
+bool tag_remove(struct change *change, const struct repo *repo, const char *name);
+
+/* A copy of a value that is a row of digests, for the caller to free; NULL if there is none. */
+struct digest *digests_get(struct txn *txn, enum index_table table, struct key key, size_t *count);
+
+/* blob.c */
+
+struct path blob_path(const struct digest *digest);
+bool blob_file_is_whole(struct store *store, const struct digest *digest, uint64_t size);
+
+/* While a digest has readers it is not evicted. */
+void readers_enter(struct store *store, const struct digest *digest);
+void readers_leave(struct store *store, const struct digest *digest);
+bool readers_present(struct store *store, const struct digest *digest);
+/* Keeps charging for an unlinked file until its readers have left. Needs `lock`. */
+void readers_outlive(struct store *store, const struct digest *digest, uint64_t charge);
+
+/* Takes the file of `digest` out of service, if it is still the one open as `fd`, or with -1 still
+ * missing. Always false, with ERR_NOT_FOUND and what the operator must know in `err`. */
+bool blob_condemn(struct store *store, const struct digest *digest, int fd, const char *symptom,
+                  struct error *err);
+
+/* draft.c */
+
+/* Publishes with the index entries that `enter` adds; it may refuse, which leaves nothing. */
+typedef bool draft_enter(struct change *change, const void *arg, struct error *err);
+bool draft_commit(struct draft *draft, const struct digest *digest, uint64_t size,
+                  draft_enter *enter, const void *arg, struct error *err);
+
+/* Takes up a resumable draft found in tmp/ at start; false if `name` is of no use. */
+bool drafts_adopt(struct store *store, const char *name);
+/* Deletes one parked draft that has been idle for `idle`, if there is one. */
+bool drafts_discard_parked(struct store *store, int64_t idle);
+uint64_t drafts_parked_charge(struct store *store); /* needs `lock` */
+
+/* space.c */
+
+uint64_t space_charge(uint64_t size); /* what a file of this size may take on disk */
+bool space_reserve(struct store *store, uint64_t charge, struct error *err);
+void space_release(struct store *store, uint64_t charge);
+void space_touch(struct store *store, const struct digest *digest, int64_t last_use);
+void space_flush_touches(struct store *store);
+void space_enforce(struct store *store); /* evicts until the cap holds, or nothing is left */
+
+/* collect.c: garbage in local repositories. */
+
+struct activity *activity_begin(struct store *store, const struct repo *repo); /* NULL if cached */
+void activity_end(struct store *store, struct activity *activity);
+void activity_expect_push(struct store *store, const struct repo *repo, bool expected);
+
+void orphan_put(struct change *change, const struct repo *repo, const struct digest *digest,
+                bool deleted);
+/* Drops a manifest's tags and its claims on what it names, then the manifest. */
+void manifest_remove(struct change *change, const struct repo *repo, const struct digest *digest);
+/* One batch; true if anything went. `urgent` cuts short the grace after a delete. */
+bool collect_garbage(struct store *store, bool urgent);
+
+/* recover.c */
+
+bool recover_has_blobs(struct store *store);
+bool recover_files(struct store *store, struct error *err);
+bool set_aside(struct store *store, const char *path, struct error *err);
+
+/* scrub.c, probe.c */
+
+void scrub_main(void *store);
+void probe_await(struct store *store);

@@ -1,0 +1,66 @@
+/* Whether the folder works. The write runs on a thread of its own, which a hung disk may keep. */
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "common/file.h"
+#include "storage/private.h"
+
+#define PROBE_TIMEOUT (2 * SECOND)
+
+/* A busy disk can take many seconds to sync, so the probe does not; a stuck commit tells instead.
+ */
+#define COMMIT_TIMEOUT MINUTE
+
+static bool write_probe_file(struct store *store, struct error *err)
+{
+    static const char path[] = TMP_FOLDER "/probe";
+    AUTO(drop_fd) int fd = openat(store->folder_fd, path, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+
+    if (fd >= 0 && unlinkat(store->folder_fd, path, 0) == 0 && file_write_at(fd, "", 1, 0))
+        return true;
+    error_set_errno(err, "the data folder %s takes no writes", store->options.path);
+    return err->kind == ERR_NO_SPACE;
+}
+
+static void probe_main(void *arg)
+{
+    struct store *store = arg;
+    struct error err = { 0 };
+    bool ok = write_probe_file(store, &err);
+
+    LOCKED(&store->lock);
+    store->probe.ok = ok;
+    store->probe.error = err;
+    store->probe.running = false;
+    pthread_cond_broadcast(&store->probe.done);
+}
+
+bool store_probe(struct store *store, struct error *err)
+{
+    int64_t writing_since = store->writing_since;
+    bool hung = writing_since && clock_ms() - writing_since > COMMIT_TIMEOUT;
+
+    LOCKED(&store->lock);
+    if (!store->probe.running) {
+        if (!thread_start(NULL, "probe", probe_main, store, err))
+            return false;
+        store->probe.running = true;
+        store->probe.started = clock_ms();
+    }
+    while (store->probe.running && !hung)
+        hung = !cond_wait_until(&store->probe.done, &store->lock,
+                                store->probe.started + PROBE_TIMEOUT);
+
+    if (hung)
+        return fail(err, ERR_IO, "writes to the data folder %s hang; check its volume",
+                    store->options.path);
+    *err = store->probe.error;
+    return store->probe.ok;
+}
+
+void probe_await(struct store *store)
+{
+    LOCKED(&store->lock);
+    while (store->probe.running)
+        pthread_cond_wait(&store->probe.done, &store->lock);
+}

@@ -1,0 +1,340 @@
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "storage/private.h"
+
+bool repository_exists(struct store *store, const struct repo *repo)
+{
+    AUTO(txn_drop) struct txn txn = { 0 };
+
+    txn_read(store->index, &txn);
+    return txn_any(&txn, T_REPOS, key_repo(NULL, repo));
+}
+
+/* Lists what follows `prefix` in each key. `at` is the key to start after, or { 0 }. */
+static bool list_names(struct store *store, enum index_table table, struct key prefix,
+                       struct key at, size_t limit, struct strings *out, struct error *err)
+{
+    AUTO(txn_drop) struct txn txn = { 0 };
+    char name[sizeof at.bytes + 1];
+
+    txn_read(store->index, &txn);
+    for (size_t i = 0; i < limit && txn_next(&txn, table, prefix, &at, NULL); i++) {
+        key_read_text(&at, prefix.length, name, sizeof name);
+        strings_add(out, name);
+    }
+    return txn_ok(&txn, err);
+}
+
+bool repository_list(struct store *store, const char *host, const char *after, size_t limit,
+                     struct strings *out, struct error *err)
+{
+    struct key prefix = { 0 }, at = { 0 };
+
+    if (host) {
+        prefix = key_text(NULL, host);
+        prefix = key_text(&prefix, "/");
+    }
+    if (after) {
+        at = key_bytes(&prefix, after, strnlen(after, sizeof at.bytes - 2 - prefix.length));
+        at = key_bytes(&at, "", 1);
+    }
+    return list_names(store, T_REPOS, prefix, at, limit, out, err);
+}
+
+bool repository_tags(struct store *store, const struct repo *repo, const char *after, size_t limit,
+                     struct strings *out, struct error *err)
+{
+    struct key prefix = key_repo(NULL, repo), at = { 0 };
+
+    if (after)
+        at = key_bytes(&prefix, after, strnlen(after, TAG_MAX_LENGTH));
+    return list_names(store, T_TAGS, prefix, at, limit, out, err);
+}
+
+bool repository_manifests(struct store *store, const struct repo *repo, const struct digest *after,
+                          size_t limit, struct digest *out, size_t *count, struct error *err)
+{
+    struct key prefix = key_repo(NULL, repo),
+               at = after ? link_key(repo, after) : (struct key){ 0 };
+    AUTO(txn_drop) struct txn txn = { 0 };
+    struct link_record link;
+
+    txn_read(store->index, &txn);
+    for (*count = 0; *count < limit && txn_next(&txn, T_LINKS, prefix, &at, NULL);) {
+        key_read_digest(&at, prefix.length, &out[*count]);
+        if (link_get(&txn, repo, &out[*count], &link) && link.flags & LINK_MANIFEST &&
+            !(link.flags & LINK_DERIVED))
+            ++*count;
+    }
+    return txn_ok(&txn, err);
+}
+
+bool repository_referrers(struct store *store, const struct repo *repo,
+                          const struct digest *subject, const struct digest *after,
+                          bool (*visit)(void *arg, json_t *descriptor), void *arg,
+                          struct error *err)
+{
+    struct key prefix = link_key(repo, subject),
+               at = after ? key_digest(&prefix, after) : (struct key){ 0 };
+    AUTO(txn_drop) struct txn txn = { 0 };
+    struct value value;
+
+    txn_read(store->index, &txn);
+    while (txn_next(&txn, T_REFERRERS, prefix, &at, &value)) {
+        json_auto_t *descriptor = json_loadb(value.bytes, value.length, 0, NULL);
+
+        if (descriptor && !visit(arg, descriptor))
+            break;
+    }
+    return txn_ok(&txn, err);
+}
+
+static bool fail_missing(struct txn *txn, const struct repo *repo, const char *what,
+                         const char *name, struct error *err)
+{
+    return txn_ok(txn, err) &&
+           fail(err, ERR_NOT_FOUND, "%s has no %s %s", repo_text(repo).text, what, name);
+}
+
+bool repository_tag(struct store *store, const struct repo *repo, const char *name, struct tag *out,
+                    struct error *err)
+{
+    AUTO(txn_drop) struct txn txn = { 0 };
+    struct tag_record record;
+
+    txn_read(store->index, &txn);
+    if (!txn_get_record(&txn, T_TAGS, name_key(repo, name), &record, sizeof record))
+        return fail_missing(&txn, repo, "tag", name, err);
+    *out = (struct tag){ record.digest, record.checked };
+    return true;
+}
+
+bool repository_set_tag(struct store *store, const struct repo *repo, const char *name,
+                        const struct digest *digest, struct error *err)
+{
+    AUTO(change_drop) struct change change = { 0 };
+    struct link_record link;
+
+    if (!change_begin_growing(store, &change, err))
+        return false;
+    if (!link_get(&change.txn, repo, digest, &link) || !(link.flags & LINK_MANIFEST))
+        return fail_missing(&change.txn, repo, "manifest", digest_text(digest).text, err);
+    tag_put(&change, repo, name, digest);
+    return change_commit(&change, err);
+}
+
+bool repository_link(struct store *store, const struct repo *repo, const struct digest *digest,
+                     struct error *err)
+{
+    AUTO(change_drop) struct change change = { 0 };
+    struct blob_record record;
+
+    if (!change_begin_growing(store, &change, err))
+        return false;
+    if (!record_get(&change.txn, digest, &record) ||
+        !blob_file_is_whole(store, digest, record.size))
+        return fail_missing(&change.txn, repo, "blob", digest_text(digest).text, err);
+    link_add_blob(&change, repo, digest);
+    return change_commit(&change, err);
+}
+
+struct new_manifest {
+    const struct repo *repo;
+    const struct document *document;
+    const struct manifest *pushed; /* NULL for an upstream's */
+    const char *const *tags;
+    size_t tag_count;
+};
+
+/* Checks that the repository has what a descriptor names, and gives its link. */
+static bool find_child(struct change *change, const struct new_manifest *new,
+                       const struct descriptor *child, struct link_record *link, struct error *err)
+{
+    bool is_index = new->pushed->is_index;
+    struct digest_text name = digest_text(&child->digest);
+    struct blob_record record;
+
+    if (!link_get(&change->txn, new->repo, &child->digest, link) ||
+        !(link->flags & (is_index ? LINK_MANIFEST : LINK_BLOB)) ||
+        !record_get(&change->txn, &child->digest, &record) ||
+        !blob_file_is_whole(change->store, &child->digest, record.size))
+        return txn_ok(&change->txn, err) &&
+               fail(err, ERR_INCOMPLETE, "the manifest names %s, which %s lacks; push that first",
+                    name.text, new->repo->name);
+    if (is_index && (link->flags & LINK_DERIVED))
+        return fail(
+            err, ERR_INCOMPLETE,
+            "the index names %s, which is a zstd variant; push it first, or name its source",
+            name.text);
+    if (record.size != child->size)
+        return fail(err, ERR_INVALID,
+                    "the manifest gives %s a size of %" PRIu64 ", but it has %" PRIu64 " bytes",
+                    name.text, child->size, record.size);
+    if (is_index && link->depth >= MANIFEST_MAX_NESTING)
+        return fail(err, ERR_INVALID, "indexes nest deeper than the limit of %d",
+                    MANIFEST_MAX_NESTING);
+    return true;
+}
+
+/* Checks everything that a pushed manifest names and, if it is `fresh`, lays claim to it. */
+static bool claim_children(struct change *change, const struct new_manifest *new, bool fresh,
+                           uint8_t *depth, struct error *err)
+{
+    const struct manifest *manifest = new->pushed;
+    AUTO(buf_drop) struct buf needs = { 0 };
+    struct link_record link;
+
+    buf_add(&needs, &manifest->subject, sizeof manifest->subject);
+    for (size_t i = 0; i < manifest->child_count; i++) {
+        const struct descriptor *child = &manifest->children[i];
+
+        if (!find_child(change, new, child, &link, err)) {
+            if (child->foreign && err->kind == ERR_INCOMPLETE)
+                continue;
+            return false;
+        }
+        if (manifest->is_index)
+            *depth = MAX(*depth, link.depth + 1);
+        if (!fresh)
+            continue;
+        link.uses++;
+        link.flags &= ~LINK_DERIVED;
+        link_put(change, new->repo, &child->digest, &link);
+        txn_delete(&change->txn, T_ORPHANS, link_key(new->repo, &child->digest));
+        buf_add(&needs, &child->digest, sizeof child->digest);
+    }
+    if (fresh)
+        txn_put(&change->txn, T_NEEDS, link_key(new->repo, &new->document->digest), needs.data,
+                needs.length);
+    return true;
+}
+
+static void enter_referrer(struct change *change, const struct new_manifest *new)
+{
+    const struct document *document = new->document;
+    const struct manifest *manifest = new->pushed;
+    json_t *annotations = json_object_get(manifest->root, "annotations");
+    json_auto_t *descriptor =
+        json_pack("{ss ss sI ss* sO*}", "mediaType", document->media_type, "digest",
+                  digest_text(&document->digest).text, "size", (json_int_t)document->body.length,
+                  "artifactType", manifest->artifact_type, "annotations",
+                  json_is_object(annotations) ? annotations : NULL);
+    AUTO(drop_str) char *text = must(json_dumps(descriptor, JSON_COMPACT));
+    struct key subject = link_key(new->repo, &manifest->subject);
+
+    txn_put(&change->txn, T_REFERRERS, key_digest(&subject, &document->digest), text, strlen(text));
+}
+
+static bool enter_manifest(struct change *change, const void *arg, struct error *err)
+{
+    const struct new_manifest *new = arg;
+    const struct digest *digest = &new->document->digest;
+    struct link_record link;
+
+    link_get(&change->txn, new->repo, digest, &link);
+    if (new->pushed) {
+        bool fresh = !txn_any(&change->txn, T_NEEDS, link_key(new->repo, digest));
+
+        if (!claim_children(change, new, fresh, &link.depth, err))
+            return false;
+        if (new->pushed->subject.algorithm)
+            enter_referrer(change, new);
+        txn_delete(&change->txn, T_ORPHANS, link_key(new->repo, digest));
+    }
+    link.flags = (link.flags & LINK_BLOB) | LINK_MANIFEST;
+    TEXT_COPY(link.media_type, new->document->media_type);
+    link_put(change, new->repo, digest, &link);
+    for (size_t i = 0; i < new->tag_count; i++)
+        tag_put(change, new->repo, new->tags[i], digest);
+    return true;
+}
+
+static bool store_manifest(struct store *store, const struct new_manifest *new, struct error *err)
+{
+    const struct buf *body = &new->document->body;
+    AUTO(draft_drop) struct draft *draft = draft_new(store, new->repo, err);
+
+    return draft && draft_reserve(draft, body->length, err) &&
+           draft_write(draft, body->data, body->length, 0, err) &&
+           draft_commit(draft, &new->document->digest, body->length, enter_manifest, new, err);
+}
+
+bool repository_cache_manifest(struct store *store, const struct repo *repo,
+                               const struct document *document, const char *tag, struct error *err)
+{
+    return store_manifest(store, &(struct new_manifest){ repo, document, NULL, &tag, tag != NULL },
+                          err);
+}
+
+bool repository_push_manifest(struct store *store, const struct repo *repo,
+                              const struct document *document, const struct manifest *manifest,
+                              const struct strings *tags, struct error *err)
+{
+    struct new_manifest new = { repo, document, manifest, (const char *const *)tags->items,
+                                tags->count };
+    /* A referrer's annotations are copied into the index, and may be as large as the manifest. */
+    uint64_t copy = manifest->subject.algorithm ? space_charge(document->body.length) : 0;
+
+    if (!space_reserve(store, copy, err))
+        return false;
+    bool ok = store_manifest(store, &new, err);
+    space_release(store, copy);
+    if (ok)
+        activity_expect_push(store, repo, false);
+    return ok;
+}
+
+static bool find_unused(struct change *change, const struct repo *repo, const struct digest *digest,
+                        enum link_flag kind, struct link_record *link, struct error *err)
+{
+    const char *what = kind == LINK_BLOB ? "blob" : "manifest";
+    const char *user = kind == LINK_BLOB ? "a manifest names it; delete that first"
+                                         : "an index names it; delete that first";
+
+    if (!link_get(&change->txn, repo, digest, link) || !(link->flags & kind))
+        return fail_missing(&change->txn, repo, what, digest_text(digest).text, err);
+    return link->uses == 0 ||
+           fail(err, ERR_IN_USE, "%s %s of %s cannot be deleted while %s", what,
+                digest_text(digest).text, repo_text(repo).text,
+                repo_is_local(repo) ? user : "it is pinned; unpin the image first");
+}
+
+bool repository_delete_blob(struct store *store, const struct repo *repo,
+                            const struct digest *digest, struct error *err)
+{
+    AUTO(change_drop) struct change change = { 0 };
+    struct link_record link;
+
+    change_begin(store, &change);
+    if (!find_unused(&change, repo, digest, LINK_BLOB, &link, err))
+        return false;
+    link.flags &= LINK_MANIFEST;
+    link_put(&change, repo, digest, &link);
+    return change_commit(&change, err);
+}
+
+bool repository_delete_manifest(struct store *store, const struct repo *repo,
+                                const struct digest *digest, struct error *err)
+{
+    AUTO(change_drop) struct change change = { 0 };
+    struct link_record link;
+
+    change_begin(store, &change);
+    if (!find_unused(&change, repo, digest, LINK_MANIFEST, &link, err))
+        return false;
+    manifest_remove(&change, repo, digest);
+    return change_commit(&change, err);
+}
+
+bool repository_delete_tag(struct store *store, const struct repo *repo, const char *name,
+                           struct error *err)
+{
+    AUTO(change_drop) struct change change = { 0 };
+
+    change_begin(store, &change);
+    if (!tag_remove(&change, repo, name))
+        return fail_missing(&change.txn, repo, "tag", name, err);
+    return change_commit(&change, err);
+}

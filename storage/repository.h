@@ -1,0 +1,77 @@
+/* What each repository holds: blobs, manifests, tags, referrers and pins.
+ *
+ * Content of a local repository is kept until it is deleted; an upstream's until it is evicted.
+ * A change that returns true is durable. Missing things are ERR_NOT_FOUND.
+ * Ownership: lists are appended to, and are the caller's. Threads: any function, any thread. */
+#pragma once
+
+#include "common/text.h"
+#include "storage/blob.h"
+
+/* A repository exists while it has a manifest. */
+bool repository_exists(struct store *store, const struct repo *repo);
+
+/* Up to `limit` names that sort after `after`, bytewise. `host` is "" for local repositories; with
+ * NULL, names of all come as "host/name", local ones as "/name". */
+bool repository_list(struct store *store, const char *host, const char *after, size_t limit,
+                     struct strings *out, struct error *err);
+
+/* Lets `repo` serve a blob that is stored already. The caller has checked that it may. */
+bool repository_link(struct store *store, const struct repo *repo, const struct digest *digest,
+                     struct error *err);
+
+/* Tells garbage collection that a client may be about to name this repository's blobs in a
+ * manifest. Call it before telling the client that one is there. */
+void repository_expect_push(struct store *store, const struct repo *repo);
+
+/* Stores an upstream's verified manifest and, unless `tag` is NULL, points that at it. */
+bool repository_cache_manifest(struct store *store, const struct repo *repo,
+                               const struct document *document, const char *tag, struct error *err);
+
+/* Stores a pushed manifest under its `tags`. ERR_INCOMPLETE if it names something that the
+ * repository lacks. */
+bool repository_push_manifest(struct store *store, const struct repo *repo,
+                              const struct document *document, const struct manifest *manifest,
+                              const struct strings *tags, struct error *err);
+
+/* Up to `limit` digests of manifests that sort after `after`, which may be NULL. */
+bool repository_manifests(struct store *store, const struct repo *repo, const struct digest *after,
+                          size_t limit, struct digest *out, size_t *count, struct error *err);
+
+struct tag {
+    struct digest digest;
+    int64_t checked; /* clock_wall_ms() when it was last written */
+};
+
+bool repository_tag(struct store *store, const struct repo *repo, const char *name, struct tag *out,
+                    struct error *err);
+bool repository_set_tag(struct store *store, const struct repo *repo, const char *name,
+                        const struct digest *digest, struct error *err);
+bool repository_tags(struct store *store, const struct repo *repo, const char *after, size_t limit,
+                     struct strings *out, struct error *err);
+
+/* Passes the descriptor of each manifest with this subject to `visit`, in the order of their
+ * digests and starting after `after` if that is not NULL, until it returns false. */
+bool repository_referrers(struct store *store, const struct repo *repo,
+                          const struct digest *subject, const struct digest *after,
+                          bool (*visit)(void *arg, json_t *descriptor), void *arg,
+                          struct error *err);
+
+/* ERR_IN_USE while a manifest, an index or a pin needs it. What only a deleted manifest needed
+ * goes a few seconds later, once no pull or push is under way in the repository. */
+bool repository_delete_blob(struct store *store, const struct repo *repo,
+                            const struct digest *digest, struct error *err);
+bool repository_delete_manifest(struct store *store, const struct repo *repo,
+                                const struct digest *digest, struct error *err);
+bool repository_delete_tag(struct store *store, const struct repo *repo, const char *name,
+                           struct error *err);
+
+/* Keeps `digests` of an upstream's repository from eviction, under the name of a tag or a digest.
+ * The first is the image's own manifest. Replaces an earlier pin of that name.
+ * ERR_INCOMPLETE if one is not stored. */
+bool repository_pin(struct store *store, const struct repo *repo, const char *name,
+                    const struct digest *digests, size_t count, struct error *err);
+bool repository_unpin(struct store *store, const struct repo *repo, const char *name,
+                      struct error *err);
+bool repository_pinned(struct store *store, const struct repo *repo, const char *name,
+                       struct digest *manifest);
