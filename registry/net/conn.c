@@ -42,7 +42,7 @@ void conns_init(struct conns *set, const struct config_limits *limits)
         .limits = limits,
         .limit = (unsigned)MIN(limits->connections, fitting),
         .refusal_limit = spare / 4,
-        .pipe_limit = spare / 8,
+        .roomy_limit = spare / 8,
     };
     if (set->limit < limits->connections)
         log_event(LOG_WARN, "connection limit lowered to fit the open file limit",
@@ -89,7 +89,7 @@ struct net_conn *conn_new(struct conns *set, int socket, const struct sockaddr_s
 
     LOCKED(&set->lock);
     conn->admitted = set->admitted < set->limit;
-    conn->may_splice = set->admitted < set->pipe_limit;
+    conn->roomy = set->admitted < set->roomy_limit;
     conn->cut_at = clock_ms() + (conn->admitted ? set->limits->header_timeout : LAST_CALL);
     ++*(conn->admitted ? &set->admitted : &set->refused);
     set->peak = MAX(set->peak, set->admitted);

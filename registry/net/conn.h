@@ -16,8 +16,8 @@ struct net_conn {
     struct conns *set;
     struct net_peer peer;
     int socket;
-    bool admitted;   /* otherwise it is over the limit, and only waits to be told so */
-    bool may_splice; /* there are descriptors to spare for its pipe */
+    bool admitted; /* otherwise it is over the limit, and only waits to be told so */
+    bool roomy;    /* one of few, so its relay may have a pipe or a larger buffer */
     _Atomic unsigned references;
     _Atomic int64_t cut_at;  /* when both directions end */
     _Atomic int64_t idle_at; /* when no more requests are read; the last reply still leaves */
@@ -30,7 +30,7 @@ LIST_HEAD(conn_list, net_conn);
 struct conns {
     /* Fixed before the first connection. */
     const struct config_limits *limits;
-    unsigned limit, refusal_limit, pipe_limit;
+    unsigned limit, refusal_limit, roomy_limit;
     net_handler *handler;
     void *handler_arg;
 

@@ -10,13 +10,14 @@
 
 #include "common/clock.h"
 
-/* Plaintext for one send to the client, and for one read or write of the pair. Each busy
- * connection keeps one of each in memory. */
-#define BATCH_SIZE (128 * KIB)
+/* Plaintext for one send to the client. The larger size saves about a tenth of the CPU time, but
+ * every busy connection keeps a batch in memory. */
+#define BATCH_SIZE (256 * KIB)
+#define CROWDED_BATCH_SIZE (128 * KIB)
+/* Plaintext for one read or write of the pair. */
 #define PIECE_SIZE (64 * KIB)
 /* How far the HTTP server may run ahead, which sets how seldom it is woken. */
 #define PAIR_SIZE (512 * KIB)
-#define PIPE_SIZE (256 * KIB)
 
 /* How long a client may go on sending after the last reply. */
 #define LINGER SECOND
@@ -30,6 +31,7 @@ struct relay {
     SSL *ssl;
     int client, http;
     int64_t idle_timeout;
+    size_t batch;
     bool in_kernel;
     int pipe[2]; /* holds the replies' backlog in place of `out`, if it is open */
 
@@ -111,7 +113,7 @@ static void close_pipe(struct relay *relay)
 static void open_pipe(struct relay *relay)
 {
     if (pipe2(relay->pipe, O_NONBLOCK | O_CLOEXEC) == 0 &&
-        fcntl(relay->pipe[1], F_SETPIPE_SZ, (int)PIPE_SIZE) < 0)
+        fcntl(relay->pipe[1], F_SETPIPE_SZ, (int)BATCH_SIZE) < 0)
         close_pipe(relay);
 }
 
@@ -188,7 +190,7 @@ static size_t note_read(struct relay *relay, ssize_t got, size_t wanted)
 
 static bool encrypt_replies(struct relay *relay)
 {
-    for (size_t total = 0; relay->http_readable && total < BATCH_SIZE; total += PIECE_SIZE) {
+    for (size_t total = 0; relay->http_readable && total < relay->batch; total += PIECE_SIZE) {
         size_t got = note_read(relay, recv(relay->http, relay->plain, PIECE_SIZE, 0), PIECE_SIZE);
 
         if (got > 0 && SSL_write(relay->ssl, relay->plain, (int)got) <= 0)
@@ -202,10 +204,10 @@ static bool fetch_replies(struct relay *relay)
     if (!relay->in_kernel)
         return encrypt_replies(relay);
 
-    ssize_t got = relay->pipe[1] >= 0 ? splice(relay->http, NULL, relay->pipe[1], NULL, BATCH_SIZE,
-                                               SPLICE_F_NONBLOCK)
-                                      : recv(relay->http, relay->out, BATCH_SIZE, 0);
-    relay->replies.filled = note_read(relay, got, BATCH_SIZE);
+    ssize_t got = relay->pipe[1] >= 0 ? splice(relay->http, NULL, relay->pipe[1], NULL,
+                                               relay->batch, SPLICE_F_NONBLOCK)
+                                      : recv(relay->http, relay->out, relay->batch, 0);
+    relay->replies.filled = note_read(relay, got, relay->batch);
     return true;
 }
 
@@ -340,12 +342,13 @@ void relay_run(const struct net_conn *conn, SSL *ssl, int relay_end)
     relay->client = conn->socket;
     relay->http = relay_end;
     relay->idle_timeout = conn->set->limits->idle_timeout;
+    relay->batch = conn->roomy ? BATCH_SIZE : CROWDED_BATCH_SIZE;
     relay->in_kernel = conn->peer.transport == NET_KERNEL_TLS;
     relay->pipe[0] = relay->pipe[1] = -1;
 
     if (!relay->in_kernel)
         collect_records(relay);
-    else if (conn->may_splice)
+    else if (conn->roomy)
         open_pipe(relay);
     /* A record's header and body in one read. */
     SSL_set_read_ahead(ssl, 1);

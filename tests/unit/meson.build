@@ -5,6 +5,8 @@ endif
 
 # One program per NAME_test.c, with the library that it tests.
 units = {
+  'certificate': net,
+  'relay': net,
   'common': common,
   'reference': common,
   'manifest': common,
