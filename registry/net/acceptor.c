@@ -235,18 +235,18 @@ struct acceptor *acceptor_start(const struct listener *listener, struct conns *c
     return TAKE(acceptor);
 }
 
-void acceptor_drop(struct acceptor **dropped)
+void acceptor_drop(struct acceptor **acceptor)
 {
-    struct acceptor *acceptor = TAKE(*dropped);
+    struct acceptor *dropped = TAKE(*acceptor);
 
-    if (!acceptor)
+    if (!dropped)
         return;
-    if (acceptor->running) {
-        acceptor->stopping = true;
-        eventfd_write(acceptor->wake, 1);
-        pthread_join(acceptor->thread, NULL);
+    if (dropped->running) {
+        dropped->stopping = true;
+        eventfd_write(dropped->wake, 1);
+        pthread_join(dropped->thread, NULL);
     }
-    drop_fd(&acceptor->epoll);
-    drop_fd(&acceptor->wake);
-    free(acceptor);
+    drop_fd(&dropped->epoll);
+    drop_fd(&dropped->wake);
+    free(dropped);
 }

@@ -38,6 +38,8 @@ void conns_init(struct conns *set, const struct config_limits *limits)
     unsigned spare = (unsigned)MIN(descriptors / 2, SPARE_DESCRIPTORS);
     rlim_t fitting = (descriptors - spare) / DESCRIPTORS_PER_CONNECTION;
 
+    /* Fast bins pin the tops of threads' heaps, which not even malloc_trim gives back. */
+    mallopt(M_MXFAST, 0);
     *set = (struct conns){
         .limits = limits,
         .limit = (unsigned)MIN(limits->connections, fitting),

@@ -213,22 +213,22 @@ struct identity *identity_open(const struct config *config, struct error *err)
     return TAKE(identity);
 }
 
-void identity_drop(struct identity **dropped)
+void identity_drop(struct identity **identity)
 {
-    struct identity *identity = TAKE(*dropped);
+    struct identity *dropped = TAKE(*identity);
 
-    if (!identity)
+    if (!dropped)
         return;
-    if (identity->running) {
-        latch_raise(&identity->stop);
-        pthread_join(identity->thread, NULL);
+    if (dropped->running) {
+        latch_raise(&dropped->stop);
+        pthread_join(dropped->thread, NULL);
     }
-    certificate_drop(&identity->loaded);
-    SSL_CTX_free(identity->context);
-    strings_drop(&identity->names);
-    buf_drop(&identity->ca_pem);
-    free(identity->ca_path);
-    free(identity);
+    certificate_drop(&dropped->loaded);
+    SSL_CTX_free(dropped->context);
+    strings_drop(&dropped->names);
+    buf_drop(&dropped->ca_pem);
+    free(dropped->ca_path);
+    free(dropped);
 }
 
 SSL_CTX *identity_context(struct identity *identity)

@@ -51,19 +51,19 @@ unsigned net_drain(struct net *net)
     return conns_drain(&net->conns);
 }
 
-void net_drop(struct net **dropped)
+void net_drop(struct net **net)
 {
-    struct net *net = TAKE(*dropped);
+    struct net *dropped = TAKE(*net);
 
-    if (!net)
+    if (!dropped)
         return;
-    stop_accepting(net);
-    identity_drop(&net->identity);
+    stop_accepting(dropped);
+    identity_drop(&dropped->identity);
     /* Better to leak than to free what a thread still uses. */
-    if (!conns_await_empty(&net->conns, clock_ms() + RELAY_EXIT_TIMEOUT))
+    if (!conns_await_empty(&dropped->conns, clock_ms() + RELAY_EXIT_TIMEOUT))
         return;
-    config_drop(&net->config);
-    free(net);
+    config_drop(&dropped->config);
+    free(dropped);
 }
 
 uint16_t net_port(const struct net *net)
