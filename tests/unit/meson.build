@@ -5,6 +5,9 @@ endif
 
 # One program per NAME_test.c, with the library that it tests.
 units = {
+  'upstream_logins': upstream,
+  'upstream_replies': upstream,
+  'upstream_routes': upstream,
   'certificate': net,
   'relay': net,
   'common': common,

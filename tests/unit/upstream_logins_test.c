@@ -1,0 +1,120 @@
+/* Finding a login, running a helper, and keeping tokens. */
+#include <setjmp.h>
+#include <stdarg.h>
+
+#include "registry/upstream/credentials.h"
+#include "registry/upstream/program.h"
+#include "registry/upstream/tokens.h"
+
+#include <cmocka.h>
+
+static struct deadline in(int64_t duration)
+{
+    return (struct deadline){ .at = clock_ms() + duration };
+}
+
+static void the_closest_docker_config_key_wins(UNUSED void **state)
+{
+    static const struct {
+        const char *host, *name, *expected;
+    } cases[] = {
+        { "docker.io", "library/ubuntu", "hub" }, { "reg.test", "app", "host" },
+        { "reg.test", "team/app", "team" },       { "reg.test", "teammate/app", "host" },
+        { "reg.test:5000", "app", "port" },       { "us.pkg.test", "app", "exact" },
+        { "eu.pkg.test", "app", "wildcard" },     { "reg.test.evil.test", "app", NULL },
+        { "reg.test:5001", "app", NULL },
+    };
+    json_auto_t *entries =
+        json_pack("{ss ss ss ss ss ss}", "https://index.docker.io/v1/", "hub", "reg.test/team",
+                  "team", "https://REG.test:443", "host", "http://reg.test:5000/v2/", "port",
+                  "*.pkg.test", "wildcard", "us.pkg.test", "exact");
+
+    for (size_t i = 0; i < LENGTH(cases); i++)
+        if (!text_equal(json_string_value(credentials_match(entries, cases[i].host, cases[i].name)),
+                        cases[i].expected))
+            fail_msg("%s/%s", cases[i].host, cases[i].name);
+}
+
+static void a_program_is_bounded_in_time_and_output(UNUSED void **state)
+{
+    static const struct {
+        const char *argv[3];
+        int64_t time;
+        enum error_kind failure;
+    } cases[] = {
+        { { "cat" }, MINUTE },
+        { { "yes" }, MINUTE, ERR_UPSTREAM },
+        { { "sleep", "600" }, 20, ERR_TIMEOUT },
+        { { "cat; true" }, MINUTE, ERR_MISCONFIGURED },
+    };
+
+    for (size_t i = 0; i < LENGTH(cases); i++) {
+        AUTO(buf_drop) struct buf output = { 0 };
+        struct error err = { 0 };
+        int status = -1;
+        bool ran = program_run(cases[i].argv, "in", KIB, in(cases[i].time), &output, &status, &err);
+
+        assert_int_equal(err.kind, cases[i].failure);
+        assert_int_equal(ran, status == 0 && text_equal(output.data, "in"));
+    }
+}
+
+static bool issue(void *arg, struct token *out, UNUSED struct error *err)
+{
+    unsigned *issued = arg;
+
+    *out = (struct token){ xformat("%u", ++*issued), HOUR };
+    return true;
+}
+
+static unsigned get(struct tokens *tokens, struct token_query query, unsigned *issued)
+{
+    struct error err;
+    uint64_t serial = 0;
+
+    query.deadline = in(MINUTE);
+    query.fetch = issue;
+    query.arg = issued;
+
+    AUTO(drop_str) char *token = tokens_get(tokens, &query, &err);
+    assert_true(token && text_to_number(token, &serial));
+    return (unsigned)serial;
+}
+
+static void tokens_are_kept_per_scope_and_login(UNUSED void **state)
+{
+    AUTO(tokens_drop) struct tokens *tokens = tokens_new();
+    unsigned issued = 0;
+
+    assert_int_equal(get(tokens, (struct token_query){ .scope = "a", .login = "b:c" }, &issued), 1);
+    assert_int_equal(get(tokens, (struct token_query){ .scope = "ab", .login = ":c" }, &issued), 2);
+    assert_int_equal(get(tokens, (struct token_query){ .scope = "a" }, &issued), 3);
+    assert_int_equal(get(tokens, (struct token_query){ .scope = "a", .login = "b:c" }, &issued), 1);
+    assert_int_equal(
+        get(tokens, (struct token_query){ .scope = "a", .not_before = clock_us() }, &issued), 4);
+}
+
+static void the_number_of_tokens_is_bounded(UNUSED void **state)
+{
+    AUTO(tokens_drop) struct tokens *tokens = tokens_new();
+    unsigned issued = 0;
+
+    for (unsigned i = 0; i < 2 * (TOKENS_MAX + 1); i++) {
+        AUTO(drop_str) char *scope = xformat("%u", i % (TOKENS_MAX + 1));
+
+        get(tokens, (struct token_query){ .scope = scope }, &issued);
+    }
+    assert_true(issued > TOKENS_MAX + 1);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_closest_docker_config_key_wins),
+        cmocka_unit_test(a_program_is_bounded_in_time_and_output),
+        cmocka_unit_test(tokens_are_kept_per_scope_and_login),
+        cmocka_unit_test(the_number_of_tokens_is_bounded),
+    };
+
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
