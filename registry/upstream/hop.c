@@ -55,15 +55,13 @@ static bool advise(const struct upstream *upstream, const char *line, struct err
                 line, upstream->guarded ? upstream->config->name : upstream->host);
 }
 
+/* The port is always named, since it is the one that answered. */
 static char *other_scheme_url(const struct url *url)
 {
     const char *path = url_target(url);
-    bool usual_port = url->port == (url->secure ? 443 : 80);
 
-    /* Port 80 or 443 was spoken to and answered, so the mended URL has to name it. */
     return xformat("%s://%s%s", url->secure ? "http" : "https",
-                   usual_port ? url_endpoint(url->host, url->port).text : url->authority,
-                   text_equal(path, "/") ? "" : path);
+                   url_endpoint(url->host, url->port).text, text_equal(path, "/") ? "" : path);
 }
 
 static bool advise_other_scheme(const struct upstream *upstream, struct error *err)
@@ -74,41 +72,44 @@ static bool advise_other_scheme(const struct upstream *upstream, struct error *e
                 url, upstream->host);
 }
 
-static bool fail_as_tls_port(const struct upstream *upstream, struct error *err)
+/* A TLS port meets plain HTTP with a 400, an alert or a hang-up, so the only way to be sure is to
+ * ask again in TLS, with nothing to give away. Once plain HTTP has worked, there is no doubt. */
+static bool is_tls_port(const struct call *call, const struct url *asked)
 {
-    error_set(err, ERR_MISCONFIGURED, "%s expects HTTPS, but was asked in plain HTTP",
-              upstream->url.authority);
-    return advise_other_scheme(upstream, err);
-}
+    const struct upstream *upstream = call->upstream;
 
-/* Once the registry has answered in plain HTTP, a later failure is not a matter of the scheme. */
-static bool may_be_tls_port(const struct upstream *upstream, const struct url *url)
-{
-    return !url->secure && url_same_origin(url, &upstream->url) && !upstream->has_answered;
-}
+    if (asked->secure || !url_same_origin(asked, &upstream->url) || upstream->has_answered)
+        return false;
 
-/* Many TLS servers just hang up on plain HTTP, so ask again in TLS, with nothing to give away. */
-static bool speaks_tls(const struct call *call, struct http_route route)
-{
-    AUTO(drop_str) char *text = other_scheme_url(&call->upstream->url);
+    AUTO(drop_str) char *text = other_scheme_url(&upstream->url);
     AUTO(url_drop) struct url url = { 0 };
-    enum http_fault fault;
+    AUTO(http_close) struct http_stream *reply = NULL;
+    struct http_request probe = {
+        .method = "HEAD",
+        .url = &url,
+        .deadline = deadline_within(call->deadline, TLS_PROBE_TIMEOUT),
+    };
+    enum http_fault fault = HTTP_FAULT_OTHER;
     struct error ignored;
 
-    if (!url_parse(NULL, text, &url, &ignored))
-        return false;
-    route.skip_verify = true;
-
-    struct http_request probe = { .method = "HEAD",
-                                  .url = &url,
-                                  .route = route,
-                                  .deadline = deadline_within(call->deadline, TLS_PROBE_TIMEOUT) };
-    AUTO(http_close)
-    struct http_stream *reply = http_open(call->upstream->pool, &probe, &fault, &ignored);
+    if (url_parse(NULL, text, &url, &ignored) &&
+        choose_route(upstream, asked, &probe.route, &ignored)) {
+        probe.route.skip_verify = true;
+        reply = http_open(upstream->pool, &probe, &fault, &ignored);
+    }
+    proxy_drop(&probe.route.proxy);
     return reply || fault == HTTP_FAULT_CLIENT_CERT;
 }
 
-static void advise_on_fault(const struct call *call, const struct http_request *request,
+static bool fail_as_tls_port(struct call *call, struct error *err)
+{
+    call->outage = true;
+    error_set(err, ERR_MISCONFIGURED, "%s expects HTTPS, but was asked in plain HTTP",
+              call->upstream->url.authority);
+    return advise_other_scheme(call->upstream, err);
+}
+
+static void advise_on_fault(struct call *call, const struct http_request *request,
                             enum http_fault fault, struct error *err)
 {
     const struct upstream *upstream = call->upstream;
@@ -119,8 +120,8 @@ static void advise_on_fault(const struct call *call, const struct http_request *
             advise_other_scheme(upstream, err);
         break;
     case HTTP_FAULT_NOT_HTTP:
-        if (may_be_tls_port(upstream, request->url) && speaks_tls(call, request->route))
-            fail_as_tls_port(upstream, err);
+        if (is_tls_port(call, request->url))
+            fail_as_tls_port(call, err);
         break;
     case HTTP_FAULT_UNTRUSTED:
         advise(upstream, "ca_file: /path/to/ca.pem", err);
@@ -250,15 +251,8 @@ bool hop_fail(struct call *call, const struct url *url, const char *who, struct 
     struct reply_message message = reply_message(body, &call->secrets);
     int status = http_status(reply);
 
-    if (status == 400 && may_be_tls_port(call->upstream, url)) {
-        struct http_route route = { 0 };
-        bool tls = choose_route(call->upstream, url, &route, err) && speaks_tls(call, route);
-
-        proxy_drop(&route.proxy);
-        call->outage = tls;
-        if (tls)
-            return fail_as_tls_port(call->upstream, err);
-    }
+    if (status == 400 && is_tls_port(call, url))
+        return fail_as_tls_port(call, err);
     if (status == 429)
         health_hold(call, http_header(reply, "Retry-After"));
     call->outage = status == 429 || status >= 500;

@@ -415,23 +415,29 @@ bool http_read_all(struct http_stream *stream, size_t limit, struct deadline dea
     }
 }
 
+static void release_connection(struct http_stream *stream)
+{
+    AUTO(connection_drop) struct connection *connection = stream->connection;
+
+    /* A reader that stops at the last byte leaves libcurl one step short of noticing the end. */
+    if (stream->has_headers && !stream->done)
+        advance(stream);
+    curl_multi_remove_handle(connection->multi, connection->easy);
+    if (!stream->has_headers || !stream->done || stream->result != CURLE_OK)
+        return;
+    curl_easy_setopt(connection->easy, CURLOPT_HTTPHEADER, NULL);
+    curl_easy_setopt(connection->easy, CURLOPT_POSTFIELDS, NULL);
+    connection_keep(stream->pool, TAKE(connection));
+}
+
 void http_close(struct http_stream **stream)
 {
     AUTO(drop_mem) struct http_stream *self = TAKE(*stream);
 
     if (!self)
         return;
-    /* A reader that stops at the last byte leaves libcurl one step short of noticing the end. */
-    if (self->has_headers && !self->done)
-        advance(self);
     if (self->connection)
-        curl_multi_remove_handle(self->connection->multi, self->connection->easy);
-    if (self->has_headers && self->done && self->result == CURLE_OK) {
-        curl_easy_setopt(self->connection->easy, CURLOPT_HTTPHEADER, NULL);
-        curl_easy_setopt(self->connection->easy, CURLOPT_POSTFIELDS, NULL);
-        connection_keep(self->pool, TAKE(self->connection));
-    }
-    connection_drop(&self->connection);
+        release_connection(self);
     curl_slist_free_all(self->request_headers);
     strings_drop(&self->headers);
     buf_drop(&self->spill);

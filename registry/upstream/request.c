@@ -130,9 +130,9 @@ static struct http_stream *follow(struct call *call, const char *shortcut,
             authorization = NULL;
 
         AUTO(http_close)
-        struct http_stream *reply =
-            hop_is_registry(upstream, &call->url) ? send_once(call, authorization, err)
-                                                  : send_as_stranger(call, err);
+        struct http_stream *reply = hop_is_registry(upstream, &call->url)
+                                        ? send_once(call, authorization, err)
+                                        : send_as_stranger(call, err);
         if (!reply || !hop_location(reply))
             return TAKE(reply);
         if (!hop_resolve(call, &call->url, hop_location(reply), verifiable, &call->url, err))
@@ -212,15 +212,18 @@ static struct http_stream *follow_with_login(struct call *call, struct error *er
     challenge_cover(&challenge, call->request->name);
     remember(call, &challenge);
 
-    /* The refusal is the result if there turns out to be no login to give. */
-    hop_fail(call, &call->url, "the registry", reply, err);
+    /* Worded now, so that the connection is free for the token request. It stands if there turns
+     * out to be no login to give. */
+    struct error refusal;
+    hop_fail(call, &call->url, "the registry", reply, &refusal);
     http_close(&reply);
 
-    struct error refusal = *err;
     if (!login_answer(call, &call->url, &challenge, sent_at, &authorization, err))
         return NULL;
+    if (authorization)
+        return follow(call, NULL, authorization, err);
     *err = refusal;
-    return authorization ? follow(call, NULL, authorization, err) : NULL;
+    return NULL;
 }
 
 /* A shortcut gets half of the time, so that the registry can still be asked if it hangs. */
