@@ -22,6 +22,14 @@ bool strings_contain(const struct strings *list, const char *text)
     return false;
 }
 
+bool strings_equal(const struct strings *a, const struct strings *b)
+{
+    for (size_t i = 0; i < a->count && a->count == b->count; i++)
+        if (!text_equal(a->items[i], b->items[i]))
+            return false;
+    return a->count == b->count;
+}
+
 void strings_drop(struct strings *list)
 {
     for (size_t i = 0; i < list->count; i++)

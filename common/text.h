@@ -11,6 +11,7 @@ struct strings {
 
 void strings_add(struct strings *list, const char *text); /* copies */
 bool strings_contain(const struct strings *list, const char *text);
+bool strings_equal(const struct strings *a, const struct strings *b);
 void strings_drop(struct strings *list);
 
 bool text_equal(const char *a, const char *b); /* NULL equals only NULL */

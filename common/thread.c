@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <linux/ioprio.h>
+#include <openssl/crypto.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -89,4 +90,9 @@ bool latch_sleep(struct latch *latch, int64_t duration)
     while (!latch->raised && cond_wait_until(&latch->changed, &latch->lock, deadline))
         continue;
     return !latch->raised;
+}
+
+void thread_forget_libraries(void)
+{
+    OPENSSL_thread_stop();
 }

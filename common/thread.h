@@ -34,3 +34,7 @@ void latch_raise(struct latch *latch);
 
 /* False if the latch was raised, before or during the sleep. */
 bool latch_sleep(struct latch *latch, int64_t duration);
+
+/* Frees what libraries keep for the calling thread. A detached thread does this before it reports
+ * that it is done, or else their exit handlers would race with its own. */
+void thread_forget_libraries(void);

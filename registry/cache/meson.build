@@ -1,0 +1,10 @@
+cache_needs = [storage, upstream]
+
+cache = declare_dependency(
+  dependencies: cache_needs,
+  link_with: static_library('cache',
+    'cache.c', 'download.c', 'errand.c', 'lists.c', 'manifests.c', 'passthrough.c', 'plan.c',
+    'push.c', 'reader.c', 'route.c', 'source.c', 'upload.c',
+    dependencies: cache_needs,
+  ),
+)

@@ -17,33 +17,33 @@ static void wipe(struct buf *buf)
     buf_drop(buf);
 }
 
-static bool parse_file(struct document *document, const char *path, struct error *err)
+static bool parse_file(struct tree *tree, const char *path, struct error *err)
 {
     AUTO(wipe) struct buf bytes = { 0 };
 
-    if (!file_read(path, DOCUMENT_MAX_SIZE, &bytes, err))
+    if (!file_read(path, TREE_MAX_SIZE, &bytes, err))
         return fail_context(err, "config file");
-    return document_parse(document, path, bytes.data, bytes.length, err) &&
-           suggest_check_product(document->root, err);
+    return tree_parse(tree, path, bytes.data, bytes.length, err) &&
+           suggest_check_product(tree->root, err);
 }
 
 static bool load(struct config *config, const struct config_source *source, struct error *err)
 {
-    AUTO(document_drop) struct document document = { 0 };
+    AUTO(tree_drop) struct tree tree = { 0 };
     AUTO(drop_str) char *folder = NULL;
-    struct reader reader = { &document, config, .err = err };
+    struct reader reader = { &tree, config, .err = err };
     const char *variable = getenv("STOWAGE_CONFIG");
     const char *path = source->path ? source->path : variable && *variable ? variable : NULL;
 
     if (path) {
         /* Not through realpath: Kubernetes swaps the target of a mounted file at each update. */
         config->path = path_absolute(NULL, path, err);
-        if (!config->path || !parse_file(&document, path, err))
+        if (!config->path || !parse_file(&tree, path, err))
             return false;
         folder = xstrdup(config->path);
         reader.folder = dirname(folder);
     } else {
-        document.root = node_new(&document, "the defaults", NULL);
+        tree.root = node_new(&tree, "the defaults", NULL);
     }
     return overrides_apply(&reader, source) && reader_run(&reader);
 }

@@ -3,8 +3,8 @@ config_needs = [common, dependency('yaml-0.1')]
 config = declare_dependency(
   dependencies: config_needs,
   link_with: static_library('config',
-    'config.c', 'document.c', 'overrides.c', 'paths.c', 'reader.c', 'schema.c', 'sections.c',
-    'suggest.c', 'syntax.c', 'values.c',
+    'config.c', 'overrides.c', 'paths.c', 'reader.c', 'schema.c', 'sections.c',
+    'suggest.c', 'syntax.c', 'tree.c', 'values.c',
     dependencies: config_needs,
   ),
 )

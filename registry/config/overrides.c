@@ -44,22 +44,22 @@ static struct node *variable_node(struct reader *reader, const char *name)
 {
     const char *value = getenv(name);
 
-    return value && *value ? node_new(reader->document, name, value) : NULL;
+    return value && *value ? node_new(reader->tree, name, value) : NULL;
 }
 
 /* Leaves a malformed section as it is, for the reader to report. */
 static void put(struct reader *reader, struct node *map, const char *key, struct node *value)
 {
     if (value && (map->kind == NODE_MAP || map->kind == NODE_EMPTY))
-        node_set(reader->document, map, key, value);
+        node_set(reader->tree, map, key, value);
 }
 
 static struct node *open_section(struct reader *reader, const char *key, const char *origin)
 {
-    struct node *root = reader->document->root, *section = node_get(root, key);
+    struct node *root = reader->tree->root, *section = node_get(root, key);
 
     if (!section) {
-        section = node_new(reader->document, origin, NULL);
+        section = node_new(reader->tree, origin, NULL);
         put(reader, root, key, section);
     }
     return section;
@@ -89,14 +89,14 @@ static void inherit(struct reader *reader, struct node *entry, struct node *know
     entry->first = TAKE(known->first);
     entry->last = TAKE(known->last);
     if (strstr(written, "://") && !strchr(written, '*'))
-        put(reader, entry, "url", node_new(reader->document, entry->origin, written));
+        put(reader, entry, "url", node_new(reader->tree, entry->origin, written));
 }
 
 /* STOWAGE_UPSTREAMS decides which hosts there are; each keeps its settings from the file. */
 static bool apply_upstreams(struct reader *reader)
 {
     struct node *listed = variable_node(reader, "STOWAGE_UPSTREAMS");
-    struct node *in_file = node_get(reader->document->root, "upstreams");
+    struct node *in_file = node_get(reader->tree->root, "upstreams");
 
     if (!listed)
         return true;
@@ -109,7 +109,7 @@ static bool apply_upstreams(struct reader *reader)
         if (known)
             inherit(reader, entry, known);
     }
-    put(reader, reader->document->root, "upstreams", listed);
+    put(reader, reader->tree->root, "upstreams", listed);
     return true;
 }
 
@@ -137,14 +137,14 @@ static bool apply_remote(struct reader *reader)
 
     struct node *entry = find_host(upstreams, origin);
     if (!entry) {
-        entry = node_new(reader->document, url->origin, NULL);
+        entry = node_new(reader->tree, url->origin, NULL);
         put(reader, upstreams, origin, entry);
     }
     put(reader, entry, "url", url);
     put(reader, entry, "username", username);
     put(reader, entry, "password", password);
-    put(reader, reader->document->root, "default_upstream",
-        node_new(reader->document, url->origin, origin));
+    put(reader, reader->tree->root, "default_upstream",
+        node_new(reader->tree, url->origin, origin));
     return true;
 }
 
@@ -153,7 +153,7 @@ static bool check_registry_auth(struct reader *reader)
 {
     const struct node *kind = variable_node(reader, "REGISTRY_AUTH");
     const struct node *token = variable_node(reader, "REGISTRY_AUTH_TOKEN_REALM");
-    const struct node *file = node_get(node_get(reader->document->root, "auth"), "htpasswd");
+    const struct node *file = node_get(node_get(reader->tree->root, "auth"), "htpasswd");
 
     if ((file && file->text && *file->text) || (kind ? text_equal(kind->text, "none") : !token))
         return true;
@@ -194,7 +194,7 @@ static void warn_of_others(struct reader *reader)
 static void apply_flag(struct reader *reader, const char *flag, const char *key, const char *value)
 {
     if (value && *value)
-        put(reader, reader->document->root, key, node_new(reader->document, flag, value));
+        put(reader, reader->tree->root, key, node_new(reader->tree, flag, value));
 }
 
 bool overrides_apply(struct reader *reader, const struct config_source *source)
@@ -207,7 +207,7 @@ bool overrides_apply(struct reader *reader, const struct config_source *source)
 
         if (value)
             put(reader,
-                at->section ? open_section(reader, at->section, at->name) : reader->document->root,
+                at->section ? open_section(reader, at->section, at->name) : reader->tree->root,
                 at->key, value);
     }
     warn_of_others(reader);

@@ -116,7 +116,7 @@ static bool read_scalar(struct reader *reader, const struct setting *setting, st
 static bool read_list(struct reader *reader, const struct setting *setting, struct node *node,
                       void *field)
 {
-    node_split(reader->document, node);
+    node_split(reader->tree, node);
     if (node->kind != NODE_LIST)
         return fail_at(reader->err, node, "%s takes a list; write it like [one, two]",
                        setting->key);
@@ -162,7 +162,7 @@ bool reader_map_hosts(struct reader *reader, struct node *upstreams)
 {
     if (upstreams->kind == NODE_TEXT && strcasecmp(text_trim(upstreams->text), "none") == 0)
         upstreams->kind = NODE_MAP;
-    node_split(reader->document, upstreams);
+    node_split(reader->tree, upstreams);
     if (upstreams->kind != NODE_LIST)
         return true;
 
@@ -237,7 +237,7 @@ static bool read_setting(struct reader *reader, const struct setting *setting, s
     if (setting->type == SETTING_UPSTREAMS ? !node : is_unset(node)) {
         if (!setting->fallback && setting->type != SETTING_SECTION)
             return true;
-        node = node_new(reader->document, "the defaults", setting->fallback);
+        node = node_new(reader->tree, "the defaults", setting->fallback);
     }
 
     switch (setting->type) {
@@ -277,5 +277,5 @@ static bool read_section(struct reader *reader, const struct section *section, s
 
 bool reader_run(struct reader *reader)
 {
-    return read_section(reader, &schema_root, reader->document->root, reader->config);
+    return read_section(reader, &schema_root, reader->tree->root, reader->config);
 }

@@ -1,19 +1,19 @@
-/* Fills a struct config from a document, by the schema's tables.
+/* Fills a struct config from a tree, by the schema's tables.
  *
  * Ownership: everything in a reader is borrowed. Threads: one at a time. */
 #pragma once
 
-#include "registry/config/document.h"
 #include "registry/config/schema.h"
+#include "registry/config/tree.h"
 
 struct reader {
-    struct document *document;
+    struct tree *tree;
     struct config *config;
     const char *folder; /* of the file, or NULL */
     struct error *err;
 };
 
-/* Reads the whole document. After a failure the config is fit only to be dropped. */
+/* Reads the whole tree. After a failure the config is fit only to be dropped. */
 bool reader_run(struct reader *reader);
 
 /* Adds "PLACE: message" to the config's warnings. */

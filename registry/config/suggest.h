@@ -1,8 +1,8 @@
 /* What someone who wrote an unknown key probably meant. Threads: reentrant. */
 #pragma once
 
-#include "registry/config/document.h"
 #include "registry/config/schema.h"
+#include "registry/config/tree.h"
 
 /* Describes `member` of `map`, which `section` has no key for. Always false. */
 bool suggest_key(const struct section *section, const struct node *map, const struct node *member,

@@ -9,7 +9,7 @@
 
 #include "common/clock.h"
 #include "common/file.h"
-#include "registry/config/document.h"
+#include "registry/config/tree.h"
 #include "registry/config/schema.h"
 
 /* The tests run in this folder. The config file is etc/c.yaml, beside the files that it names. */
@@ -456,7 +456,7 @@ static void counts_and_sizes_are_limited(UNUSED void **state)
     check_case(&(struct config_case){ yaml.data, "[h255.test" });
     buf_add_str(&yaml, "  more.test:\n");
     check_case(&(struct config_case){ yaml.data, "!limit of 256 upstreams" });
-    memset(buf_extend(&yaml, DOCUMENT_MAX_SIZE), '#', DOCUMENT_MAX_SIZE);
+    memset(buf_extend(&yaml, TREE_MAX_SIZE), '#', TREE_MAX_SIZE);
     check_case(&(struct config_case){ yaml.data, "!larger than the limit of 1.0 MiB" });
 }
 

@@ -1,4 +1,4 @@
-#include "registry/config/document.h"
+#include "registry/config/tree.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -9,7 +9,7 @@
 #include "registry/config/syntax.h"
 #include "registry/config/values.h"
 
-struct node *node_new(struct document *document, const char *origin, const char *text)
+struct node *node_new(struct tree *tree, const char *origin, const char *text)
 {
     struct node *node = xalloc(sizeof *node);
 
@@ -17,21 +17,21 @@ struct node *node_new(struct document *document, const char *origin, const char 
         .kind = text ? NODE_TEXT : NODE_EMPTY,
         .text = xstrdup(text),
         .origin = origin,
-        .older = document->newest,
+        .older = tree->newest,
     };
-    document->newest = node;
+    tree->newest = node;
     return node;
 }
 
-void document_drop(struct document *document)
+void tree_drop(struct tree *tree)
 {
-    while (document->newest) {
-        AUTO(drop_mem) struct node *node = document->newest;
+    while (tree->newest) {
+        AUTO(drop_mem) struct node *node = tree->newest;
 
-        document->newest = node->older;
+        tree->newest = node->older;
         drop_secret(&node->text);
     }
-    document->root = NULL;
+    tree->root = NULL;
 }
 
 void node_append(struct node *parent, struct node *child)
@@ -50,7 +50,7 @@ struct node *node_get(const struct node *map, const char *key)
     return member;
 }
 
-void node_set(struct document *document, struct node *map, const char *key, struct node *value)
+void node_set(struct tree *tree, struct node *map, const char *key, struct node *value)
 {
     struct node *rest = TAKE(map->first);
 
@@ -63,11 +63,11 @@ void node_set(struct document *document, struct node *map, const char *key, stru
         if (!text_equal(member->key, key))
             node_append(map, member);
     }
-    value->key = node_new(document, value->origin, key)->text;
+    value->key = node_new(tree, value->origin, key)->text;
     node_append(map, value);
 }
 
-void node_split(struct document *document, struct node *node)
+void node_split(struct tree *tree, struct node *node)
 {
     if (node->kind != NODE_TEXT)
         return;
@@ -78,7 +78,7 @@ void node_split(struct document *document, struct node *node)
 
         if (!*item)
             continue;
-        node_append(node, node_new(document, node->origin, item));
+        node_append(node, node_new(tree, node->origin, item));
         node->last->line = node->line;
     }
 }
@@ -96,7 +96,7 @@ struct node_place node_place(const struct node *node)
 
 /* libyaml's own loader has no limits and keeps duplicate keys, so the tree is built from events. */
 struct builder {
-    struct document *document;
+    struct tree *tree;
     const char *origin, *bytes;
     size_t length;
     yaml_parser_t parser;
@@ -134,17 +134,16 @@ static bool advance(struct builder *b)
 static bool add_node(struct builder *b, const char *text, unsigned depth, struct node **out)
 {
     b->text_size += text ? strlen(text) : 0;
-    if (depth > DOCUMENT_MAX_DEPTH)
+    if (depth > TREE_MAX_DEPTH)
         return fail(b->err, ERR_INVALID,
                     "%s:%u: nested deeper than the limit of %d levels; check the indentation",
-                    b->origin, current_line(b), DOCUMENT_MAX_DEPTH);
-    if (++b->nodes > DOCUMENT_MAX_NODES || b->text_size > DOCUMENT_MAX_SIZE)
+                    b->origin, current_line(b), TREE_MAX_DEPTH);
+    if (++b->nodes > TREE_MAX_NODES || b->text_size > TREE_MAX_SIZE)
         return fail(b->err, ERR_TOO_LARGE,
                     "%s:%u: past the limit of %d keys and values or %s of text, with aliases "
                     "expanded; use patterns to shorten the file",
-                    b->origin, current_line(b), DOCUMENT_MAX_NODES,
-                    human_size(DOCUMENT_MAX_SIZE).text);
-    *out = node_new(b->document, b->origin, text);
+                    b->origin, current_line(b), TREE_MAX_NODES, human_size(TREE_MAX_SIZE).text);
+    *out = node_new(b->tree, b->origin, text);
     (*out)->line = current_line(b);
     return true;
 }
@@ -314,20 +313,20 @@ static bool build_stream(struct builder *b)
             continue;
         if (!advance(b) || !build(b, 0, &root))
             return false;
-        if (root->kind != NODE_EMPTY && b->document->root->kind != NODE_EMPTY)
+        if (root->kind != NODE_EMPTY && b->tree->root->kind != NODE_EMPTY)
             return fail_at(b->err, root,
                            "a second YAML document starts here; remove the --- "
                            "before it, and give each key once");
         if (root->kind != NODE_EMPTY)
-            b->document->root = root;
+            b->tree->root = root;
     }
     return false;
 }
 
-bool document_parse(struct document *document, const char *origin, const char *bytes, size_t length,
-                    struct error *err)
+bool tree_parse(struct tree *tree, const char *origin, const char *bytes, size_t length,
+                struct error *err)
 {
-    AUTO(builder_drop) struct builder b = { document, origin, bytes, length, .err = err };
+    AUTO(builder_drop) struct builder b = { tree, origin, bytes, length, .err = err };
 
     must(yaml_parser_initialize(&b.parser) ? &b : NULL);
     yaml_parser_set_input_string(&b.parser, (const unsigned char *)bytes, length);
@@ -336,6 +335,6 @@ bool document_parse(struct document *document, const char *origin, const char *b
         yaml_parser_set_encoding(&b.parser,
                                  bytes[0] ? YAML_UTF16LE_ENCODING : YAML_UTF16BE_ENCODING);
 
-    document->root = node_new(document, origin, NULL);
+    tree->root = node_new(tree, origin, NULL);
     return build_stream(&b);
 }

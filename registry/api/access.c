@@ -1,0 +1,91 @@
+#include "registry/api/request.h"
+
+#define ALL_RIGHTS (RIGHT_PULL | RIGHT_PUSH | RIGHT_DELETE | RIGHT_ADMIN)
+
+/* Behind a proxy on this host every client has a loopback address, and so has a web page that the
+ * operator's browser has open. Both give themselves away by a header. */
+static bool is_loopback(const struct request *request)
+{
+    return net_conn_peer(request->conn)->is_loopback && !request_header(request, "Forwarded") &&
+           !request_header(request, "X-Forwarded-For") && !request_header(request, "Origin");
+}
+
+static unsigned anonymous_rights(const struct request *request)
+{
+    const struct config_auth *auth = &request->config->auth;
+    unsigned rights = auth->anonymous == ANONYMOUS_NONE   ? 0
+                      : auth->anonymous == ANONYMOUS_PUSH ? RIGHT_PULL | RIGHT_PUSH
+                                                          : RIGHT_PULL;
+
+    /* Without users, somebody has to be able to look after the server. */
+    if (auth->htpasswd || !is_loopback(request))
+        return rights;
+    return auth->anonymous == ANONYMOUS_PULL ? rights | RIGHT_ADMIN : ALL_RIGHTS;
+}
+
+static unsigned user_rights(const struct config_auth *auth, const char *user,
+                            const struct repo *repo)
+{
+    unsigned rights = auth->rule_count ? 0 : ALL_RIGHTS;
+
+    for (const struct config_rule *rule = auth->rules; rule < auth->rules + auth->rule_count;
+         rule++)
+        if ((strings_contain(&rule->users, user) || strings_contain(&rule->users, "*")) &&
+            (repo ? text_matches_any(&rule->repositories, repo_text(repo).text)
+                  : strings_contain(&rule->repositories, "*")))
+            rights |= rule->allow;
+
+    /* No client can push without first asking what is there. */
+    return rights & RIGHT_PUSH ? rights | RIGHT_PULL : rights;
+}
+
+bool access_allows(const struct request *request, const struct repo *repo, enum right right)
+{
+    const char *user = request->caller.user;
+
+    return (anonymous_rights(request) & right) ||
+           (user && (user_rights(&request->config->auth, user, repo) & right));
+}
+
+bool access_require(const struct request *request, const struct repo *repo, enum right right,
+                    struct error *err)
+{
+    static const char *const names[] = { [RIGHT_PULL] = "pull",
+                                         [RIGHT_PUSH] = "push",
+                                         [RIGHT_DELETE] = "delete",
+                                         [RIGHT_ADMIN] = "admin" };
+    const char *user = request->caller.user;
+
+    if (access_allows(request, repo, right))
+        return true;
+    if (user)
+        return fail(err, ERR_DENIED, "user %s lacks the %s right on %s; auth.rules grants it", user,
+                    names[right], repo ? repo_text(repo).text : "\"*\"");
+    if (request->config->auth.htpasswd)
+        return fail(err, ERR_UNAUTHORIZED, "the %s right needs a login: a user of auth.htpasswd",
+                    names[right]);
+
+    bool closed = request->config->auth.anonymous == ANONYMOUS_PULL && right != RIGHT_ADMIN;
+    return fail(err, ERR_DENIED, "%s the %s right; set auth.htpasswd to give it to users%s",
+                closed ? "with auth.anonymous: pull, no client has"
+                       : "only clients on the server's own loopback address have",
+                names[right],
+                right == RIGHT_PUSH ? ", or auth.anonymous: push to give it to everyone" : "");
+}
+
+bool access_require_viewer(const struct request *request, struct error *err)
+{
+    return request->caller.user || access_require(request, NULL, RIGHT_PULL, err);
+}
+
+bool access_may_see(const struct repo *repo, const void *arg)
+{
+    const struct request *request = arg;
+    const struct config_upstream *upstream =
+        repo_is_local(repo) ? NULL : config_find_upstream(request->config, repo->host);
+
+    /* Who may pull from a passthrough upstream is for that upstream to say, one pull at a time. */
+    if (upstream && upstream->passthrough)
+        return access_allows(request, repo, RIGHT_ADMIN);
+    return access_allows(request, repo, RIGHT_PULL);
+}

@@ -1,0 +1,20 @@
+/* The HTTP server: translates requests into calls on the cache, and its answers into replies.
+ *
+ * Ownership: borrows the cache and the net. Threads: each connection has its own, so handlers are
+ * straight-line blocking code. The functions here belong to the thread that runs the process. */
+#pragma once
+
+#include "registry/cache/cache.h"
+#include "registry/net/net.h"
+
+struct api;
+
+/* Starts serving the net's connections. */
+struct api *api_start(struct config *config, struct cache *cache, struct net *net,
+                      struct error *err);
+
+/* Later requests follow `config`. On failure nothing changes. */
+bool api_reconfigure(struct api *api, struct config *config, struct error *err);
+
+/* After net_drain and cache_stop, which make every handler return. Accepts NULL; suits AUTO. */
+void api_drop(struct api **api);

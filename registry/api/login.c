@@ -1,0 +1,212 @@
+/* Who the caller is: Basic logins, and the tokens that docker and podman need in order to pull
+ * anonymously from a registry that also has users. */
+#include <string.h>
+
+#include "common/encoding.h"
+#include "common/log.h"
+#include "registry/api/request.h"
+
+static bool has_passthrough(const struct config *config)
+{
+    for (size_t i = 0; i < config->upstream_count; i++)
+        if (config->upstreams[i].passthrough)
+            return true;
+    return false;
+}
+
+bool logins_enabled(const struct config *config)
+{
+    return config->auth.htpasswd || has_passthrough(config);
+}
+
+static struct token_key token_key(struct api *api)
+{
+    LOCKED(&api->lock);
+    return api->token_key;
+}
+
+static uint64_t user_version(const struct request *request, const char *user)
+{
+    const char *path = request->config->auth.htpasswd;
+    struct error err;
+
+    if (path && !htpasswd_refresh(&request->api->users, path, &err))
+        log_event(LOG_ERROR, "the users stay as they were", LOG_STR("error", err.text));
+    return path ? htpasswd_version(&request->api->users, user) : 0;
+}
+
+static bool check_password(struct request *request, const char *user, const char *password,
+                           struct error *err)
+{
+    /* By address and user together, so that nobody can lock out another node or another user. */
+    AUTO(drop_str)
+    char *key = xformat("%s %.*s", net_conn_peer(request->conn)->text, USER_MAX_LENGTH, user);
+    struct api *api = request->api;
+
+    if (!throttle_enter(&api->guesses, key))
+        return fail(err, ERR_BUSY,
+                    "too many failed logins; wait a few seconds, and check the password");
+
+    bool right = htpasswd_verify(&api->users, user, password);
+    throttle_leave(&api->guesses, key, right);
+    return right || fail(err, ERR_UNAUTHORIZED, "wrong user name or password");
+}
+
+/* With `strangers_pass`, a name that is none of our users' may be meant for an upstream: its owner
+ * goes on as an anonymous client. A user's own password, right or wrong, never leaves here. */
+static bool log_in(struct request *request, const char *user, const char *password,
+                   bool strangers_pass, struct error *err)
+{
+    const struct config *config = request->config;
+    struct claims *caller = &request->caller;
+
+    if (!*user && !*password)
+        return true;
+
+    uint64_t version = user_version(request, user);
+    if (!config->auth.htpasswd ||
+        (!version && strangers_pass && config->auth.anonymous != ANONYMOUS_NONE)) {
+        caller->login = has_passthrough(config) ? xformat("%s:%s", user, password) : NULL;
+        return true;
+    }
+    if (!check_password(request, user, password, err))
+        return false;
+    caller->user = xstrdup(user);
+    caller->version = version;
+    return true;
+}
+
+static bool log_in_basic(struct request *request, const char *encoded, bool strangers_pass,
+                         struct error *err)
+{
+    struct buf decoded = { 0 };
+    bool ok = base64_decode(&decoded, encoded + strspn(encoded, " "));
+    size_t length = decoded.length;
+    AUTO(drop_secret) char *pair = buf_take(&decoded);
+    char *colon = strchr(pair, ':');
+
+    if (!ok || !colon || strlen(pair) != length)
+        return fail(err, ERR_UNAUTHORIZED, "Basic credentials must be base64 of user:password");
+
+    AUTO(drop_str) char *user = xformat("%.*s", (int)(colon - pair), pair);
+    return log_in(request, user, colon + 1, strangers_pass, err);
+}
+
+static bool log_in_bearer(struct request *request, const char *token, struct error *err)
+{
+    AUTO(claims_drop) struct claims claims = { 0 };
+    struct token_key key = token_key(request->api);
+
+    /* An upload may outlive the token that began it. Only its owner knows its id, and the user's
+     * password and rights are still checked. */
+    bool valid = token_open(&key, token + strspn(token, " "), &claims) &&
+                 (clock_wall_ms() < claims.expires || request->path.kind == PATH_UPLOAD) &&
+                 (!claims.user || user_version(request, claims.user) == claims.version);
+
+    request->bad_token = !valid;
+    if (!valid)
+        return fail(err, ERR_UNAUTHORIZED,
+                    "the token has expired or is not from here; get another at /token");
+    request->caller = claims;
+    claims = (struct claims){ 0 };
+    return true;
+}
+
+bool login_identify(struct request *request, struct error *err)
+{
+    const char *header = request_header(request, "Authorization"), *rest;
+
+    if (!header || !logins_enabled(request->config))
+        return true;
+    request->has_credentials = true;
+    if ((rest = text_after_nocase(header, "Bearer ")))
+        return log_in_bearer(request, rest, err);
+    if ((rest = text_after_nocase(header, "Basic ")))
+        return log_in_basic(
+            request, rest,
+            request->route->access == ACCESS_PULL && has_passthrough(request->config), err);
+    return fail(err, ERR_UNAUTHORIZED, "Authorization must be Basic or Bearer");
+}
+
+void login_challenge(struct request *request)
+{
+    static const char *const actions[ACCESS_ADMIN + 1] = {
+        [ACCESS_PULL] = "pull", [ACCESS_PUSH] = "pull,push", [ACCESS_DELETE] = "delete"
+    };
+    const char *host = request_header(request, "Host");
+    const char *action = request->route ? actions[request->route->access] : NULL;
+    bool tls = net_conn_peer(request->conn)->transport != NET_PLAIN ||
+               text_equal(request_header(request, "X-Forwarded-Proto"), "https");
+    AUTO(buf_drop) struct buf challenge = { 0 };
+    char checked[NAME_MAX_LENGTH + 1];
+    struct error ignored;
+
+    /* Browsers and curl know only Basic, and without a Host there is no realm to name. */
+    if (request->path.kind == PATH_OTHER || !host || !host_normalize(host, checked, &ignored)) {
+        reply_header(request, "WWW-Authenticate", "Basic realm=\"stowage\"");
+        return;
+    }
+    buf_printf(&challenge, "Bearer realm=\"%s://%s/token\",service=\"stowage\"",
+               tls ? "https" : "http", host);
+    if (action)
+        buf_printf(&challenge, ",scope=\"repository:%s:%s\"", request->path.name, action);
+    if (request->bad_token)
+        buf_add_str(&challenge, ",error=\"invalid_token\"");
+    reply_header(request, "WWW-Authenticate", "%s", challenge.data);
+}
+
+/* docker and podman send credentials only if this very request was challenged. */
+bool serve_ping(struct request *request, struct error *err)
+{
+    if (logins_enabled(request->config) && !request->has_credentials)
+        return fail(err, ERR_UNAUTHORIZED, "get a token at /token, with a login or without");
+    return reply_json(request, MHD_HTTP_OK, TYPE_JSON, json_object());
+}
+
+/* dockerd offers a mirror its Docker Hub login, and kubelet an upstream's pull secret. */
+static bool only_pulls(const struct params *params)
+{
+    const char *scope = params_get(params, "scope");
+
+    return scope && text_ends_with(scope, ":pull");
+}
+
+static bool log_in_form(struct request *request, struct error *err)
+{
+    AUTO(params_drop) struct params form = { 0 };
+
+    if (!params_parse(request->body.data ? request->body.data : "", true, &form, err))
+        return false;
+
+    const char *user = params_get(&form, "username"), *password = params_get(&form, "password");
+    const char *refresh_token = params_get(&form, "refresh_token");
+
+    /* An identity token is an upstream's; this is how credential helpers spell one as a login. */
+    if (refresh_token && text_equal(params_get(&form, "grant_type"), "refresh_token"))
+        return log_in(request, "<token>", refresh_token, only_pulls(&form), err);
+    if (!user || !password || !text_equal(params_get(&form, "grant_type"), "password"))
+        return fail(err, ERR_INVALID, "the form needs grant_type=password, username and password");
+    return log_in(request, user, password, only_pulls(&form), err);
+}
+
+bool serve_token(struct request *request, struct error *err)
+{
+    const char *header = request_header(request, "Authorization");
+    const char *basic = header ? text_after_nocase(header, "Basic ") : NULL;
+    int64_t lifetime = request->config->auth.token_ttl;
+    struct token_key key = token_key(request->api);
+
+    if (request->method == POST
+            ? !log_in_form(request, err)
+            : basic && !log_in_basic(request, basic, only_pulls(&request->params), err))
+        return false;
+    if (!access_require_viewer(request, err))
+        return false;
+
+    request->caller.expires = clock_wall_ms() + lifetime;
+    AUTO(drop_str) char *token = token_seal(&key, &request->caller);
+    reply_header(request, "Cache-Control", "no-store");
+    return reply_json(request, MHD_HTTP_OK, TYPE_JSON,
+                      json_pack("{ss ss sI}", "token", token, "access_token", token, "expires_in",
+                                (json_int_t)(lifetime / SECOND)));
+}

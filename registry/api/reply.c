@@ -1,0 +1,217 @@
+/* Replies, and the one place where an error becomes a status and a body. */
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/encoding.h"
+#include "registry/api/request.h"
+
+void reply_header(struct request *request, const char *name, const char *fmt, ...)
+{
+    char value[8 * KIB];
+    va_list args;
+
+    va_start(args, fmt);
+    vsnprintf(value, sizeof value, fmt, args);
+    va_end(args);
+    strings_add(&request->headers, name);
+    strings_add(&request->headers, value);
+}
+
+bool reply_with(struct request *request, unsigned status, struct MHD_Response *response,
+                uint64_t length)
+{
+    if (request->response)
+        MHD_destroy_response(request->response);
+    request->response = must(response);
+    request->status = status;
+    request->length = length;
+    return true;
+}
+
+bool reply_empty(struct request *request, unsigned status)
+{
+    return reply_with(request, status,
+                      MHD_create_response_from_buffer(0, NULL, MHD_RESPMEM_PERSISTENT), 0);
+}
+
+bool reply_buf(struct request *request, unsigned status, const char *type, struct buf *body)
+{
+    size_t length = body->length;
+
+    reply_with(request, status,
+               MHD_create_response_from_buffer(length, buf_take(body), MHD_RESPMEM_MUST_FREE),
+               length);
+    MHD_add_response_header(request->response, "Content-Type", type);
+    return true;
+}
+
+bool reply_text(struct request *request, unsigned status, const char *text)
+{
+    struct buf body = { 0 };
+
+    buf_add_str(&body, text);
+    return reply_buf(request, status, "text/plain; charset=utf-8", &body);
+}
+
+static struct buf json_body(json_t *value)
+{
+    AUTO(drop_str) char *text = must(json_dumps(value, JSON_COMPACT));
+    struct buf body = { 0 };
+
+    json_decref(value);
+    buf_printf(&body, "%s\n", text);
+    return body;
+}
+
+bool reply_json(struct request *request, unsigned status, const char *type, json_t *value)
+{
+    struct buf body = json_body(value);
+
+    return reply_buf(request, status, type, &body);
+}
+
+bool reply_send(struct request *request)
+{
+    const struct strings *headers = &request->headers;
+
+    /* libmicrohttpd leaves out a header whose value holds a line break. */
+    for (size_t i = 0; i + 1 < headers->count; i += 2)
+        MHD_add_response_header(request->response, headers->items[i], headers->items[i + 1]);
+    MHD_add_response_header(request->response, "Docker-Distribution-API-Version", "registry/2.0");
+    /* A browser must never take pushed content for a page of ours. */
+    MHD_add_response_header(request->response, "X-Content-Type-Options", "nosniff");
+    return MHD_queue_response(request->connection, request->status, request->response) == MHD_YES;
+}
+
+struct answer {
+    unsigned status;
+    const char *code; /* the distribution spec's; NULL if that depends on the path */
+};
+
+static const struct answer answers[] = {
+    [ERR_INVALID] = { MHD_HTTP_BAD_REQUEST },
+    [ERR_DIGEST] = { MHD_HTTP_BAD_REQUEST, "DIGEST_INVALID" },
+    [ERR_NOT_FOUND] = { MHD_HTTP_NOT_FOUND },
+    [ERR_INCOMPLETE] = { MHD_HTTP_BAD_REQUEST, "MANIFEST_BLOB_UNKNOWN" },
+    [ERR_IN_USE] = { MHD_HTTP_METHOD_NOT_ALLOWED, "DENIED" },
+    [ERR_RANGE] = { MHD_HTTP_RANGE_NOT_SATISFIABLE },
+    [ERR_TOO_LARGE] = { 413, "SIZE_INVALID" },
+    [ERR_UNAUTHORIZED] = { MHD_HTTP_UNAUTHORIZED, "UNAUTHORIZED" },
+    [ERR_DENIED] = { MHD_HTTP_FORBIDDEN, "DENIED" },
+    [ERR_UNSUPPORTED] = { MHD_HTTP_METHOD_NOT_ALLOWED, "UNSUPPORTED" },
+    [ERR_BUSY] = { MHD_HTTP_TOO_MANY_REQUESTS, "TOOMANYREQUESTS" },
+    [ERR_RATE_LIMITED] = { MHD_HTTP_TOO_MANY_REQUESTS, "TOOMANYREQUESTS" },
+    [ERR_UPSTREAM] = { MHD_HTTP_BAD_GATEWAY, "UNAVAILABLE" },
+    [ERR_MISCONFIGURED] = { MHD_HTTP_BAD_GATEWAY, "UNAVAILABLE" },
+    [ERR_TIMEOUT] = { MHD_HTTP_GATEWAY_TIMEOUT, "UNAVAILABLE" },
+    [ERR_LOOP] = { MHD_HTTP_LOOP_DETECTED, "UNAVAILABLE" },
+    /* docker shows DENIED's message and stops, where it would retry any other code for a minute. */
+    [ERR_NO_SPACE] = { MHD_HTTP_INSUFFICIENT_STORAGE, "DENIED" },
+    [ERR_IO] = { MHD_HTTP_INTERNAL_SERVER_ERROR, "UNKNOWN" },
+};
+
+static const char *code_for_path(const struct path *path, enum error_kind kind)
+{
+    static const struct {
+        const char *unknown, *invalid;
+    } codes[] = {
+        [PATH_OTHER] = { "UNSUPPORTED", "UNSUPPORTED" },
+        [PATH_PING] = { "UNSUPPORTED", "UNSUPPORTED" },
+        [PATH_CATALOG] = { "UNSUPPORTED", "UNSUPPORTED" },
+        [PATH_MANIFEST] = { "MANIFEST_UNKNOWN", "MANIFEST_INVALID" },
+        [PATH_BLOB] = { "BLOB_UNKNOWN", "SIZE_INVALID" },
+        [PATH_UPLOADS] = { "NAME_UNKNOWN", "BLOB_UPLOAD_INVALID" },
+        [PATH_UPLOAD] = { "BLOB_UPLOAD_UNKNOWN", "BLOB_UPLOAD_INVALID" },
+        [PATH_TAGS] = { "NAME_UNKNOWN", "UNSUPPORTED" },
+        [PATH_REFERRERS] = { "NAME_UNKNOWN", "UNSUPPORTED" },
+    };
+
+    return kind == ERR_NOT_FOUND ? codes[path->kind].unknown : codes[path->kind].invalid;
+}
+
+/* What an upstream's failure means for our own client, which is not always the same. */
+static void reinterpret(struct request *request, struct error *err)
+{
+    const struct target *target = &request->target;
+    const struct config_upstream *upstream = upstream_config(target->upstream);
+    bool has_login = upstream->username || upstream->docker_config || upstream->credential_helper;
+
+    /* This may be the check before a push, which any answer but yes or no would end. */
+    if (request->by_default && request->method == HEAD &&
+        !(upstream->passthrough && err->kind == ERR_UNAUTHORIZED))
+        err->kind = ERR_NOT_FOUND;
+    /* A challenge would draw a secret that we do not use. To strangers, Docker Hub says this of a
+     * mistyped name too. */
+    else if (err->kind == ERR_UNAUTHORIZED && !upstream->passthrough)
+        err->kind = has_login ? ERR_DENIED : ERR_NOT_FOUND;
+    else if (err->kind == ERR_UNSUPPORTED)
+        err->kind = ERR_UPSTREAM;
+}
+
+static unsigned retry_after(const struct request *request)
+{
+    struct upstream_health health = { 0 };
+
+    if (request->error.kind == ERR_RATE_LIMITED)
+        upstream_health(request->target.upstream, &health);
+    return (unsigned)MAX(howmany(health.retry_at - clock_ms(), SECOND), 2);
+}
+
+/* Sets the request's status and error, and returns the body. */
+static struct buf describe(struct request *request, const struct error *cause)
+{
+    struct error *err = &request->error;
+    const struct path *path = &request->path;
+    char host[NAME_MAX_LENGTH + 1];
+
+    *err = *cause;
+    if (request->asked_upstream)
+        reinterpret(request, err);
+
+    bool named = path->kind >= PATH_MANIFEST,
+         routed = request->target.upstream || repo_is_local(&request->target.repo);
+    const char *code =
+        answers[err->kind].code ? answers[err->kind].code : code_for_path(path, err->kind);
+
+    if (named && err->kind == ERR_INVALID && !request->target.repo.name[0] &&
+        (!*path->name || request->route))
+        code = "NAME_INVALID";
+    if (named && err->kind == ERR_NOT_FOUND && !routed)
+        code = "NAME_UNKNOWN";
+    if (err->kind == ERR_NOT_FOUND && request->route && request->route->access == ACCESS_PULL &&
+        repo_is_local(&request->target.repo) && name_looks_hosted(path->name, host))
+        error_set(err, ERR_NOT_FOUND,
+                  "%s, and %s is not an upstream; to cache it, add it under upstreams", err->text,
+                  host);
+
+    if (request->status < MHD_HTTP_BAD_REQUEST)
+        request->status = answers[err->kind].status;
+    return json_body(
+        json_pack("{s[{ss so}]}", "errors", "code", code, "message", json_text(err->text)));
+}
+
+void reply_error(struct request *request, const struct error *err)
+{
+    struct buf body = describe(request, err);
+
+    if (request->status == MHD_HTTP_UNAUTHORIZED)
+        login_challenge(request);
+    if (request->status == MHD_HTTP_TOO_MANY_REQUESTS)
+        reply_header(request, "Retry-After", "%u", retry_after(request));
+    reply_buf(request, request->status, TYPE_JSON, &body);
+}
+
+void reply_interrupt(struct request *request, const struct error *err)
+{
+    AUTO(buf_drop) struct buf body = describe(request, err);
+    AUTO(drop_str)
+    char *reply = xformat("HTTP/1.1 %u %s\r\nContent-Type: " TYPE_JSON
+                          "\r\nContent-Length: %zu\r\nConnection: close\r\n\r\n%s",
+                          request->status, MHD_get_reason_phrase_for(request->status), body.length,
+                          body.data);
+
+    /* Nothing else is on its way out, so this fits the socket's buffer. */
+    send(request_socket(request), reply, strlen(reply), MSG_NOSIGNAL);
+}

@@ -1,0 +1,240 @@
+/* The life of a request: headers, body, reply, log line. */
+#include "registry/api/request.h"
+
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "common/log.h"
+#include "common/metrics.h"
+
+/* A refused body up to this size is read first, which keeps the connection usable. */
+#define DRAIN_LIMIT (256 * KIB)
+#define LINGER (2 * SECOND)
+
+const char *request_header(const struct request *request, const char *name)
+{
+    return MHD_lookup_connection_value(request->connection, MHD_HEADER_KIND, name);
+}
+
+const char *request_param(const struct request *request, const char *name)
+{
+    return params_get(&request->params, name);
+}
+
+struct store *request_store(const struct request *request)
+{
+    return cache_store(request->api->cache);
+}
+
+int request_socket(const struct request *request)
+{
+    return MHD_get_connection_info(request->connection, MHD_CONNECTION_INFO_CONNECTION_FD)
+        ->connect_fd;
+}
+
+void request_forgive_wait(const struct request *request, int64_t since)
+{
+    struct MHD_Connection *connection = request->connection;
+
+    if (clock_ms() - since < SECOND / 2)
+        return;
+
+    /* Switching the timeout on is the one thing that restarts its clock. */
+    unsigned timeout = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_TIMEOUT)
+                           ->connection_timeout;
+    MHD_set_connection_option(connection, MHD_CONNECTION_OPTION_TIMEOUT, 0U);
+    MHD_set_connection_option(connection, MHD_CONNECTION_OPTION_TIMEOUT, timeout);
+}
+
+struct request *request_new(struct api *api, struct MHD_Connection *connection,
+                            struct net_conn *conn, const char *uri)
+{
+    struct request *request = xalloc(sizeof *request);
+
+    net_conn_enter(conn, NET_HEADERS);
+    request->api = api;
+    request->connection = connection;
+    request->conn = conn;
+    request->started = clock_us();
+
+    char *query = request->url = xstrdup(uri);
+    strsep(&query, "?");
+    request->query = query;
+
+    LOCKED(&api->lock);
+    request->config = config_ref(api->config);
+    return request;
+}
+
+static const char *const method_names[] = { "GET", "HEAD", "POST", "PUT", "PATCH", "DELETE" };
+
+const char *method_name(enum method method)
+{
+    return method ? method_names[ffs(method) - 1] : "OTHER";
+}
+
+static enum method method_named(const char *name)
+{
+    for (size_t i = 0; i < LENGTH(method_names); i++)
+        if (text_equal(name, method_names[i]))
+            return (enum method)(1U << i);
+    return 0;
+}
+
+static bool check_body_size(const struct request *request, uint64_t size, struct error *err)
+{
+    size_t limit = request->route->body_limit;
+
+    return !limit || size == SIZE_UNKNOWN || size <= limit ||
+           fail(err, ERR_TOO_LARGE, "the body is larger than the limit of %s",
+                human_size(limit).text);
+}
+
+static bool on_headers(struct request *request, const char *method, const char *version)
+{
+    struct error err;
+
+    net_conn_enter(request->conn, NET_BUSY);
+    request->begun = true;
+    request->method = method_named(method);
+
+    bool framed = framing_check(request, version, &err);
+    request->body_pending = !framed || request->body_length > 0;
+    if (framed && route_request(request, &err) &&
+        check_body_size(request, request->body_length, &err) &&
+        (!request->route->begin || request->route->begin(request, &err)))
+        return true;
+
+    /* A reply at this point ends the connection, and spares the client sending its body. */
+    reply_error(request, &err);
+    if (!framed || request->body_length > DRAIN_LIMIT || request_header(request, "Expect"))
+        return reply_send(request);
+    return true;
+}
+
+static bool on_body(struct request *request, const char *bytes, size_t length)
+{
+    struct error err;
+
+    request->received += length;
+    if (request->response)
+        return true;
+    if (request->upload ? !upload_write(request->upload, bytes, length, &err)
+                        : !check_body_size(request, request->received, &err)) {
+        reply_interrupt(request, &err);
+        return false;
+    }
+    if (request->route->body_limit)
+        buf_add(&request->body, bytes, length);
+    return true;
+}
+
+static bool on_complete(struct request *request)
+{
+    struct error err;
+
+    request->body_pending = false;
+    if (!request->response && !request->route->serve(request, &err))
+        reply_error(request, &err);
+
+    /* Before the client can have the reply, and come back for the upload on another connection. */
+    upload_release(&request->upload);
+    return reply_send(request);
+}
+
+bool request_advance(struct request *request, const char *method, const char *version,
+                     const char *bytes, size_t length)
+{
+    int64_t since = clock_ms();
+    bool goes_on = !request->begun ? on_headers(request, method, version)
+                   : length        ? on_body(request, bytes, length)
+                                   : on_complete(request);
+
+    request_forgive_wait(request, since);
+    return goes_on;
+}
+
+/* Closing on unread bytes sends a reset, which can reach the client ahead of our reply. */
+static void linger(const struct request *request)
+{
+    struct pollfd peer = { request_socket(request), POLLIN };
+    AUTO(drop_mem) char *waste = xresize(NULL, DRAIN_LIMIT, 1);
+
+    shutdown(peer.fd, SHUT_WR);
+    for (int64_t deadline = clock_ms() + LINGER, left; (left = deadline - clock_ms()) > 0;)
+        if (poll(&peer, 1, (int)left) <= 0 || read(peer.fd, waste, DRAIN_LIMIT) <= 0)
+            return;
+}
+
+static void log_request(const struct request *request, uint64_t bytes, bool sent)
+{
+    static const char *const outcomes[] = {
+        [OUTCOME_HIT] = "hit", [OUTCOME_MISS] = "miss", [OUTCOME_STALE] = "stale"
+    };
+    const char *error = request->error.kind ? request->error.text
+                        : sent              ? NULL
+                                            : "the connection was cut";
+    bool routine = request->route && request->route->access == ACCESS_OPEN && !error;
+    char path[1024];
+
+    /* Never the query, where some clients put secrets. Probes would drown everything else. */
+    TEXT_COPY(path, request->url);
+    log_event(routine                  ? LOG_DEBUG
+              : request->status >= 500 ? LOG_WARN
+                                       : LOG_INFO,
+              "request", LOG_STR("method", method_name(request->method)), LOG_STR("path", path),
+              LOG_NUM("status", request->status), LOG_NUM("bytes", bytes),
+              LOG_NUM("ms", (clock_us() - request->started) / 1000),
+              LOG_STR("client", net_conn_peer(request->conn)->text),
+              LOG_STR("user", request->caller.user),
+              LOG_STR("upstream", request->target.upstream ? request->target.repo.host : NULL),
+              LOG_STR("cache", outcomes[request->outcome]), LOG_STR("error", error));
+}
+
+static void account(const struct request *request, bool sent)
+{
+    bool has_body = request->method != HEAD && request->status != MHD_HTTP_NOT_MODIFIED;
+    bool is_content = request->path.kind == PATH_BLOB || request->path.kind == PATH_MANIFEST;
+    /* How far sendfile got on a connection that was cut is libmicrohttpd's secret. */
+    uint64_t bytes = !has_body                                 ? 0
+                     : sent && request->length != SIZE_UNKNOWN ? request->length
+                                                               : request->streamed;
+
+    if (is_content && request->method == GET && request->status < 300)
+        metric_add(request->target.upstream ? METRIC_CACHED_BYTES_SERVED
+                                            : METRIC_LOCAL_BYTES_SERVED,
+                   bytes);
+    log_request(request, bytes, sent);
+}
+
+void request_end(struct request *request, bool sent)
+{
+    /* Only a PATCH can be taken up where it broke off; nobody knows the id of a POST's upload. */
+    if (request->upload && request->method == POST)
+        upload_cancel(request->upload);
+    else if (request->upload && request->body_pending)
+        upload_interrupt(request->upload, request->method != PATCH);
+    upload_release(&request->upload);
+    reader_close(&request->reader);
+
+    account(request, sent);
+    if (request->body_pending && request->status)
+        linger(request);
+    net_conn_enter(request->conn, NET_IDLE);
+
+    if (request->response)
+        MHD_destroy_response(request->response);
+    if (request->body.data)
+        explicit_bzero(request->body.data, request->body.length);
+    buf_drop(&request->body);
+    strings_drop(&request->headers);
+    params_drop(&request->params);
+    claims_drop(&request->caller);
+    target_drop(&request->target);
+    config_drop(&request->config);
+    free(request->via);
+    free(request->url);
+    free(request);
+}

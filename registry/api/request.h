@@ -1,0 +1,174 @@
+/* One HTTP request, as handlers see it, and the ways to answer it. Private to api/.
+ *
+ * Ownership: a request and all that it points to live until its reply has been sent or cut off.
+ * Threads: its connection's. */
+#pragma once
+
+#include <microhttpd.h>
+
+#include "registry/api/api.h"
+#include "registry/api/htpasswd.h"
+#include "registry/api/params.h"
+#include "registry/api/path.h"
+#include "registry/api/throttle.h"
+#include "registry/api/token.h"
+#include "registry/cache/push.h"
+#include "registry/cache/reader.h"
+
+struct api {
+    struct cache *cache;
+    struct net *net;
+    struct MHD_Daemon *daemon;
+    char via[32]; /* how this process signs the Via header */
+    struct htpasswd users;
+    struct throttle guesses;
+
+    pthread_mutex_t lock; /* guards the rest */
+    struct config *config;
+    struct token_key token_key;
+    struct table arriving; /* descriptor -> net_conn, until libmicrohttpd has started it */
+};
+
+enum method { GET = 1, HEAD = 2, POST = 4, PUT = 8, PATCH = 16, DELETE = 32 };
+
+struct request;
+
+/* Sets the reply with one of the reply_ functions, or fails and leaves that to the boundary. */
+typedef bool handler(struct request *request, struct error *err);
+
+/* What a route asks of the client. Where the path has a repository, it is the right to that. */
+enum access {
+    ACCESS_OPEN,   /* nothing, not even TLS */
+    ACCESS_ANYONE, /* the handler looks at credentials itself */
+    ACCESS_VIEW,   /* a login, unless anonymous clients may pull; the handler filters by rights */
+    ACCESS_PULL,
+    ACCESS_PUSH,
+    ACCESS_DELETE,
+    ACCESS_ADMIN,
+};
+
+struct route {
+    unsigned methods;
+    enum path_kind kind;
+    const char *text; /* of a PATH_OTHER */
+    enum access access;
+    handler *serve;    /* once the body has arrived */
+    size_t body_limit; /* how much of a body is gathered in request->body; with 0 it is ignored */
+    handler *begin;    /* optional, before the body: may set request->upload to receive it */
+};
+
+struct request {
+    struct api *api;
+    struct MHD_Connection *connection;
+    struct net_conn *conn;
+    struct config *config;
+    int64_t started; /* clock_us() */
+
+    bool begun;         /* the headers have arrived */
+    enum method method; /* 0 for any other */
+    char *url;          /* the path as it came, without its query */
+    const char *query;
+    struct path path;
+    struct params params;
+    const struct route *route;
+    uint64_t body_length; /* as declared, or SIZE_UNKNOWN */
+
+    struct claims caller;
+    bool has_credentials; /* even an anonymous token */
+    bool bad_token;
+    struct target target;
+    bool asked_upstream; /* the caller was admitted, so any refusal is the upstream's */
+    bool by_default;     /* the target is default_upstream's, for want of a local one */
+    char *via;
+
+    struct buf body;
+    uint64_t received;
+    bool body_pending; /* some of it has not been read */
+    struct upload *upload;
+    struct reader *reader;
+
+    unsigned status;
+    struct MHD_Response *response;
+    struct strings headers; /* name, value, name, ... */
+    uint64_t length;        /* of the reply's body, or SIZE_UNKNOWN */
+    uint64_t streamed;      /* how much of it a callback has supplied */
+    enum outcome outcome;
+    struct error error; /* for the log; its kind is 0 if all went well */
+};
+
+/* request.c */
+
+const char *request_header(const struct request *request, const char *name); /* or NULL */
+const char *request_param(const struct request *request, const char *name);  /* or NULL */
+struct store *request_store(const struct request *request);
+int request_socket(const struct request *request);
+const char *method_name(enum method method);
+
+/* libmicrohttpd counts the time that a handler blocks as the client's idleness. Call this after a
+ * wait that began at clock_ms() `since`. */
+void request_forgive_wait(const struct request *request, int64_t since);
+
+/* The steps of a request's life, for server.c. */
+struct request *request_new(struct api *api, struct MHD_Connection *connection,
+                            struct net_conn *conn, const char *uri);
+bool request_advance(struct request *request, const char *method, const char *version,
+                     const char *bytes, size_t length); /* false closes the connection */
+void request_end(struct request *request, bool sent);
+
+/* framing.c: refuses what a proxy and libmicrohttpd could read differently, and what is too big. */
+bool framing_check(struct request *request, const char *version, struct error *err);
+
+/* routes.c: finds the route and the target, and checks the caller's right to them. */
+bool route_request(struct request *request, struct error *err);
+
+/* Resolves a repository name as the request's own was, without default_upstream. */
+bool route_name(const struct request *request, const char *name, struct target *out,
+                struct error *err);
+
+/* default_upstream's stand-in for a local repository, if the caller may pull it. */
+bool route_stand_in(const struct request *request, const struct repo *local, struct target *out);
+
+/* login.c: who the caller is. */
+
+bool logins_enabled(const struct config *config);
+bool login_identify(struct request *request, struct error *err);
+void login_challenge(struct request *request);
+
+/* access.c: what the caller may do. */
+
+/* With a NULL `repo`, the rights that do not depend on one: RIGHT_ADMIN, granted on "*". */
+bool access_allows(const struct request *request, const struct repo *repo, enum right right);
+bool access_require(const struct request *request, const struct repo *repo, enum right right,
+                    struct error *err);
+bool access_require_viewer(const struct request *request, struct error *err);
+
+/* Whether a list may reveal `repo` to the caller; `request` is a const struct request. */
+bool access_may_see(const struct repo *repo, const void *request);
+
+/* reply.c. Headers may be added before or after the reply is set, and are sent with errors too. */
+
+void reply_header(struct request *request, const char *name, const char *fmt, ...) PRINTF(3, 4);
+bool reply_with(struct request *request, unsigned status, struct MHD_Response *response,
+                uint64_t length); /* takes the response; these all return true */
+bool reply_empty(struct request *request, unsigned status);
+bool reply_buf(struct request *request, unsigned status, const char *type,
+               struct buf *body); /* takes */
+bool reply_text(struct request *request, unsigned status, const char *text);
+bool reply_json(struct request *request, unsigned status, const char *type,
+                json_t *value); /* takes */
+void reply_error(struct request *request, const struct error *err);
+bool reply_send(struct request *request);
+
+/* Sends an error in the middle of a body, which libmicrohttpd cannot. The connection must end. */
+void reply_interrupt(struct request *request, const struct error *err);
+
+#define TYPE_JSON "application/json"
+
+/* The handlers. */
+
+handler serve_ping, serve_token;                     /* login.c */
+handler serve_manifest, serve_blob, serve_blob_head; /* pull.c */
+handler serve_tags, serve_referrers, serve_catalog;  /* lists.c */
+handler begin_upload, begin_chunk, serve_chunk;      /* push.c */
+handler serve_upload_status, serve_upload_cancel, serve_manifest_put, serve_delete;
+handler serve_health, serve_ready, serve_ca; /* health.c */

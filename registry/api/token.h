@@ -1,0 +1,29 @@
+/* Bearer tokens, sealed with AES-256-GCM, so the server keeps nothing and replicas need only share
+ * the key. A token says who the client is; what that allows is decided at each request.
+ * Threads: all are reentrant. */
+#pragma once
+
+#include "common/digest.h"
+#include "registry/config/config.h"
+
+struct token_key {
+    uint8_t bytes[32];
+};
+
+/* From auth.token_key_file, or else from the data folder, where it is made if it is missing. */
+bool token_key_load(const struct config *config, struct token_key *out, struct error *err);
+
+/* Start from { 0 }; claims_drop wipes the login, and suits AUTO. */
+struct claims {
+    int64_t expires;  /* clock_wall_ms() */
+    uint64_t version; /* of the user's password, so that changing it ends the token */
+    char *user;       /* NULL for an anonymous client */
+    char *login;      /* "user:password" for a passthrough upstream, or NULL */
+};
+
+char *token_seal(const struct token_key *key,
+                 const struct claims *claims); /* the caller frees it */
+
+/* False unless this key sealed it. The caller checks the expiry. */
+bool token_open(const struct token_key *key, const char *token, struct claims *out);
+void claims_drop(struct claims *claims);

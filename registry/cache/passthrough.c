@@ -1,0 +1,140 @@
+/* Passthrough upstreams: each client proves its own right to a repository, on cache hits too.
+ *
+ * What the upstream allowed is remembered under a salted hash of the repository and the login. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "registry/cache/private.h"
+
+#define GRANT_LIFETIME MINUTE
+#define OUTAGE_LIFETIME HOUR /* how long a grant stands in while the upstream cannot be asked */
+#define RECHECK_PATIENCE (2 * SECOND)
+#define RECHECK_INTERVAL (10 * SECOND)
+#define MAX_GRANTS 10000
+
+struct grant {
+    int64_t verified, recheck_at;
+};
+
+enum standing { STANDING_NONE, STANDING_OLD, STANDING_GOOD };
+
+static struct digest_text grant_key(const struct cache *cache, const struct repo *repo,
+                                    const char *login)
+{
+    AUTO(hasher_drop) struct hasher *hasher = hasher_new(DIGEST_SHA256);
+    struct repo_text name = repo_text(repo);
+
+    hasher_add(hasher, cache->salt, sizeof cache->salt);
+    hasher_add(hasher, name.text, strlen(name.text) + 1);
+    if (login)
+        hasher_add(hasher, login, strlen(login) + 1);
+
+    struct digest hash = hasher_result(hasher);
+    return digest_text(&hash);
+}
+
+static enum standing standing_of(struct cache *cache, const char *key)
+{
+    LOCKED(&cache->lock);
+    const struct grant *grant = table_get(&cache->grants, key);
+
+    if (!grant)
+        return STANDING_NONE;
+    return clock_ms() < grant->recheck_at ? STANDING_GOOD : STANDING_OLD;
+}
+
+/* Records the upstream's answer, NULL for a yes, and returns whether the client may pull. */
+static bool judge(struct cache *cache, const char *key, const struct error *refusal)
+{
+    LOCKED(&cache->lock);
+    struct grant *grant = table_get(&cache->grants, key);
+
+    if (refusal && refusal->kind == ERR_UNAUTHORIZED) {
+        free(table_remove(&cache->grants, key));
+        return false;
+    }
+    if (refusal) {
+        if (grant && error_is_outage(refusal))
+            grant->recheck_at = clock_ms() + RECHECK_INTERVAL;
+        return grant && error_is_outage(refusal);
+    }
+
+    if (!grant && cache->grants.count < MAX_GRANTS)
+        table_put(&cache->grants, key, grant = xalloc(sizeof *grant));
+    if (grant)
+        *grant = (struct grant){ clock_ms(), clock_ms() + GRANT_LIFETIME };
+    return true;
+}
+
+static bool ask(struct cache *cache, const struct target *target, enum upstream_resource resource,
+                const char *reference, int64_t patience, struct error *err)
+{
+    AUTO(errand_drop) struct errand errand = { 0 };
+    struct upstream_request request = {
+        /* Not every registry has referrers, but their subject is a manifest. */
+        .resource = resource == UPSTREAM_TAGS ? resource : UPSTREAM_MANIFEST,
+        .reference = reference,
+        .head = resource != UPSTREAM_TAGS,
+        .deadline = clock_ms() + patience,
+    };
+    uint64_t size;
+
+    errand_init(&errand, cache, target);
+    if (resource == UPSTREAM_BLOB)
+        return errand_probe_blob(&errand, reference, request.deadline, &size, err);
+
+    AUTO(upstream_close)
+    struct upstream_stream *stream = errand_ask(&errand, request, NULL, 0, err);
+    if (!stream && err->kind == ERR_UNSUPPORTED) {
+        request.head = false;
+        stream = errand_ask(&errand, request, NULL, 0, err);
+    }
+    return stream;
+}
+
+bool cache_admit(struct cache *cache, struct target *target, enum upstream_resource resource,
+                 const char *reference, struct error *err)
+{
+    if (!target->upstream || !upstream_config(target->upstream)->passthrough) {
+        target->requester.login = NULL;
+        return true;
+    }
+
+    struct digest_text key = grant_key(cache, &target->repo, target->requester.login);
+    enum standing standing = standing_of(cache, key.text);
+    if (standing == STANDING_GOOD)
+        return true;
+
+    /* Half of the client's time, since fetching the content may take another request. */
+    bool allowed = ask(cache, target, resource, reference,
+                       standing == STANDING_OLD ? RECHECK_PATIENCE : CLIENT_PATIENCE / 2, err);
+    if (judge(cache, key.text, allowed ? NULL : err))
+        return true;
+    if (err->kind == ERR_NOT_FOUND)
+        return false;
+    if (!target->requester.login)
+        return fail_context(err, "%s is not known to be public", repo_text(&target->repo).text);
+
+    /* A public repository needs no secret, so a wrong one does no harm. */
+    struct error refusal = *err;
+    target->requester.login = NULL;
+    if (refusal.kind == ERR_UNAUTHORIZED && cache_admit(cache, target, resource, reference, err))
+        return true;
+    *err = refusal;
+    return fail_context(err, "your login for %s could not be verified",
+                        repo_text(&target->repo).text);
+}
+
+static bool keep_grant(UNUSED const char *key, void *value, UNUSED void *arg)
+{
+    if (clock_ms() - ((struct grant *)value)->verified < OUTAGE_LIFETIME)
+        return true;
+    free(value);
+    return false;
+}
+
+void grants_expire(struct cache *cache)
+{
+    LOCKED(&cache->lock);
+    table_filter(&cache->grants, keep_grant, NULL);
+}

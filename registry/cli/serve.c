@@ -1,0 +1,167 @@
+#include <malloc.h>
+#include <signal.h>
+#include <string.h>
+
+#include "common/log.h"
+#include "registry/api/api.h"
+#include "registry/cli/command.h"
+
+static void apply_logging(const struct config *config)
+{
+    log_configure(config->log_format, config->log_level);
+    for (size_t i = 0; i < config->warnings.count; i++)
+        log_printf(LOG_WARN, "%s", config->warnings.items[i]);
+}
+
+/* glibc would keep an arena for every few threads, and buffers that a burst of clients has freed.
+ */
+static void keep_memory_small(void)
+{
+    mallopt(M_ARENA_MAX, 4);
+    mallopt(M_MMAP_THRESHOLD, 128 * KIB);
+}
+
+static void announce(const struct config *config, const struct net *net)
+{
+    const char *host = config->listen_host ? config->listen_host : "";
+    AUTO(drop_str)
+    char *address = xformat(strchr(host, ':') ? "[%s]:%u" : "%s:%u", host, net_port(net));
+    bool anywhere = !*host || text_equal(host, "0.0.0.0") || text_equal(host, "::");
+    AUTO(drop_str)
+    char *local = anywhere ? xformat("127.0.0.1:%u", net_port(net)) : xstrdup(address);
+
+    log_event(LOG_INFO, "listening", LOG_STR("address", address),
+              LOG_STR("schemes", config->tls.required ? "https" : "http,https"),
+              LOG_STR("version", STOWAGE_VERSION));
+    log_event(LOG_INFO, "data folder", LOG_STR("path", config->data_dir));
+    if (net_ca_path(net))
+        log_event(LOG_INFO, "certificate authority", LOG_STR("path", net_ca_path(net)));
+    if (config_find_upstream(config, DOCKER_HUB))
+        log_printf(LOG_INFO, "try it: docker pull %s/docker.io/library/alpine", local);
+    log_printf(LOG_INFO,
+               "set up a node: sudo stowage node-config containerd --write / --server %s://%s",
+               config->tls.required ? "https" : "http", local);
+}
+
+/* These shape the process itself. */
+static const char *needs_restart(const struct config *running, const struct config *next)
+{
+    const struct config_limits *a = &running->limits, *b = &next->limits;
+
+    if (!text_equal(running->listen_host, next->listen_host) ||
+        running->listen_port != next->listen_port)
+        return "listen";
+    if (!text_equal(running->data_dir, next->data_dir))
+        return "data_dir";
+    if (running->max_size != next->max_size)
+        return "max_size";
+    if (!text_equal(running->tls.cert, next->tls.cert) ||
+        !text_equal(running->tls.key, next->tls.key) ||
+        !text_equal(running->tls.ca_cert, next->tls.ca_cert) ||
+        !strings_equal(&running->tls.names, &next->tls.names))
+        return "tls";
+    if (a->connections != b->connections || a->header_timeout != b->header_timeout ||
+        a->idle_timeout != b->idle_timeout || a->drain_timeout != b->drain_timeout ||
+        a->scrub_rate != b->scrub_rate)
+        return "limits";
+    return NULL;
+}
+
+static void reload(const struct config_source *source, const struct config *running,
+                   struct cache *cache, struct api *api)
+{
+    struct error err;
+    AUTO(config_drop) struct config *config = config_load(source, &err);
+
+    if (!config || !api_reconfigure(api, config, &err)) {
+        log_event(LOG_ERROR, "reload failed; the old config stays", LOG_STR("error", err.text));
+        return;
+    }
+    cache_reconfigure(cache, config);
+    apply_logging(config);
+    if (needs_restart(running, config))
+        log_event(LOG_WARN, "a change waits for a restart",
+                  LOG_STR("key", needs_restart(running, config)));
+    log_event(LOG_INFO, "config reloaded", LOG_STR("path", config->path));
+}
+
+static bool serve(const struct config_source *source, struct config *config, struct error *err)
+{
+    struct store_options options = {
+        .path = config->data_dir,
+        .max_size = config->max_size,
+        .upload_timeout = config->limits.upload_timeout,
+        .scrub_rate = config->limits.scrub_rate,
+    };
+    /* Dropped in the reverse order, each before what it uses. */
+    AUTO(store_drop) struct store *store = NULL;
+    AUTO(cache_drop) struct cache *cache = NULL;
+    AUTO(net_drop) struct net *net = NULL;
+    AUTO(api_drop) struct api *api = NULL;
+    sigset_t signals;
+    int received;
+
+    /* Before any thread exists, so that only sigwait below sees them. */
+    sigemptyset(&signals);
+    sigaddset(&signals, SIGTERM);
+    sigaddset(&signals, SIGINT);
+    sigaddset(&signals, SIGHUP);
+    pthread_sigmask(SIG_BLOCK, &signals, NULL);
+
+    keep_memory_small();
+    upstream_global_init();
+    if (!(store = store_open(&options, err)) || !(cache = cache_new(store, config, err)) ||
+        !(net = net_open(config, err)) || !(api = api_start(config, cache, net, err)))
+        return false;
+
+    announce(config, net);
+    while (sigwait(&signals, &received) == 0 && received == SIGHUP)
+        reload(source, config, cache, api);
+
+    /* From here a second signal ends the process at once, which the data folder survives. */
+    log_event(LOG_INFO, "draining", LOG_NUM("connections", net_connection_count(net)));
+    sigdelset(&signals, SIGHUP);
+    pthread_sigmask(SIG_UNBLOCK, &signals, NULL);
+
+    unsigned cut = net_drain(net);
+    cache_stop(cache);
+    log_event(LOG_INFO, "stopping", LOG_NUM("connections_cut", cut));
+    return true;
+}
+
+static int run(const struct command *command, int argc, char **argv)
+{
+    struct config_source source = { 0 };
+    const struct flag flags[] = {
+        { "config", "FILE", "settings in YAML (default: $STOWAGE_CONFIG, or none)", &source.path },
+        { "listen", "ADDR", "such as :5000 or 127.0.0.1:5000 (default: :5000)", &source.listen },
+        { "data-dir", "DIR", "where images, the index and the CA are kept", &source.data_dir },
+        { 0 },
+    };
+    int first = options_parse(command, flags, argc, argv);
+    struct error err;
+
+    if (first < argc)
+        return usage_error(command, "unexpected argument \"%s\"; write --config FILE", argv[first]);
+
+    AUTO(config_drop) struct config *config = config_load(&source, &err);
+    if (!config)
+        return report(EXIT_USAGE, &err);
+    apply_logging(config);
+    if (serve(&source, config, &err))
+        return EXIT_DONE;
+    log_event(LOG_ERROR, "cannot start", LOG_STR("error", err.text));
+    return EXIT_FAILED;
+}
+
+const struct command serve_command = {
+    .name = "serve",
+    .summary = "run the cache and registry",
+    .arguments = "[--config FILE] [--listen ADDR] [--data-dir DIR]",
+    .help =
+        "Serves HTTP and TLS on one port. With no config it caches the well-known public\n"
+        "registries, lets anyone pull, and lets only this machine push.\n"
+        "SIGHUP reloads upstreams and access rules; SIGTERM lets transfers finish, then exits.\n\n"
+        "Example: stowage serve --listen :5000 --data-dir /var/lib/stowage",
+    .run = run,
+};
