@@ -13,37 +13,26 @@ from .process import require, run
 ROOT = Path(__file__).parent.parent
 # Debian's and Ubuntu's names, where they are not the program's own.
 PACKAGES = {"nginx": "nginx-light", "ip": "iproute2", "tc": "iproute2", "ctr": "containerd",
-            "unpigz": "pigz", "cc": "build-essential", "ninja": "ninja-build"}
-BUILD_TOOLS = ["cc", "meson", "ninja", "pkg-config"]
-LIBRARIES = {"libmicrohttpd": "libmicrohttpd-dev", "libcurl": "libcurl4-openssl-dev",
-             "openssl": "libssl-dev", "lmdb": "liblmdb-dev", "libzstd": "libzstd-dev",
-             "jansson": "libjansson-dev", "yaml-0.1": "libyaml-dev", "zlib": "zlib1g-dev",
-             "libcrypt": "libcrypt-dev"}
+            "unpigz": "pigz"}
 VERSION_FLAGS = {"docker-registry": "--version", "nginx": "-v", "haproxy": "-v",
                  "containerd": "--version", "curl": "--version"}
 
 
-def install(packages: Collection[str]) -> None:
-    if not packages:
-        return
-    names = sorted(set(packages))
-    sudo = [] if os.geteuid() == 0 else ["sudo"]
-    advice = f"install these packages, as Debian names them: {' '.join(names)}"
-    require(all(map(shutil.which, [*sudo, "apt-get"])), advice)
-    print("Installing", *names, file=sys.stderr)
-    apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
-    for step in ["update"], ["install", "-y", "--no-install-recommends", *names]:
-        require(subprocess.call([*apt, *step], stdout=sys.stderr) == 0, advice)
+def shell(script: str, *arguments: str) -> bool:
+    """Runs a line with the functions of scripts/common.sh, which install without starting."""
+    return subprocess.call(["bash", "-ec", f'. "$0"; {script}', ROOT / "scripts/common.sh",
+                            *arguments], stdout=sys.stderr) == 0
 
 
 def provide(programs: Collection[str]) -> None:
-    install([PACKAGES.get(program, program) for program in programs if not shutil.which(program)])
+    missing = sorted({PACKAGES.get(name, name) for name in programs if not shutil.which(name)})
+    require(not missing or shell('has_apt && install_packages "$@"', *missing),
+            f"install these packages, as Debian names them: {' '.join(missing)}")
 
 
 def build(folder: Path) -> None:
-    provide(BUILD_TOOLS)
-    install([package for library, package in LIBRARIES.items()
-             if subprocess.call(["pkg-config", "--exists", library])])
+    require(shell('! has_apt || install_packages "${build_packages[@]}"'),
+            "the build's packages could not be installed")
     print("Building a release binary in", folder, file=sys.stderr)
     if not (folder / "build.ninja").exists():
         run("meson", "setup", "--buildtype=release", folder, ROOT)
