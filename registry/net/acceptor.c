@@ -10,7 +10,7 @@
 #include "common/clock.h"
 #include "common/log.h"
 #include "common/metrics.h"
-#include "registry/net/throttle.h"
+#include "registry/net/log_limit.h"
 #include "registry/net/tls.h"
 
 #define TLS_HANDSHAKE_RECORD 0x16
@@ -28,7 +28,7 @@ struct acceptor {
     /* The thread's own. */
     struct conn_list silent; /* waiting for their first byte */
     bool paused;
-    struct throttle refusals, failures;
+    struct log_limit refusals, failures;
 };
 
 static void send_unavailable(int socket, const char *reason)
@@ -49,7 +49,7 @@ static void refuse(struct acceptor *acceptor, struct net_conn *conn, int first_b
 {
     /* A fatal internal_error alert: a handshake just to say more would add to the overload. */
     static const uint8_t alert[] = { 0x15, 3, 3, 0, 2, 2, 80 };
-    uint64_t count = throttle_pass(&acceptor->refusals);
+    uint64_t count = log_limit_pass(&acceptor->refusals);
     char unread[16 * KIB];
 
     metric_add(METRIC_REFUSED_CONNECTIONS, 1);
@@ -145,7 +145,7 @@ static void pause_until_sweep(struct acceptor *acceptor, int cause)
 {
     char text[128];
 
-    if (throttle_pass(&acceptor->failures))
+    if (log_limit_pass(&acceptor->failures))
         log_event(LOG_WARN, "cannot accept connections for now",
                   LOG_STR("error", strerror_r(cause, text, sizeof text)));
     set_paused(acceptor, true);

@@ -3,8 +3,8 @@ net_needs = [common, config, dependency('libssl', version: '>=3.0')]
 net = declare_dependency(
   dependencies: net_needs,
   link_with: static_library('net',
-    'acceptor.c', 'authority.c', 'certificate.c', 'conn.c', 'identity.c', 'listener.c', 'names.c',
-    'net.c', 'relay.c', 'throttle.c', 'tls.c',
+    'acceptor.c', 'authority.c', 'certificate.c', 'conn.c', 'identity.c', 'listener.c',
+    'log_limit.c', 'names.c', 'net.c', 'relay.c', 'tls.c',
     dependencies: net_needs,
   ),
 )

@@ -6,8 +6,8 @@
 #include <stdlib.h>
 
 #include "common/log.h"
+#include "registry/net/log_limit.h"
 #include "registry/net/relay.h"
-#include "registry/net/throttle.h"
 
 /* AES-128-GCM is the fastest with AES instructions, and what every kernel with TLS offloads. */
 #define SUITES_1_3 "TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256"
@@ -62,8 +62,8 @@ SSL_CTX *tls_context_new(const struct certificate *certificate, struct error *er
 /* A node that does not trust the CA shows up here, and nowhere else on this side. */
 static void log_failure(const struct net_conn *conn)
 {
-    static struct throttle failures;
-    uint64_t count = throttle_pass(&failures);
+    static struct log_limit failures;
+    uint64_t count = log_limit_pass(&failures);
 
     if (count > 0)
         log_event(LOG_INFO, "TLS handshake failed", LOG_STR("client", conn->peer.text),

@@ -5,10 +5,10 @@
 
 #include "common/base.h"
 
-struct throttle {
+struct log_limit {
     _Atomic int64_t quiet_until;
     _Atomic uint64_t events;
 };
 
 /* Counts an event. Returns 0 to stay quiet, else how many events the line stands for. */
-uint64_t throttle_pass(struct throttle *throttle);
+uint64_t log_limit_pass(struct log_limit *limit);
