@@ -9,6 +9,7 @@ registry  distribution, as a real upstream
 runtimes  containerd, dockerd, podman, skopeo, oras and helm
 certs     a test certificate authority
 netns     network namespaces
+qemu      a virtual machine with another kernel
 process   child processes, ports and waiting
 """
 
