@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "common/encoding.h"
 #include "common/file.h"
@@ -241,24 +240,10 @@ static bool from_auths_entry(const json_t *entry, struct login *out, struct erro
     return true;
 }
 
-/* The setting may name the folder at which a Secret is mounted, or ~/.docker. */
-static char *docker_config_path(const char *setting)
-{
-    static const char *const names[] = { ".dockerconfigjson", "config.json", ".dockercfg" };
-
-    for (size_t i = 0; i < LENGTH(names); i++) {
-        AUTO(drop_str) char *path = xformat("%s/%s", setting, names[i]);
-
-        if (access(path, F_OK) == 0)
-            return TAKE(path);
-    }
-    return xstrdup(setting);
-}
-
 static bool from_docker_config(struct credentials *self, const char *name, int64_t not_before,
                                struct deadline deadline, struct login *out, struct error *err)
 {
-    AUTO(drop_str) char *path = docker_config_path(self->config->docker_config);
+    const char *path = self->config->docker_config;
     AUTO(drop_secret) char *text = read_secret("docker_config", path, DOCKER_CONFIG_MAX_SIZE, err);
     json_error_t problem;
 

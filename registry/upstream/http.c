@@ -146,22 +146,37 @@ static enum http_fault classify(const struct http_stream *stream)
     }
 }
 
+/* The status that an HTTP proxy itself gave, or 0. Outside a tunnel only 407 is sure to be its own,
+ * but tinyproxy answers a wrong password with 401, which would pass for a missing image. */
+static long proxy_status(const struct http_stream *stream)
+{
+    const char *server = http_header(stream, "Server");
+    long tunnel = 0;
+
+    curl_easy_getinfo(stream->connection->easy, CURLINFO_HTTP_CONNECTCODE, &tunnel);
+    if (tunnel != 0)
+        return tunnel;
+    if (stream->status == 407 || (server && text_after(server, "tinyproxy")) ||
+        http_header(stream, "X-Squid-Error"))
+        return stream->status;
+    return 0;
+}
+
 /* Why the proxy will not serve us until something is reconfigured, or NULL. */
 static const char *proxy_objection(const struct http_stream *stream, const struct proxy *proxy)
 {
-    long tunnel = 0, socks = 0;
+    long status = proxy_status(stream), socks = 0;
 
-    curl_easy_getinfo(stream->connection->easy, CURLINFO_HTTP_CONNECTCODE, &tunnel);
     curl_easy_getinfo(stream->connection->easy, CURLINFO_PROXY_ERROR, &socks);
-    if (tunnel == 407 || stream->status == 407)
+    if (status == 407)
         return proxy->username ? "refused the login (407)" : "requires a login (407)";
-    if (tunnel == 401 || socks == CURLPX_USER_REJECTED)
+    if (status == 401 || socks == CURLPX_USER_REJECTED)
         return "refused the login";
     if (socks == CURLPX_NO_AUTH)
         return "requires a login";
-    if (tunnel == 403 || socks == CURLPX_REPLY_NOT_ALLOWED)
+    if (status == 403 || socks == CURLPX_REPLY_NOT_ALLOWED)
         return "forbids this destination";
-    if (proxy->kind != PROXY_HTTPS || tunnel != 0)
+    if (proxy->kind != PROXY_HTTPS || status != 0)
         return NULL;
 
     /* No tunnel was made, so any handshake was with the proxy. */

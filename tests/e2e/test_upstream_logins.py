@@ -134,7 +134,7 @@ def test_a_password_rotates_without_a_restart(origin, serve, helper, tmp_path, s
     (".dockerconfigjson", lambda host: {"auths": {f"http://{host}/v2/": auth_entry()}}),
     (".dockerconfigjson", lambda host: {"auths": {
         host: auth_entry("wrong"), f"{host}/team": {"username": USER, "password": PASSWORD}}}),
-    (".dockercfg", lambda host: {"origin.test": auth_entry()}),
+    ("config.json", lambda host: {"origin.test": auth_entry()}),
     ("config.json", lambda host: {"auths": {host: {"identitytoken": "refresh"}}}),
     ("config.json", lambda host: {"auths": {host: {}}, "credsStore": "test"}),
     ("config.json", lambda host: {"auths": {host: auth_entry("wrong")},

@@ -135,7 +135,7 @@ def test_a_reply_of_doubtful_extent_is_not_used(origin, stowage, headers):
 
     stowage.pull(origin.add_blob("app", KIB))
 
-    assert len(origin.log) == 2
+    assert re.search("upstream failed.*Content-(Range|Length)", stowage.log)
 
 
 def test_endless_headers_and_error_bodies_are_cut_off(origin, stowage):
@@ -158,7 +158,7 @@ def test_bodies_of_every_size_arrive_over_one_connection(make_origin, make_stowa
         stowage.pull(blob)
         stowage.wait_until_stored(blob)
 
-    assert (origin.connections, len(origin.log)) == (1, 6)
+    assert (origin.connections, len(origin.log)) == (1, 6), "\n".join(map(repr, origin.log))
 
 
 def test_a_body_is_never_decoded(origin, stowage):

@@ -1,12 +1,8 @@
 /* Finding a login, running a helper, and keeping tokens. */
-#include <setjmp.h>
-#include <stdarg.h>
-
 #include "registry/upstream/credentials.h"
 #include "registry/upstream/program.h"
 #include "registry/upstream/tokens.h"
-
-#include <cmocka.h>
+#include "tests/unit/check.h"
 
 static struct deadline in(int64_t duration)
 {
@@ -30,9 +26,9 @@ static void the_closest_docker_config_key_wins(UNUSED void **state)
                   "*.pkg.test", "wildcard", "us.pkg.test", "exact");
 
     for (size_t i = 0; i < LENGTH(cases); i++)
-        if (!text_equal(json_string_value(credentials_match(entries, cases[i].host, cases[i].name)),
-                        cases[i].expected))
-            fail_msg("%s/%s", cases[i].host, cases[i].name);
+        check_text(cases[i].host,
+                   json_string_value(credentials_match(entries, cases[i].host, cases[i].name)),
+                   cases[i].expected);
 }
 
 static void a_program_is_bounded_in_time_and_output(UNUSED void **state)

@@ -1,12 +1,8 @@
 /* The headers and error bodies that registries send. */
-#include <setjmp.h>
-#include <stdarg.h>
-
 #include "common/clock.h"
 #include "registry/upstream/challenge.h"
 #include "registry/upstream/reply.h"
-
-#include <cmocka.h>
+#include "tests/unit/check.h"
 
 static void challenges_are_parsed(UNUSED void **state)
 {
@@ -36,7 +32,7 @@ static void challenges_are_parsed(UNUSED void **state)
         challenge_parse(cases[i].header, &got);
         if (got.scheme != cases[i].scheme || !text_equal(got.realm, cases[i].realm) ||
             !text_equal(got.service, cases[i].service) || !text_equal(got.scope, cases[i].scope))
-            fail_msg("%s", cases[i].header);
+            check_failed(cases[i].header, got.realm, "every field as in the table");
     }
 }
 
@@ -135,8 +131,7 @@ static void the_next_page_is_found(UNUSED void **state)
     for (size_t i = 0; i < LENGTH(cases); i++) {
         AUTO(drop_str) char *query = reply_next_query(cases[i].header);
 
-        if (!text_equal(query, cases[i].expected))
-            fail_msg("case %zu", i);
+        check_text(cases[i].header, query, cases[i].expected);
     }
 }
 

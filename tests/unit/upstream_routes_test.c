@@ -1,6 +1,4 @@
 /* Where a request goes: addresses, URLs and proxies. Nothing here opens a socket. */
-#include <setjmp.h>
-#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,16 +6,14 @@
 #include "registry/upstream/address.h"
 #include "registry/upstream/proxy.h"
 #include "registry/upstream/url.h"
+#include "tests/unit/check.h"
 
-#include <cmocka.h>
-
-static void expect_public(const char *text, bool expected)
+static void expect_public(const char *text, const char *expected)
 {
     struct address address;
 
     assert_true(address_parse(text, &address));
-    if (address_is_public(&address) != expected)
-        fail_msg("%s should be %s", text, expected ? "public" : "refused");
+    check_text(text, address_is_public(&address) ? "public" : "refused", expected);
 }
 
 static void only_the_internet_is_public(UNUSED void **state)
@@ -64,9 +60,9 @@ static void only_the_internet_is_public(UNUSED void **state)
     };
 
     for (size_t i = 0; i < LENGTH(public); i++)
-        expect_public(public[i], true);
+        expect_public(public[i], "public");
     for (size_t i = 0; i < LENGTH(refused); i++)
-        expect_public(refused[i], false);
+        expect_public(refused[i], "refused");
 }
 
 static void local_names_are_known_by_their_form(UNUSED void **state)
@@ -119,8 +115,7 @@ static void locations_resolve_with_their_queries_intact(UNUSED void **state)
         AUTO(url_drop) struct url url = { 0 };
         bool parsed = url_parse(&base, cases[i].location, &url, &err);
 
-        if (!text_equal(url.text, cases[i].expected))
-            fail_msg("%s gave %s", cases[i].location, parsed ? url.text : err.text);
+        check_text(cases[i].location, url.text, cases[i].expected);
         assert_true(parsed || !strstr(err.text, "secret"));
     }
 }
@@ -171,8 +166,8 @@ static void no_proxy_follows_go(UNUSED void **state)
         struct proxy_environment environment = { "plain", "secure", cases[i].no_proxy };
         const char *proxy = proxy_choose(&environment, true, cases[i].host, 443);
 
-        if (!text_equal(proxy, cases[i].direct ? NULL : "secure"))
-            fail_msg("case %zu, for %s", i, cases[i].host);
+        check_text(cases[i].no_proxy ? cases[i].no_proxy : cases[i].host, proxy ? proxy : "direct",
+                   cases[i].direct ? "direct" : "secure");
     }
 }
 
