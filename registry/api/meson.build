@@ -6,6 +6,7 @@ api = declare_dependency(
     'access.c', 'framing.c', 'health.c', 'htpasswd.c', 'lists.c', 'login.c', 'params.c', 'path.c',
     'pull.c', 'push.c', 'range.c', 'reply.c', 'request.c', 'routes.c', 'server.c', 'throttle.c',
     'token.c',
+    'info.c', 'operator.c',
     dependencies: api_needs,
   ),
 )

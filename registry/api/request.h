@@ -145,6 +145,11 @@ bool access_require_viewer(const struct request *request, struct error *err);
 /* Whether a list may reveal `repo` to the caller; `request` is a const struct request. */
 bool access_may_see(const struct repo *repo, const void *request);
 
+/* operator.c: the admin right, which a web page cannot borrow from the operator's browser. */
+
+bool operator_require(const struct request *request, struct error *err); /* for ACCESS_ADMIN */
+bool operator_is_caller(const struct request *request); /* for what a reply may reveal */
+
 /* reply.c. Headers may be added before or after the reply is set, and are sent with errors too. */
 
 void reply_header(struct request *request, const char *name, const char *fmt, ...) PRINTF(3, 4);
@@ -172,3 +177,4 @@ handler serve_tags, serve_referrers, serve_catalog;  /* lists.c */
 handler begin_upload, begin_chunk, serve_chunk;      /* push.c */
 handler serve_upload_status, serve_upload_cancel, serve_manifest_put, serve_delete;
 handler serve_health, serve_ready, serve_ca; /* health.c */
+handler serve_info;                          /* info.c */

@@ -28,6 +28,8 @@ static const struct route routes[] = {
     { GET | HEAD,  PATH_OTHER, "/healthz", ACCESS_OPEN,   serve_health },
     { GET | HEAD,  PATH_OTHER, "/readyz",  ACCESS_OPEN,   serve_ready },
     { GET | HEAD,  PATH_OTHER, "/ca.crt",  ACCESS_OPEN,   serve_ca },
+
+    { GET,         PATH_OTHER, "/api/v1/info",   ACCESS_VIEW,  serve_info },
 };
 /* clang-format on */
 
@@ -194,7 +196,7 @@ static bool admit(struct request *request, struct error *err)
     if (!login_identify(request, err))
         return false;
     if (access == ACCESS_ADMIN)
-        return access_require(request, NULL, RIGHT_ADMIN, err);
+        return operator_require(request, err);
 
     /* A stranger learns nothing, not even which upstreams there are. */
     if (access == ACCESS_VIEW || request->config->auth.anonymous == ANONYMOUS_NONE)

@@ -37,6 +37,9 @@ static const struct variable {
     { "STOWAGE_CONFIG" },
     { "STOWAGE_UPSTREAMS" },
     { "STOWAGE_SERVER" },
+    { "STOWAGE_CA" },
+    { "STOWAGE_USER" },
+    { "STOWAGE_PASSWORD" },
 };
 
 /* NULL for one that is unset or empty. */

@@ -1,0 +1,28 @@
+/* What a node must know of this server to use it. No URL or secret of an upstream is part of it. */
+#include "common/encoding.h"
+#include "registry/api/request.h"
+
+bool serve_info(struct request *request, UNUSED struct error *err)
+{
+    const struct config *config = request->config;
+    struct net *net = request->api->net;
+    json_t *upstreams = json_array();
+
+    for (size_t i = 0; i < config->upstream_count; i++) {
+        const struct config_upstream *upstream = &config->upstreams[i];
+
+        json_array_append_new(upstreams, json_pack("{ss sb sb}", "name", upstream->name, "pattern",
+                                                   upstream->is_pattern, "passthrough",
+                                                   upstream->passthrough));
+    }
+    /* clang-format off */
+    return reply_json(request, MHD_HTTP_OK, TYPE_JSON, json_pack("{ss si so so sb sb sb}",
+        "version", STOWAGE_VERSION,
+        "port", net_port(net),
+        "upstreams", upstreams,
+        "default_upstream", json_text(config->default_upstream),
+        "tls_required", config->tls.required,
+        "own_ca", net_ca_path(net) != NULL,
+        "login_required", config->auth.anonymous == ANONYMOUS_NONE));
+    /* clang-format on */
+}

@@ -1,0 +1,58 @@
+/* Tells the operator's own tools from a web page that the operator's browser has open. The browser
+ * lends a page its place on the loopback address, and any login that it remembers. */
+#include <arpa/inet.h>
+#include <string.h>
+
+#include "registry/api/request.h"
+
+/* A page whose name was rebound to our address is same-origin, but still sends that name. */
+static bool is_called_by_own_name(const struct request *request)
+{
+    const char *header = request_header(request, "Host");
+    char host[NAME_MAX_LENGTH + 1];
+    struct in6_addr address;
+    struct error ignored;
+
+    if (!header || !host_normalize(header, host, &ignored))
+        return false;
+    if (*host == '[')
+        return true;
+    host[strcspn(host, ":")] = '\0';
+    return inet_pton(AF_INET, host, &address) == 1 || net_is_own_name(request->api->net, host);
+}
+
+bool operator_is_caller(const struct request *request)
+{
+    return access_allows(request, NULL, RIGHT_ADMIN) &&
+           (request->caller.user || is_called_by_own_name(request));
+}
+
+static bool is_from_page(const struct request *request)
+{
+    const char *site = request_header(request, "Sec-Fetch-Site");
+
+    return request_header(request, "Origin") || (site && !text_equal(site, "none"));
+}
+
+/* A page cannot send this type to another origin without a preflight, which is never granted. */
+static bool has_json_body(const struct request *request)
+{
+    const char *header = request_header(request, "Content-Type");
+    char type[MEDIA_TYPE_MAX_LENGTH + 1];
+
+    return header && media_type_parse(header, type) && strcasecmp(type, TYPE_JSON) == 0;
+}
+
+bool operator_require(const struct request *request, struct error *err)
+{
+    if (is_from_page(request))
+        return fail(err, ERR_DENIED, "web pages may not use this route; use the stowage command");
+    if (!access_require(request, NULL, RIGHT_ADMIN, err))
+        return false;
+    if (!operator_is_caller(request))
+        return fail(err, ERR_DENIED,
+                    "without a login the Host must be one of this server's own names; "
+                    "use 127.0.0.1, or add the name to tls.names");
+    return (request->method & (GET | HEAD)) || has_json_body(request) ||
+           fail(err, ERR_INVALID, "the Content-Type must be " TYPE_JSON);
+}

@@ -1,0 +1,261 @@
+#include "registry/cli/client.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "common/encoding.h"
+#include "registry/upstream/upstream.h"
+
+#define DEFAULT_SERVER "http://127.0.0.1:5000"
+#define DEFAULT_TIMEOUT MINUTE
+#define MAX_REPLY_SIZE (16 * MIB)
+#define MAX_ERROR_SIZE (64 * KIB)
+
+static const char *variable(const char *name)
+{
+    const char *value = getenv(name);
+
+    return value && *value ? value : NULL;
+}
+
+char *make_printable(char *text)
+{
+    for (unsigned char *at = (unsigned char *)text; *at; at++) {
+        if (at[0] == 0xc2 && at[1] >= 0x80 && at[1] < 0xa0) /* the C1 controls, in UTF-8 */
+            at[0] = at[1] = '?';
+        else if (*at < ' ' || *at == 0x7f)
+            *at = '?';
+    }
+    return text;
+}
+
+/* jansson bounds the depth. */
+static void make_values_printable(json_t *value) /* NOLINT(misc-no-recursion) */
+{
+    if (json_is_string(value)) {
+        AUTO(drop_str) char *text = xstrdup(json_string_value(value));
+
+        json_string_set(value, make_printable(text));
+    }
+    for (size_t i = 0; i < json_array_size(value); i++)
+        make_values_printable(json_array_get(value, i));
+    for (void *at = json_object_iter(value); at; at = json_object_iter_next(value, at))
+        make_values_printable(json_object_iter_value(at));
+}
+
+static json_t *parse_object(const char *bytes, size_t length)
+{
+    json_auto_t *value = json_loadb(bytes, length, 0, NULL);
+
+    make_values_printable(value);
+    return json_is_object(value) ? TAKE(value) : NULL;
+}
+
+static bool parse_server(struct client *client, struct error *err)
+{
+    const char *server = client->server;
+    const char *scheme = strstr(server, "://") ? "" : client->ca_file ? "https://" : "http://";
+    AUTO(drop_str) char *text = xformat("%s%s", scheme, server);
+
+    if (strchr(server, '@'))
+        return fail(
+            err, ERR_INVALID,
+            "the server's URL must not hold a login; set STOWAGE_USER and STOWAGE_PASSWORD");
+    if (!url_parse(NULL, text, &client->url, err) || !text_equal(url_target(&client->url), "/"))
+        return fail(err, ERR_INVALID,
+                    "--server or STOWAGE_SERVER must be HOST:PORT, or an http or https URL "
+                    "without a path, such as " DEFAULT_SERVER);
+    client->origin =
+        xformat("%s://%s", client->url.secure ? "https" : "http", client->url.authority);
+    return true;
+}
+
+bool client_open(struct client *client, struct error *err)
+{
+    upstream_global_init();
+    client->server = client->server ?: variable("STOWAGE_SERVER") ?: DEFAULT_SERVER;
+    client->ca_file = client->ca_file ?: variable("STOWAGE_CA");
+    client->timeout = DEFAULT_TIMEOUT;
+    client->pool = http_pool_new();
+
+    if (client->ca_file && access(client->ca_file, R_OK) < 0)
+        return fail_errno(err, "reading the CA file %s", client->ca_file);
+    if (!variable("STOWAGE_USER") != !variable("STOWAGE_PASSWORD"))
+        return fail(err, ERR_INVALID, "set both STOWAGE_USER and STOWAGE_PASSWORD, or neither");
+    return parse_server(client, err);
+}
+
+void client_drop(struct client *client)
+{
+    http_pool_drop(&client->pool);
+    url_drop(&client->url);
+    drop_str(&client->origin);
+}
+
+static struct deadline patience(const struct client *client)
+{
+    return (struct deadline){ clock_ms() + client->timeout };
+}
+
+static void add_login(struct strings *headers)
+{
+    const char *user = variable("STOWAGE_USER"), *password = variable("STOWAGE_PASSWORD");
+
+    if (!user || !password)
+        return;
+
+    AUTO(drop_secret) char *pair = xformat("%s:%s", user, password);
+    AUTO(buf_drop) struct buf header = { 0 };
+
+    buf_add_str(&header, "Authorization: Basic ");
+    base64_encode(&header, pair, strlen(pair));
+    strings_add(headers, header.data);
+}
+
+static bool explain_silence(const struct client *client, struct error *err)
+{
+    const struct error cause = *err;
+    const char *fix = "is stowage serve running there? Name another server with --server or "
+                      "STOWAGE_SERVER";
+
+    if (client->fault == HTTP_FAULT_UNTRUSTED)
+        fix = "pass its CA with --ca FILE (tls/ca.crt in its data folder), and call it by a name "
+              "that its certificate has (tls.names)";
+    else if (client->fault == HTTP_FAULT_NOT_TLS)
+        fix = "Stowage takes both on one port, so check the port, or write http://";
+    else if (client->fault == HTTP_FAULT_NOT_HTTP && !client->url.secure)
+        fix = "check the port, or write https://";
+    error_set(err, cause.kind, "%s; %s", cause.text, fix);
+    make_printable(err->text);
+    return false;
+}
+
+static bool not_stowage(const struct client *client, struct error *err)
+{
+    return fail(err, ERR_UPSTREAM,
+                "%s does not answer as Stowage does (HTTP %d); check --server or STOWAGE_SERVER",
+                client->origin, client->status);
+}
+
+static bool explain_refusal(const struct client *client, struct http_stream *stream,
+                            struct error *err)
+{
+    AUTO(buf_drop) struct buf body = { 0 };
+
+    http_read_all(stream, MAX_ERROR_SIZE, patience(client), &body, err);
+
+    json_auto_t *reply = parse_object(body.data, body.length);
+    const char *message =
+        json_member(json_array_get(json_object_get(reply, "errors"), 0), "message");
+
+    if (client->status == 401)
+        return fail(err, ERR_UNAUTHORIZED, "%s; %s STOWAGE_USER and STOWAGE_PASSWORD",
+                    message ?: "the server asks for a login",
+                    variable("STOWAGE_USER") ? "check" : "set");
+    if (!message)
+        return not_stowage(client, err);
+    if (client->status == 403 && !client->url.secure && strstr(message, "tls.required"))
+        return fail(err, ERR_DENIED,
+                    "the server takes only TLS (tls.required); use --server https://%s, with "
+                    "--ca FILE if it has a CA of its own (tls/ca.crt in its data folder)",
+                    url_endpoint(client->url.host, client->url.port).text);
+    return fail(err,
+                client->status == 403   ? ERR_DENIED
+                : client->status == 404 ? ERR_NOT_FOUND
+                : client->status == 400 ? ERR_INVALID
+                                        : ERR_UPSTREAM,
+                "%s", message);
+}
+
+/* Never through a proxy of the environment: that is the way out, and the server is inside. */
+static struct http_stream *send_request(struct client *client, const char *path, const json_t *body,
+                                        struct error *err)
+{
+    AUTO(url_drop) struct url url = { 0 };
+    AUTO(strings_drop) struct strings headers = { 0 };
+    AUTO(drop_str) char *text = body ? must(json_dumps(body, JSON_COMPACT)) : NULL;
+
+    client->status = 0;
+    if (!url_parse(&client->url, path, &url, err))
+        return NULL;
+    if (body)
+        strings_add(&headers, "Content-Type: application/json");
+    if (!client->skip_verify)
+        add_login(&headers);
+
+    struct http_request request = {
+        .method = body ? "POST" : NULL,
+        .url = &url,
+        .headers = headers,
+        .body = text,
+        .route = { .ca_file = client->ca_file, .skip_verify = client->skip_verify },
+        .deadline = patience(client),
+    };
+    AUTO(http_close)
+    struct http_stream *stream = http_open(client->pool, &request, &client->fault, err);
+
+    if (!stream) {
+        explain_silence(client, err);
+        return NULL;
+    }
+    client->status = http_status(stream);
+    return client->status / 100 == 2 || explain_refusal(client, stream, err) ? TAKE(stream) : NULL;
+}
+
+bool client_get(struct client *client, const char *path, size_t limit, struct buf *out,
+                struct error *err)
+{
+    AUTO(http_close) struct http_stream *stream = send_request(client, path, NULL, err);
+
+    return stream && http_read_all(stream, limit, patience(client), out, err);
+}
+
+json_t *client_call(struct client *client, const char *path, const json_t *body, struct error *err)
+{
+    AUTO(http_close) struct http_stream *stream = send_request(client, path, body, err);
+    AUTO(buf_drop) struct buf text = { 0 };
+
+    if (!stream || !http_read_all(stream, MAX_REPLY_SIZE, patience(client), &text, err))
+        return NULL;
+
+    json_t *reply = parse_object(text.data, text.length);
+    if (!reply)
+        not_stowage(client, err);
+    return reply;
+}
+
+/* Consumes the whole lines at the start of `pending`. */
+static bool visit_lines(struct buf *pending, client_visitor *visit, void *arg)
+{
+    char *start = pending->data, *stop = start + pending->length;
+
+    for (char *end; (end = memchr(start, '\n', (size_t)(stop - start))); start = end + 1) {
+        json_auto_t *line = parse_object(start, (size_t)(end - start));
+
+        if (!line)
+            return false;
+        visit(arg, line);
+    }
+    pending->length = (size_t)(stop - start);
+    memmove(pending->data, start, pending->length + 1);
+    return pending->length <= MAX_REPLY_SIZE;
+}
+
+bool client_stream(struct client *client, const char *path, const json_t *body,
+                   client_visitor *visit, void *arg, struct error *err)
+{
+    AUTO(http_close) struct http_stream *stream = send_request(client, path, body, err);
+    AUTO(buf_drop) struct buf pending = { 0 };
+    char piece[16 * KIB];
+    ssize_t count;
+
+    if (!stream)
+        return false;
+    while ((count = http_read(stream, piece, sizeof piece, patience(client), err)) > 0) {
+        buf_add(&pending, piece, (size_t)count);
+        if (!visit_lines(&pending, visit, arg))
+            return not_stowage(client, err);
+    }
+    return count == 0 && (!pending.length || not_stowage(client, err));
+}

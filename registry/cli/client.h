@@ -1,0 +1,55 @@
+/* How a command reaches the running server.
+ *
+ * Errors name the cause and the fix, and are fit for a terminal. So is every string of the JSON
+ * that is returned: control characters have become '?'.
+ * Ownership: start from { 0 }; client_drop suits AUTO. Threads: the main one. */
+#pragma once
+
+#include <jansson.h>
+
+#include "registry/cli/command.h"
+#include "registry/upstream/http.h"
+
+struct client {
+    const char *server, *ca_file; /* the flags; client_open falls back on the environment */
+    struct url url;               /* url.authority is "host:port" as nodes would write it */
+    char *origin;                 /* "scheme://host:port" */
+    struct http_pool *pool;
+    int64_t timeout; /* for a reply, or its next line; a caller may change it after client_open */
+
+    /* How the last request went. */
+    int status; /* 0 if no reply came */
+    enum http_fault fault;
+    bool
+        skip_verify; /* for fetching a CA that is then checked by its fingerprint; sends no login */
+};
+
+/* The entries of a flag list that every such command has. */
+/* clang-format off */
+#define CLIENT_FLAGS(client) \
+    { "server", "URL", "default: $STOWAGE_SERVER, or http://127.0.0.1:5000", &(client)->server }, \
+    { "ca", "FILE", "a CA to trust for https (default: $STOWAGE_CA)", &(client)->ca_file }
+/* clang-format on */
+
+#define CLIENT_LOGIN_HELP "To log in, set STOWAGE_USER and STOWAGE_PASSWORD."
+
+/* After options_parse. It sends nothing, so a failure is wrong usage. */
+bool client_open(struct client *client, struct error *err);
+void client_drop(struct client *client);
+
+/* Each of these fails on a status other than 2xx. `path` starts with "/" and may have a query.
+ * A `body` makes the request a POST, and is borrowed. */
+
+bool client_get(struct client *client, const char *path, size_t limit, struct buf *out,
+                struct error *err);
+
+/* Returns an object, for the caller to json_decref. */
+json_t *client_call(struct client *client, const char *path, const json_t *body, struct error *err);
+
+/* For a reply of one JSON object per line: lends each to `visit` as it arrives. */
+typedef void client_visitor(void *arg, json_t *line);
+bool client_stream(struct client *client, const char *path, const json_t *body,
+                   client_visitor *visit, void *arg, struct error *err);
+
+/* Replaces, in place, whatever could drive a terminal. Returns `text`. */
+char *make_printable(char *text);
