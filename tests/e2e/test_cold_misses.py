@@ -201,7 +201,7 @@ def test_damaged_blob_is_never_delivered_whole_or_stored(origin, make_stowage, d
     in_parallel(assert_no_complete_body, pulls)
 
     assert stowage.files("blobs") == []
-    stowage.wait_for_log("upstream failed upstream=origin.test")
+    stowage.wait_for_log(r"warn (download|upstream) failed .*origin\.test")
     origin.clear_faults()
     stowage.pull(blob)
     stowage.wait_until_stored(blob)
