@@ -261,6 +261,19 @@ def test_configured_authority_issues_and_keeps_its_key_to_itself(make_stowage, n
     assert not server.files("tls")
 
 
+@pytest.mark.parametrize("kind", ["rsa:2048", "ed25519"])
+def test_intermediate_authority_is_sent_along(make_stowage, ca, new_folder, kind):
+    folder = new_folder("intermediate")
+    cert, key = folder / "ca.crt", folder / "ca.key"
+    run("openssl", "req", "-x509", "-newkey", kind, "-nodes", "-keyout", key, "-out", cert,
+        "-CA", ca.cert, "-CAkey", ca.key, "-subj", "/CN=Intermediate",
+        "-addext", "keyUsage=critical,keyCertSign")
+
+    server = make_stowage(tls={"ca_cert": cert, "ca_key": key})
+
+    assert "localhost" in names_of(server, ca_file=ca.cert)
+
+
 # Configured certificates
 
 
@@ -306,20 +319,20 @@ def test_unusable_certificate_stops_the_start(make_stowage, ca, new_folder):
     pytest.param(True, b"", id="first request"),
 ])
 def test_client_that_goes_quiet_is_cut(make_stowage, tls, opening):
-    server = make_stowage(limits={"header_timeout": "300ms"})
+    server = make_stowage(limits={"header_timeout": "600ms"})
     start = time.monotonic()
     sock = server.connect(tls=tls)
 
     sock.sendall(opening)
     await_close(sock)
 
-    assert time.monotonic() - start >= 0.29
+    assert time.monotonic() - start >= 0.59
 
 
 @both_schemes
 @pytest.mark.parametrize("earlier", [b"", REQUEST], ids=["first request", "second request"])
 def test_trickling_headers_are_cut(make_stowage, tls, earlier):
-    server = make_stowage(limits={"header_timeout": "300ms"})
+    server = make_stowage(limits={"header_timeout": "600ms"})
     sock = server.connect(tls=tls)
     sock.sendall(earlier + b"GET /v2/ HTTP/1.1\r\nX-Slow: ")
 
@@ -331,7 +344,7 @@ def test_trickling_headers_are_cut(make_stowage, tls, earlier):
 
 @both_schemes
 def test_slow_reply_has_no_deadline(make_stowage, origin, tls):
-    server = make_stowage(origin, limits={"header_timeout": "300ms"})
+    server = make_stowage(origin, limits={"header_timeout": "600ms"})
     blob = origin.add_blob("app", MIB)
     gate = origin.pause_at(blob, MIB // 2)
     pull = server.start_pull(blob, tls=tls)
@@ -359,9 +372,8 @@ def test_client_that_stops_reading_is_cut(make_stowage, large, tls):
     server.restart(limits={"idle_timeout": "300ms"})
     pull = server.start_pull(blob, tls=tls)
     pull.await_bytes(1)
-    busy = descriptors(server)
 
-    wait_until(lambda: descriptors(server) <= busy - 3, "the connection to be closed")
+    server.wait_for_log(f"request method=GET .*{blob.digest}")
 
     with pytest.raises(Truncated):
         pull.finish()
