@@ -183,13 +183,11 @@ def add_a_byte(origin, blob):
     origin.hook(lambda _: Reply(200, blob.data + b"x"), blob)
 
 
-@pytest.mark.concurrent
 @pytest.mark.parametrize("damage", [
-    flip_first, flip_last, flip_with_no_length, cut_every_time, pass_off_half_as_whole,
-    pass_off_nothing_as_whole, add_a_byte,
+    flip_first, pytest.param(flip_last, marks=pytest.mark.concurrent), flip_with_no_length,
+    cut_every_time, pass_off_half_as_whole, pass_off_nothing_as_whole, add_a_byte,
 ])
-def test_damaged_blob_is_never_delivered_whole_or_stored(origin, make_stowage, damage):
-    stowage = make_stowage(origin, limits={"upstream_timeout": "2s"})
+def test_damaged_blob_is_never_delivered_whole_or_stored(origin, stowage, damage):
     blob = origin.add_blob("team/app", MIB)
     gate = origin.pause(blob)
     damage(origin, blob)
