@@ -1,5 +1,7 @@
 """What a suite works with: the settings, content, a scratch folder and its record of figures."""
 
+import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -80,6 +82,11 @@ class Lab(ExitStack):
         measure = self.measures.setdefault(name, Measure(unit))
         measure.samples.setdefault(subject, []).append(value)
         measure.reduced = self.reduced
+
+    def record_errors(self, name: str, unit: str, subject: str, errors: Counter[str]) -> None:
+        self.record(name, unit, subject, errors.total())
+        for problem, times in errors.most_common(5):
+            print(f"\n{name}: {times} times {problem}", file=sys.stderr)
 
 
 def in_turn(subjects: Sequence[T], rounds: int) -> Iterator[T]:

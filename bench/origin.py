@@ -130,11 +130,14 @@ class Connection(StreamRequestHandler):
             if not (may_cut and origin.cuts and origin.sent >= origin.cuts[0]):
                 return
             origin.cuts.pop(0)
-            if len(origin.cuts) % 2:  # every other cut is a reset, which drops what is queued
-                unsent = fcntl.ioctl(self.connection, SIOCOUTQNSD, bytes(4))
-                origin.sent -= struct.unpack("i", unsent)[0]
-                self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER,
-                                           struct.pack("ii", 1, 0))
-                self.rfile.close()
-                self.connection.close()
+            by_reset = len(origin.cuts) % 2
+        if by_reset:
+            self.reset()
         raise ConnectionAbortedError
+
+    def reset(self) -> None:
+        # A reset drops what is still queued, and that has been counted as sent.
+        eventually(lambda: not any(fcntl.ioctl(self.connection, SIOCOUTQNSD, bytes(4))), 10)
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.rfile.close()
+        self.connection.close()

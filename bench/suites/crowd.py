@@ -1,28 +1,48 @@
 """Many TLS pulls, all under way at the same moment."""
 
 import http.client
+import socket
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from urllib.parse import urlsplit
 
-from ..client import Repository, Session, push
+from ..client import Repository, Session, push, tls_context
 from ..content import MIB, Blob, digest_of_stream
 from ..lab import Lab
 from ..process import eventually
 from ..servers import Stowage
 
 
-def pull_with_the_others(repository: Repository, blob: Blob, started: threading.Barrier) -> bool:
-    """Reads no body until every client has its reply's headers."""
+def connect(repository: Repository) -> socket.socket:
+    """With Ethernet's segment size.
+
+    Loopback's is 64 KiB, for which the kernel gives each connection megabytes of send buffer.
+    A thousand of those exhaust TCP's memory for the whole machine, whatever the server is.
+    """
+    address = urlsplit(repository.url)
+    with socket.socket() as plain:
+        plain.settimeout(120)
+        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1460)
+        plain.connect((address.hostname, address.port))
+        return tls_context(repository.ca_file).wrap_socket(plain, server_hostname=address.hostname)
+
+
+def pull_with_the_others(repository: Repository, blob: Blob, started: threading.Barrier) -> str:
+    """Reads no body until every client has its reply's headers. Returns what went wrong."""
     with closing(Session(repository)) as session:
         try:
             try:
+                session.connection.sock = connect(repository)
                 response = session.start("GET", repository.blob(blob))
             finally:
                 started.wait()
-            return response.status == 200 and digest_of_stream(response) == blob.digest
-        except (OSError, http.client.HTTPException):
-            return False
+            if response.status != 200:
+                return f"status {response.status}"
+            return "" if digest_of_stream(response) == blob.digest else "a short or wrong body"
+        except (OSError, http.client.HTTPException) as problem:
+            return repr(problem)
 
 
 def sample(lab: Lab, clients: int, blob: Blob) -> None:
@@ -34,6 +54,7 @@ def sample(lab: Lab, clients: int, blob: Blob) -> None:
         # The readiness probe's connection may still be closing.
         threads, descriptors = min((process.threads(), process.descriptors()) for _ in range(1000))
 
+        tls_context(lab.certificate[0])  # once, and not in every thread
         started = threading.Barrier(clients, timeout=300)
         with ThreadPoolExecutor(clients) as pool:
             pulls = [pool.submit(pull_with_the_others, stowage.repositories["TLS"], blob, started)
@@ -41,8 +62,9 @@ def sample(lab: Lab, clients: int, blob: Blob) -> None:
         eventually(lambda: process.threads() <= threads and process.descriptors() <= descriptors,
                    timeout=10)
 
+        lab.record_errors(f"{clients} TLS pulls: errors", "pulls", stowage.name,
+                          Counter(filter(None, (pull.result() for pull in pulls))))
         for name, unit, value in [
-            ("errors", "pulls", sum(not pull.result() for pull in pulls)),
             ("peak memory", "MiB", process.peak_mib()),
             ("threads left over", "threads", process.threads() - threads),
             ("descriptors left over", "descriptors", process.descriptors() - descriptors),

@@ -3,7 +3,6 @@
 import http.client
 import random
 import statistics
-import sys
 import threading
 import time
 from collections import Counter
@@ -105,9 +104,7 @@ def measure(lab: Lab) -> None:
 
     outcomes = sum((client.result() for client in clients), Counter[str]())
     lab.record("Soak: operations", "operations", stowage.name, outcomes.pop("", 0))
-    lab.record("Soak: errors", "operations", stowage.name, sum(outcomes.values()))
-    for problem, times in outcomes.most_common(5):
-        print(f"\n{times} times: {problem}", file=sys.stderr)
+    lab.record_errors("Soak: errors", "operations", stowage.name, outcomes)
     quarter = len(resident) // 4
     for name, part in ("second", resident[quarter:2 * quarter]), ("last", resident[-quarter:]):
         lab.record("Soak: memory", "MiB", f"{name} quarter", statistics.median(part))
