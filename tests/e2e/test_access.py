@@ -1,0 +1,280 @@
+"""Who may do what: the defaults, users, rules, tokens and passthrough upstreams."""
+
+import base64
+import re
+
+import pytest
+from harness import basic, bearer, make_blob, make_image, wait_until, write_htpasswd
+
+USERS = {"alice": "wonder:land", "bob": "builder", "root": "toor"}
+RULES = [
+    {"users": ["alice"], "repositories": ["team/*"], "allow": ["push", "delete"]},
+    {"users": ["bob"], "repositories": ["bob/*"], "allow": ["push"]},
+    {"users": ["*"], "repositories": ["public/*", "origin.test/library/*"], "allow": ["pull"]},
+    {"users": ["root"], "allow": ["pull", "push", "delete", "admin"]},
+]
+
+
+@pytest.fixture
+def make_guarded(make_stowage, origin, tmp_path):
+    htpasswd = write_htpasswd(tmp_path / "users", USERS)
+
+    def make(upstreams=None, **auth):
+        return make_stowage(origin, auth={"htpasswd": htpasswd} | auth, upstreams=upstreams or {})
+
+    return make
+
+
+def as_user(stowage, user):
+    return stowage.client(basic(user, USERS[user]))
+
+
+def token_for(stowage, scope="repository:team/app:pull", **options):
+    return bearer(stowage.get(f"/token?scope={scope}", **options).expect(200).json()["token"])
+
+
+def test_with_no_config_anyone_pulls_and_only_loopback_changes(sealed, make_stowage):
+    sealed.add_address("10.99.0.1")
+    stowage = make_stowage(listen=":0")
+    image = stowage.push("app", make_image(), "v1")
+    strangers = [stowage.client(host="10.99.0.1")] + [
+        stowage.client({header: "x"}) for header in ("X-Forwarded-For", "Forwarded", "Origin")]
+
+    for stranger in strangers:
+        stranger.pull(image)
+        refusal = stranger.post("/v2/app/blobs/uploads/").expect(403)
+        assert "auth.anonymous: push" in refusal.message and "auth.htpasswd" in refusal.message
+        stranger.put_manifest("app", image, "v2").expect(403)
+        stranger.delete(image).expect(403)
+    stowage.delete(image).expect(202)
+
+
+@pytest.mark.parametrize("anonymous, pull, push", [
+    (None, 401, 401), ("pull", 200, 401), ("push", 200, 202)])
+def test_anonymous_rights_beside_users(make_guarded, anonymous, pull, push):
+    stowage = make_guarded(**({"anonymous": anonymous} if anonymous else {}))
+    image = as_user(stowage, "bob").push("team/app", make_image(), "v1")
+
+    stowage.get(image).expect(pull)
+    stowage.get("/v2/_catalog").expect(pull)
+    stowage.post("/v2/team/app/blobs/uploads/").expect(push)
+    stowage.delete(image).expect(401)
+    stowage.get("/healthz").expect(200)
+
+
+def test_anonymous_push_without_users_does_not_include_delete(make_stowage):
+    stowage = make_stowage(auth={"anonymous": "push"})
+    stranger = stowage.client({"X-Forwarded-For": "10.0.0.1"})
+
+    stranger.delete(stranger.push("app", make_image(), "v1")).expect(403)
+
+
+def test_rules_grant_by_user_and_pattern(make_guarded, origin):
+    stowage = make_guarded(rules=RULES)
+    alice, bob, root = (as_user(stowage, user) for user in USERS)
+    team, own = alice.push("team/app", make_image(), "v1"), bob.push("bob/app", make_image(), "v1")
+    bob.pull(root.push("public/base", make_image(), "v1"))
+    bob.pull(origin.add_image("library/base"))
+
+    for path in (team.path, team.config.path, "/v2/team/app/tags/list", "/v2/team/none/tags/list",
+                 f"/v2/team/app/referrers/{team.digest}", origin.add_image("secret/app").path):
+        assert "auth.rules" in bob.get(path).expect(403).message
+    bob.post("/v2/public/base/blobs/uploads/").expect(403)
+    bob.delete(own).expect(403)
+    assert bob.get("/v2/_catalog").json()["repositories"] == ["bob/app", "public/base"]
+    assert bob.get("/v2/_catalog?n=1&last=bob/app").headers["Link"] is None
+    assert not origin.requests(lambda request: request.repo == "secret/app")
+    alice.delete(team).expect(202)
+
+
+@pytest.mark.parametrize("source", ["&from=team/app", ""])
+def test_mount_needs_the_right_to_pull_its_source(make_guarded, source):
+    stowage = make_guarded(rules=RULES)
+    secret = as_user(stowage, "alice").push("team/app", make_blob())
+    bob = as_user(stowage, "bob")
+
+    bob.post(f"/v2/bob/app/blobs/uploads/?mount={secret.digest}{source}").expect(202)
+
+    bob.get(secret.at("bob/app")).expect(404)
+
+
+def test_upload_belongs_to_its_user(make_guarded):
+    stowage = make_guarded()
+    location = as_user(stowage, "alice").start_upload("team/app")
+
+    as_user(stowage, "bob").patch(location, body=b"x").expect(404)
+
+
+def test_challenge_leads_to_a_token(make_guarded):
+    stowage = make_guarded(anonymous="pull")
+    for tls, scheme in ((False, "http"), (True, "https")):
+        challenge = stowage.get("/v2/", tls=tls).expect(401).headers["WWW-Authenticate"]
+        assert challenge == f'Bearer realm="{scheme}://{stowage.address}/token",service="stowage"'
+
+    anonymous = stowage.client(token_for(stowage))
+    anonymous.get("/v2/").expect(200)
+    refusal = anonymous.post("/v2/team/app/blobs/uploads/").expect(401)
+    assert 'scope="repository:team/app:pull,push"' in refusal.headers["WWW-Authenticate"]
+
+    form = b"grant_type=password&username=alice&password=wonder%3Aland"
+    token = stowage.post("/token", body=form).expect(200).json()["access_token"]
+    anonymous.pull(stowage.client(bearer(token)).push("team/app", make_image(), "v1"))
+
+
+def test_login_meant_for_an_upstream_still_pulls_anonymously(make_guarded):
+    stowage = make_guarded(anonymous="pull")
+    hub_login = basic("hub-user", "secret")
+
+    stowage.client(token_for(stowage, headers=hub_login)).get("/v2/").expect(200)
+    stowage.get("/token", headers=hub_login).expect(401)
+    stowage.get("/token?scope=repository:a:pull", headers=basic("bob", "wrong")).expect(401)
+
+
+def test_token_cannot_be_forged_and_ends_with_its_password(make_guarded, tmp_path):
+    stowage = make_guarded()
+    token = token_for(as_user(stowage, "bob"))
+    sealed = bytearray(base64.b64decode(token["Authorization"][7:]))
+    sealed[-3] ^= 1
+    for forged in (base64.b64encode(sealed).decode(), "", "AAAA", "%%%"):
+        stowage.get("/v2/", headers=bearer(forged)).expect(401)
+    stowage.restart()
+    stowage.get("/v2/", headers=token).expect(200)
+    as_user(stowage, "bob").get("/v2/").expect(200)
+
+    write_htpasswd(tmp_path / "users", {"bob": "changed", "carol": "new"})
+
+    assert "invalid_token" in stowage.get("/v2/", headers=token).headers["WWW-Authenticate"]
+    for user, password, status in (("bob", "builder", 401), ("bob", "changed", 200),
+                                   ("carol", "new", 200), ("root", "toor", 401)):
+        stowage.get("/v2/", headers=basic(user, password)).expect(status)
+
+
+def test_replicas_with_one_key_take_each_others_tokens(make_guarded, tmp_path):
+    (tmp_path / "key").write_text("0123456789abcdef0123456789abcdef\n")
+    first, second = (make_guarded(token_key_file=tmp_path / "key") for _ in range(2))
+    stranger = make_guarded()
+
+    token = token_for(as_user(first, "bob"))
+
+    second.get("/v2/", headers=token).expect(200)
+    stranger.get("/v2/", headers=token).expect(401)
+
+
+def test_push_outlives_its_token(make_guarded):
+    stowage = make_guarded(token_ttl="1s")
+    client = stowage.client(token_for(as_user(stowage, "bob")))
+    blob = make_blob()
+    location = client.start_upload("team/app")
+    wait_until(lambda: client.get("/v2/").status == 401)
+
+    client.patch(location, body=blob.data).expect(202)
+    client.finish_upload(location, blob.digest).expect(201)
+
+
+@pytest.mark.concurrent
+@pytest.mark.parametrize("user", ["bob", "nobody"])
+def test_guessing_is_slowed_for_one_address_and_user(make_guarded, user):
+    stowage = make_guarded()
+    as_user(stowage, "bob").get("/v2/").expect(200)
+
+    pulls = [stowage.start_pull("/v2/", headers=basic(user, f"guess{i}")) for i in range(30)]
+    statuses = [pull.response().status for pull in pulls]
+
+    assert set(statuses) == {401, 429} and 8 <= statuses.count(401) <= 12
+    as_user(stowage, "alice").get("/v2/").expect(200)
+    as_user(stowage, "bob").get("/v2/", source="127.0.0.2").expect(200)
+    assert "guess" not in stowage.log
+
+
+def test_htpasswd_as_people_save_it(make_guarded, tmp_path):
+    stowage = make_guarded()
+    lines = (tmp_path / "users").read_text().replace("\n", "\r\n")
+    (tmp_path / "users").write_text(f"\ufeff# users\r\n\r\nold:$apr1$x$y\r\n{lines}")
+
+    as_user(stowage, "bob").get("/v2/").expect(200)
+
+    stowage.wait_for_log("users:3 is ignored.*htpasswd -B")
+
+
+def test_tls_required(make_stowage):
+    stowage = make_stowage(tls={"required": True})
+
+    assert "https://" in stowage.get("/v2/").expect(403).message
+    stowage.get("/token").expect(403)
+    stowage.get("/v2/", tls=True).expect(200)
+    for path in ("/healthz", "/readyz", "/ca.crt"):
+        stowage.get(path).expect(200)
+
+
+class TestPassthrough:
+    SECRET = "pull-secret-of-carol"
+
+    @pytest.fixture
+    def stowage(self, origin, make_stowage):
+        origin.require_token({"carol": self.SECRET, "dave": "his own"}, public=["team/public"])
+        return make_stowage(upstreams={origin.name: origin.upstream(passthrough=True)},
+                            log={"level": "debug"})
+
+    @pytest.fixture
+    def private(self, origin, stowage):
+        """Pulled by carol."""
+        image = origin.add_image("team/private")
+        stowage.pull(image, headers=basic("carol", self.SECRET))
+        for blob in image.blobs:
+            stowage.wait_until_stored(blob)
+        return image
+
+    def test_cached_image_is_refused_without_a_secret(self, stowage, private):
+        paths = [private.tag_path, private.path, private.layers[0].path,
+                 f"/v2/{private.name}/tags/list", f"/v2/{private.name}/referrers/{private.digest}"]
+        for headers in ({}, basic("carol", "wrong"), token_for(stowage)):
+            for path in paths:
+                assert "Bearer" in stowage.get(path, headers=headers).expect(401).headers[
+                    "WWW-Authenticate"]
+                stowage.head(path, headers=headers).expect(401)
+
+    def test_second_secret_is_checked_once_and_shares_the_cache(self, origin, stowage, private):
+        asked = len(origin.requests("blobs"))
+        dave = token_for(stowage, headers=basic("dave", "his own"))
+
+        for blob in private.blobs:
+            stowage.pull(blob, headers=dave)
+
+        assert {request.method for request in origin.requests("blobs")[asked:]} == {"HEAD"}
+        assert [request.status for request in origin.requests("blobs")[asked:]].count(200) == 1
+
+    def test_public_repository_needs_no_secret_and_reveals_nothing_private(self, origin, stowage,
+                                                                           private):
+        public = origin.add_image("team/public")
+        stowage.pull(public)
+        stowage.pull(public, headers=basic("carol", "wrong"))
+
+        stowage.get(private.layers[0].at(public.name)).expect(404)
+        stowage.client({"X-Forwarded-For": "x"}).get(private.layers[0].at("local")).expect(404)
+
+    def test_in_an_outage_only_verified_clients_pull(self, origin, stowage, private):
+        origin.close()
+
+        stowage.pull(private, headers=basic("carol", self.SECRET))
+        for headers in ({}, basic("dave", "his own")):
+            stowage.get(private.tag_path, headers=headers).expect(502)
+            stowage.get(private.layers[0], headers=headers).expect(502)
+
+    def test_secret_is_never_stored_or_logged(self, stowage, private):
+        token = token_for(stowage, headers=basic("carol", self.SECRET))
+        stowage.pull(private, headers=token)
+        stowage.stop()
+
+        forms = [self.SECRET, basic("carol", self.SECRET)["Authorization"][6:],
+                 token["Authorization"][7:]]
+        written = b"".join(path.read_bytes() for path in stowage.files()) + stowage.log.encode()
+        assert not re.search("|".join(map(re.escape, forms)).encode(), written)
+        assert self.SECRET.encode() not in base64.b64decode(token["Authorization"][7:])
+
+    def test_users_own_password_never_goes_upstream(self, origin, make_guarded):
+        origin.require_basic("bob", USERS["bob"])
+        stowage = make_guarded({origin.name: origin.upstream(passthrough=True)}, anonymous="pull")
+
+        as_user(stowage, "bob").get(origin.add_image("team/private").tag_path).expect(401)
+
+        assert not any("Authorization" in request.headers for request in origin.log)
