@@ -149,72 +149,96 @@ static void worker_main(void *arg)
     unref(worker->download);
 }
 
-/* Starts a worker on the next piece, if there is one. It takes over `first`, unless that is NULL.
- */
-static bool add_worker(struct download *download, struct source *first, uint64_t length,
-                       bool urgent_only)
+/* Needs the lock. Claims the next piece for a new worker, which must then be launched; or NULL. */
+static struct worker *hire(struct download *download, uint64_t length, bool urgent_only)
 {
-    AUTO(drop_mem) struct worker *worker = xalloc(sizeof *worker);
+    /* One more than configured, so that a reader far ahead need not wait for a piece to end. */
+    bool wanted = download->state == RUNNING && (download->ranges || download->workers == 0) &&
+                  download->workers < download->connections + urgent_only;
+    struct piece *piece = wanted ? plan_claim(&download->plan, length, urgent_only) : NULL;
+
+    if (!piece)
+        return NULL;
+
+    struct worker *worker = xalloc(sizeof *worker);
+    *worker = (struct worker){ .download = download, .piece = piece };
+    source_init(&worker->source, &download->errand, &download->digest, download->size);
+    download->workers++;
+    download->references++;
+    return worker;
+}
+
+static void launch(struct worker *worker)
+{
+    struct download *download = worker->download;
     struct error err;
 
-    pthread_mutex_lock(&download->lock);
-    /* One more than configured, so that a reader far ahead need not wait for a piece to end. */
-    if (download->state == RUNNING && (first || download->ranges) &&
-        download->workers < download->connections + urgent_only)
-        worker->piece =
-            plan_claim(&download->plan, length ? length : piece_length(download), urgent_only);
-    download->workers += worker->piece != NULL;
-    download->references += worker->piece != NULL;
-    source_init(&worker->source, &download->errand, &download->digest, download->size);
-    pthread_mutex_unlock(&download->lock);
-    if (!worker->piece)
-        return false;
-
-    worker->download = download;
-    if (first) {
-        worker->source = *first;
-        *first = (struct source){ 0 };
-    }
     if (cache_spawn(download->errand.cache, "fetch", worker_main, worker, &err))
-        return TAKE(worker);
-
+        return;
     source_drop(&worker->source);
+
     LOCKED(&download->lock);
     next_piece(worker, &err);
     download->references--;
-    return false;
+    free(worker);
+}
+
+/* Needs the lock, which it lets go of meanwhile. False if there is no work or no room for more. */
+static bool add_worker(struct download *download, bool urgent_only)
+{
+    struct worker *worker = hire(download, piece_length(download), urgent_only);
+
+    if (!worker)
+        return false;
+    pthread_mutex_unlock(&download->lock);
+    launch(worker);
+    pthread_mutex_lock(&download->lock);
+    return true;
+}
+
+/* Lets the readers in. The first piece is claimed before they wake, or one would ask for it again.
+ */
+static struct worker *open_plan(struct download *download, const struct source *source,
+                                uint64_t held, enum state state, const struct error *why)
+{
+    LOCKED(&download->lock);
+    download->size = source->size;
+    download->ranges = source->ranges && source->size != SIZE_UNKNOWN;
+    plan_init(&download->plan, source->size, held < source->size ? held : 0);
+    conclude(download, state, why);
+    return hire(download,
+                download->ranges && download->connections > 1 ? FIRST_PIECE : SIZE_UNKNOWN, false);
 }
 
 static void start(struct download *download)
 {
     AUTO(source_drop) struct source source;
-    struct error no_draft, err;
+    struct error no_room, err;
+    struct worker *first;
     uint64_t held;
 
-    download->draft = draft_resume(download->errand.cache->store, download->key, &held, &no_draft);
+    download->draft = draft_resume(download->errand.cache->store, download->key, &held, &no_room);
 
     /* One byte is fetched again, so that the range is valid even if all of them were held. */
     held -= held > 0;
-    uint64_t length = download->connections > 1 ? FIRST_PIECE : SIZE_UNKNOWN;
-
     source_init(&source, &download->errand, &download->digest, SIZE_UNKNOWN);
-    bool found = source_start(&source, held, length == SIZE_UNKNOWN ? length : held + length, &err);
-    bool sized = source.size != SIZE_UNKNOWN;
-    bool fits = found && download->draft &&
-                (!sized || draft_reserve(download->draft, source.size, &no_draft));
-
-    pthread_mutex_lock(&download->lock);
-    download->size = source.size;
-    download->ranges = source.ranges && sized;
-    plan_init(&download->plan, source.size, held < source.size ? held : 0);
-    if (fits)
-        conclude(download, RUNNING, NULL);
+    if (!source_start(&source, held, download->connections > 1 ? held + FIRST_PIECE : SIZE_UNKNOWN,
+                      &err))
+        first = open_plan(download, &source, held, FAILED, &err);
+    else if (!download->draft || (source.size != SIZE_UNKNOWN &&
+                                  !draft_reserve(download->draft, source.size, &no_room)))
+        first = open_plan(download, &source, held, UNSTORABLE, &no_room);
     else
-        conclude(download, found ? UNSTORABLE : FAILED, found ? &no_draft : &err);
-    pthread_mutex_unlock(&download->lock);
+        first = open_plan(download, &source, held, RUNNING, NULL);
+    if (!first)
+        return;
 
-    add_worker(download, &source, source.ranges && sized ? length : SIZE_UNKNOWN, false);
-    while (add_worker(download, NULL, 0, false))
+    first->source = source;
+    source = (struct source){ 0 };
+    launch(first);
+
+    LOCKED(&download->lock);
+    for (unsigned i = 1; i < download->connections && add_worker(download, false); i++)
         continue;
 }
 
@@ -440,14 +464,10 @@ ssize_t download_read(struct download *download, uint64_t offset, void *bytes, s
 
     pthread_mutex_lock(&download->lock);
     while (!(count = readable(download, offset, verified)) && download->state == RUNNING) {
-        if (hurried || !download->ranges || !plan_want(&download->plan, offset)) {
+        if (!hurried && download->ranges && plan_want(&download->plan, offset))
+            hurried = add_worker(download, true);
+        if (!readable(download, offset, verified) && download->state == RUNNING)
             pthread_cond_wait(&download->changed, &download->lock);
-            continue;
-        }
-        pthread_mutex_unlock(&download->lock);
-        add_worker(download, NULL, 0, true);
-        hurried = true;
-        pthread_mutex_lock(&download->lock);
     }
     enum state state = download->state;
     if (state > VERIFIED)

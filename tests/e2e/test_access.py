@@ -177,13 +177,13 @@ def test_guessing_is_slowed_for_one_address_and_user(make_guarded, user):
     stowage = make_guarded()
     as_user(stowage, "bob").get("/v2/").expect(200)
 
-    pulls = [stowage.start_pull("/v2/", headers=basic(user, f"guess{i}")) for i in range(30)]
+    pulls = [stowage.start_pull("/v2/", headers=basic(user, f"hunter{i}")) for i in range(30)]
     statuses = [pull.response().status for pull in pulls]
 
     assert set(statuses) == {401, 429} and 8 <= statuses.count(401) <= 12
     as_user(stowage, "alice").get("/v2/").expect(200)
     as_user(stowage, "bob").get("/v2/", source="127.0.0.2").expect(200)
-    assert "guess" not in stowage.log
+    assert "hunter" not in stowage.log
 
 
 def test_htpasswd_as_people_save_it(make_guarded, tmp_path):
