@@ -12,7 +12,7 @@ static PRINTF(2, 0) void describe(struct error *err, const char *fmt, va_list ar
     char text[sizeof err->text];
     size_t length = (size_t)vsnprintf(text, sizeof text, fmt, args);
 
-    if (cause && length < sizeof text)
+    if (*cause && length < sizeof text)
         snprintf(text + length, sizeof text - length, ": %s", cause);
     memcpy(err->text, text, sizeof text);
 }
@@ -22,7 +22,7 @@ void error_set(struct error *err, enum error_kind kind, const char *fmt, ...)
     va_list args;
 
     va_start(args, fmt);
-    describe(err, fmt, args, NULL);
+    describe(err, fmt, args, "");
     va_end(args);
     err->kind = kind;
 }

@@ -15,6 +15,9 @@
 #define CHECKPOINT_STEP (4 * MIB)
 #define SYNC_INTERVAL (30 * SECOND)
 
+/* A client that retries can be back before the draft that failed it has been parked. */
+#define HANDOVER_PATIENCE (2 * SECOND)
+
 #define NAME_SIZE 33 /* 16 bytes in hex */
 #define PART_SUFFIX ".part"
 #define MARK_SUFFIX ".mark"
@@ -106,17 +109,19 @@ struct draft *draft_new(struct store *store, const struct repo *repo, struct err
     return draft;
 }
 
-/* False if a draft of this name is open. */
-static bool claim(struct store *store, const char *name, uint64_t *held)
+/* False if a draft of this name stays open for `patience`. */
+static bool claim(struct store *store, const char *name, int64_t patience, uint64_t *held)
 {
-    LOCKED(&store->lock);
-    struct resumable *entry = table_get(&store->drafts, name);
+    int64_t deadline = clock_ms() + patience;
+    struct resumable *entry;
 
+    LOCKED(&store->lock);
+    while ((entry = table_get(&store->drafts, name)) && entry->open)
+        if (!cond_wait_until(&store->draft_closed, &store->lock, deadline))
+            return false;
     if (!entry) {
         entry = xalloc(sizeof *entry);
         table_put(&store->drafts, name, entry);
-    } else if (entry->open) {
-        return false;
     }
     entry->open = true;
     *held = entry->held;
@@ -130,6 +135,7 @@ static void unclaim(struct store *store, const char *name, uint64_t charge, uint
         remove_files(store, name);
 
     LOCKED(&store->lock);
+    pthread_cond_broadcast(&store->draft_closed);
     store->reserved -= charge;
     if (!held) {
         free(table_remove(&store->drafts, name));
@@ -147,7 +153,7 @@ struct draft *draft_resume(struct store *store, const char *key, uint64_t *held,
 
     *held = 0;
     hex_encode(name, hash.bytes, NAME_SIZE / 2);
-    if (!claim(store, name, held))
+    if (!claim(store, name, HANDOVER_PATIENCE, held))
         return draft_new(store, NULL, err);
 
     uint64_t charge = *held ? parked_charge(*held) : 0;
@@ -417,7 +423,7 @@ bool drafts_adopt(struct store *store, const char *file)
     uint64_t safe = same_boot ? mark.written : mark.synced;
 
     if (!safe || safe > (uint64_t)st.st_size || ftruncate(fd, (off_t)safe) < 0 ||
-        !claim(store, name, &held))
+        !claim(store, name, 0, &held))
         return false;
     unclaim(store, name, 0, safe);
     return true;
@@ -461,7 +467,7 @@ bool drafts_discard_parked(struct store *store, int64_t idle)
     table_filter(&store->drafts, survey_parked, &oldest);
     pthread_mutex_unlock(&store->lock);
 
-    if (!oldest.name[0] || !claim(store, oldest.name, &held))
+    if (!oldest.name[0] || !claim(store, oldest.name, 0, &held))
         return false;
     unclaim(store, oldest.name, held ? parked_charge(held) : 0, 0);
     return true;

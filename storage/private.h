@@ -61,6 +61,7 @@ struct store {
     struct table touches;  /* digest -> int64_t, uses that the index has not seen */
     struct table activity; /* local repository -> struct activity */
     struct table drafts;   /* file name -> struct resumable */
+    pthread_cond_t draft_closed;
 
     struct {
         pthread_cond_t done;

@@ -1,4 +1,5 @@
 /* Manifests and blobs, by GET and HEAD. */
+#include <fcntl.h>
 #include <inttypes.h>
 #include <string.h>
 
@@ -123,6 +124,9 @@ bool serve_blob(struct request *request, struct error *err)
                      to - 1, size);
 
     int fd = reader_take_file(request->reader);
+    /* Doubles the read-ahead, for a blob that is not in the page cache. */
+    if (fd >= 0 && to - from > MIB)
+        posix_fadvise(fd, 0, 0, POSIX_FADV_SEQUENTIAL);
     reader_select(request->reader, from, to);
     return reply_blob(request, range == RANGE_PART ? MHD_HTTP_PARTIAL_CONTENT : MHD_HTTP_OK,
                       fd >= 0 ? MHD_create_response_from_fd_at_offset64(to - from, fd, from)

@@ -341,6 +341,7 @@ static void supervisor_main(void *arg)
     if (!stored && download->error.kind != ERR_NOT_FOUND &&
         !download->errand.cache->stopping.raised)
         log_event(LOG_WARN, download->state == FAILED ? "download failed" : "blob not stored",
+                  LOG_STR("upstream", download->errand.repo.host),
                   LOG_STR("repository", repo_text(&download->errand.repo).text),
                   LOG_STR("digest", digest_text(&download->digest).text),
                   LOG_STR("error", download->error.text));
@@ -349,9 +350,10 @@ static void supervisor_main(void *arg)
 }
 
 /* Needs the cache's lock. False for one that has failed and only waits for its workers. */
-static bool add_client(struct download *download)
+static bool add_client(struct download *download, bool *complete)
 {
     LOCKED(&download->lock);
+    *complete = download->state == VERIFIED;
     if (download->state == FAILED)
         return false;
     download->references++;
@@ -360,7 +362,7 @@ static bool add_client(struct download *download)
 }
 
 struct download *download_join(struct cache *cache, const struct target *target,
-                               const struct digest *digest, uint64_t finished)
+                               const struct digest *digest, uint64_t finished, bool *complete)
 {
     struct download *fresh = xalloc(sizeof *fresh);
     struct error err = { ERR_BUSY,
@@ -378,9 +380,9 @@ struct download *download_join(struct cache *cache, const struct target *target,
 
     pthread_mutex_lock(&cache->lock);
     struct download *download = table_get(&cache->downloads, fresh->key);
-    if (!download || !add_client(download))
+    if (!download || !add_client(download, complete))
         download = finished == SIZE_UNKNOWN || finished == cache->downloads_finished ? fresh : NULL;
-    if (download == fresh && add_client(fresh))
+    if (download == fresh && add_client(fresh, complete))
         table_put(&cache->downloads, fresh->key, fresh);
     bool crowded = cache->downloads.count > MAX_DOWNLOADS;
     pthread_mutex_unlock(&cache->lock);

@@ -11,9 +11,9 @@ struct download;
 
 /* Joins the running transfer or starts one. `finished` is cache->downloads_finished as it was when
  * the store was found to lack the blob, or SIZE_UNKNOWN; if that may be out of date, the result is
- * NULL and the caller should look again. */
+ * NULL and the caller should look again. `complete` says that download_file is verified already. */
 struct download *download_join(struct cache *cache, const struct target *target,
-                               const struct digest *digest, uint64_t finished);
+                               const struct digest *digest, uint64_t finished, bool *complete);
 void download_leave(struct download **download); /* accepts NULL; suits AUTO */
 
 /* The repository that it is fetched from, which may not be the joiner's. */

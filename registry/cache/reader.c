@@ -1,5 +1,6 @@
 #include "registry/cache/reader.h"
 
+#include <fcntl.h>
 #include <stdlib.h>
 
 #include "common/metrics.h"
@@ -19,6 +20,7 @@ struct reader {
 
     struct errand errand;
     struct download *download;
+    bool complete; /* it was waiting only for the disk when this reader came */
 
     /* Set once the download has turned out to be unstorable. */
     struct source source;
@@ -110,7 +112,7 @@ static enum look join_download(struct reader *reader, const struct target *targe
 {
     AUTO(download_leave)
     struct download *download =
-        download_join(reader->errand.cache, target, &reader->digest, finished);
+        download_join(reader->errand.cache, target, &reader->digest, finished, &reader->complete);
 
     if (!download)
         return LOOK_AGAIN;
@@ -155,11 +157,10 @@ struct reader *reader_open(struct cache *cache, const struct target *target,
     if (!locate(reader, cache, target, err))
         return NULL;
 
-    reader->outcome = !target->upstream  ? OUTCOME_LOCAL
-                      : reader->download ? OUTCOME_MISS
-                                         : OUTCOME_HIT;
+    bool missed = reader->download && !reader->complete;
+    reader->outcome = !target->upstream ? OUTCOME_LOCAL : missed ? OUTCOME_MISS : OUTCOME_HIT;
     if (target->upstream)
-        metric_add(reader->download ? METRIC_BLOB_MISSES : METRIC_BLOB_HITS, 1);
+        metric_add(missed ? METRIC_BLOB_MISSES : METRIC_BLOB_HITS, 1);
     reader_select(reader, 0, reader->size);
     return TAKE(reader);
 }
@@ -210,7 +211,9 @@ enum outcome reader_outcome(const struct reader *reader)
 
 int reader_take_file(struct reader *reader)
 {
-    return reader->blob.store ? take_fd(&reader->blob.fd) : -1;
+    if (reader->blob.store)
+        return take_fd(&reader->blob.fd);
+    return reader->complete ? fcntl(download_file(reader->download), F_DUPFD_CLOEXEC, 0) : -1;
 }
 
 void reader_select(struct reader *reader, uint64_t from, uint64_t to)

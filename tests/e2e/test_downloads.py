@@ -234,7 +234,6 @@ def test_failed_download_is_taken_up_by_the_next_pull(origin, stowage):
     gate.open()
     with pytest.raises(Truncated):
         pull.finish()
-    stowage.process.wait_for(lambda: stowage.disk_usage("tmp") < 7 * MIB, "the draft to be parked")
     gone.remove()
 
     stowage.pull(blob)
