@@ -65,6 +65,35 @@ bool readers_present(struct store *store, const struct digest *digest)
     return table_get(&store->readers, digest_text(digest).text);
 }
 
+static bool list_key(const char *key, UNUSED void *value, void *list)
+{
+    strings_add(list, key);
+    return true;
+}
+
+uint64_t readers_charge(struct store *store)
+{
+    AUTO(strings_drop) struct strings open = { 0 };
+    AUTO(txn_drop) struct txn txn = { 0 };
+    uint64_t charge = 0;
+
+    pthread_mutex_lock(&store->lock);
+    table_filter(&store->readers, list_key, &open);
+    pthread_mutex_unlock(&store->lock);
+
+    txn_read(store->index, &txn);
+    for (size_t i = 0; i < open.count; i++) {
+        struct blob_record record;
+        struct digest digest;
+        struct error ignored;
+
+        if (digest_parse(open.items[i], &digest, &ignored) && record_get(&txn, &digest, &record) &&
+            !record.keeps)
+            charge += space_charge(record.size);
+    }
+    return charge;
+}
+
 void readers_outlive(struct store *store, const struct digest *digest, uint64_t charge)
 {
     struct readers *readers = table_get(&store->readers, digest_text(digest).text);

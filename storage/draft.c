@@ -165,6 +165,7 @@ struct draft *draft_resume(struct store *store, const char *key, uint64_t *held,
     }
     draft->resumable = true;
     draft->charge = charge;
+    draft->mark.written = *held;
     draft->synced_at = clock_ms();
     return draft;
 }
@@ -253,7 +254,8 @@ static void write_mark(struct draft *draft, bool sync)
 
 void draft_checkpoint(struct draft *draft, uint64_t held)
 {
-    draft->held = held;
+    /* What was resumed stays final while the caller reads through it again. */
+    draft->held = held ? MAX(draft->held, held) : 0;
     if (held < draft->mark.written + CHECKPOINT_STEP)
         return;
 
@@ -308,6 +310,10 @@ bool draft_commit(struct draft *draft, const struct digest *digest, uint64_t siz
     struct blob_record old = { 0 };
 
     draft->held = 0;
+    if (draft->resumable) {
+        drop_fd(&draft->mark_fd);
+        unlinkat(store->folder_fd, tmp_path(draft->name, MARK_SUFFIX).text, 0);
+    }
     if (draft->spent)
         return fail(err, ERR_IO, "an earlier write to %s was lost", store->options.path);
     if (!draft_reserve(draft, size, err) || !draft_trim(draft, size, err))

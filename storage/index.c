@@ -7,12 +7,16 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <zlib.h>
 
 #include "common/text.h"
 
 /* Address space only: a map cannot grow while there are readers. */
 #define MAP_SIZE (32 * GIB)
 #define MAX_READERS 1024
+#define LOCK_FILE_SIZE ((MAX_READERS + 64) * (uint64_t)64)
 
 /* Allocated ahead, so that deleting still finds pages on a full disk. */
 #define SPARE_SIZE (128 * KIB)
@@ -136,10 +140,26 @@ static int open_tables(struct index *index)
     return code;
 }
 
+/* LMDB would map a sparse file, and writing to a hole on a full disk is SIGBUS. */
+static int allocate_lock_file(const struct index *index)
+{
+    AUTO(drop_str) char *path = xformat("%s/lock.mdb", index->folder);
+    AUTO(drop_fd) int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    struct stat st;
+
+    if (fd < 0 || fstat(fd, &st) < 0)
+        return errno;
+    if ((uint64_t)st.st_blocks * 512 >= LOCK_FILE_SIZE)
+        return 0;
+    return posix_fallocate(fd, 0, LOCK_FILE_SIZE);
+}
+
 static int open_env(struct index *index)
 {
-    int code = mdb_env_create(&index->env);
+    int code = allocate_lock_file(index);
 
+    if (!code)
+        code = mdb_env_create(&index->env);
     if (code)
         return code;
     mdb_env_set_maxdbs(index->env, T_COUNT);
@@ -188,9 +208,9 @@ void index_drop(struct index **index)
 
 uint64_t index_charge(struct index *index)
 {
-    uint64_t size = index->size, lock_file = (MAX_READERS + 64) * (uint64_t)64;
+    uint64_t size = index->size;
 
-    return size + lock_file + MIN(size, MAX_GROWTH) + SPARE_SIZE;
+    return size + LOCK_FILE_SIZE + MIN(size, MAX_GROWTH) + SPARE_SIZE;
 }
 
 void index_release_stale_readers(struct index *index)
@@ -203,7 +223,14 @@ void index_release_stale_readers(struct index *index)
 
 static int try_begin(struct index *index, unsigned flags, MDB_txn **out)
 {
-    return index->env ? mdb_txn_begin(index->env, NULL, flags, out) : MDB_PANIC;
+    int code = index->env ? mdb_txn_begin(index->env, NULL, flags, out) : MDB_PANIC;
+
+    /* There can be more connections than slots, but a slot is held only for a lookup. */
+    for (int waits = 0; code == MDB_READERS_FULL && waits < 1000; waits++) {
+        usleep(1000);
+        code = mdb_txn_begin(index->env, NULL, flags, out);
+    }
+    return code;
 }
 
 /* After a failed write of its root page, LMDB refuses everything until it is opened again. */
@@ -251,8 +278,20 @@ bool txn_ok(const struct txn *txn, struct error *err)
     return !txn->failure || fail_lmdb(err, "using the index", txn->failure);
 }
 
+static void update_checksum(struct txn *txn)
+{
+    struct key key = key_text(NULL, "checksum");
+    uint64_t checksum = 0;
+
+    txn_get_record(txn, T_META, key, &checksum, sizeof checksum);
+    checksum += txn->sum;
+    txn_put(txn, T_META, key, &checksum, sizeof checksum);
+}
+
 bool txn_commit(struct txn *txn, struct error *err)
 {
+    if (txn->sum)
+        update_checksum(txn);
     if (!txn->failure)
         txn->failure = mdb_txn_commit(TAKE(txn->handle));
     if (!txn->failure)
@@ -296,11 +335,33 @@ bool txn_get_record(struct txn *txn, enum index_table table, struct key key, voi
     return true;
 }
 
+uint32_t index_entry_sum(const char *table, struct value key, struct value value)
+{
+    uLong sum = crc32_z(0, (const Bytef *)table, strlen(table));
+
+    sum = crc32_z(sum, key.bytes, key.length);
+    return (uint32_t)(value.length ? crc32_z(sum, value.bytes, value.length) : sum);
+}
+
+/* Takes an entry that is about to be replaced or deleted out of the checksum, if there is one. */
+static bool discount(struct txn *txn, enum index_table table, const struct key *key)
+{
+    struct value old;
+
+    if (!txn_get(txn, table, *key, &old))
+        return false;
+    txn->sum -= index_entry_sum(table_names[table], (struct value){ key->bytes, key->length }, old);
+    return true;
+}
+
 void txn_put(struct txn *txn, enum index_table table, struct key key, const void *bytes,
              size_t length)
 {
     MDB_val name = { key.length, key.bytes }, value = { length, (void *)(length ? bytes : "") };
 
+    discount(txn, table, &key);
+    txn->sum += index_entry_sum(table_names[table], (struct value){ key.bytes, key.length },
+                                (struct value){ bytes, length });
     if (!txn->failure)
         txn->failure = mdb_put(txn->handle, txn->index->tables[table], &name, &value, 0);
 }
@@ -309,7 +370,7 @@ bool txn_delete(struct txn *txn, enum index_table table, struct key key)
 {
     MDB_val name = { key.length, key.bytes };
 
-    return !txn->failure &&
+    return discount(txn, table, &key) &&
            found(txn, mdb_del(txn->handle, txn->index->tables[table], &name, NULL));
 }
 

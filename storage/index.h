@@ -11,7 +11,7 @@
 
 /* A repo is "host/name\0", a digest its algorithm byte and its bytes. See docs/storage.md. */
 enum index_table {
-    T_META,      /* name                 -> format, totals, scrub position */
+    T_META,      /* name                 -> format, checksum, totals, scrub position */
     T_BLOBS,     /* digest               -> blob_record */
     T_LRU,       /* last use, digest     -> nothing; evictable blobs only */
     T_LINKS,     /* repo, digest         -> link_record */
@@ -59,6 +59,10 @@ void index_drop(struct index **index);
  * LMDB cannot use, ERR_INVALID if it is damaged. */
 bool index_check(const char *folder, struct error *err);
 
+/* LMDB has no checksums, and a flipped count could make pushed content look like garbage. So the
+ * entry "checksum" of T_META holds the sum of this over all entries but itself and "format". */
+uint32_t index_entry_sum(const char *table, struct value key, struct value value);
+
 /* Bytes on disk, and what the next transaction may add. */
 uint64_t index_charge(struct index *index);
 
@@ -70,6 +74,7 @@ struct txn {
     struct index *index;
     struct MDB_txn *handle;
     int failure;
+    uint64_t sum; /* what its writes add to the checksum */
 };
 
 void txn_read(struct index *index, struct txn *txn);

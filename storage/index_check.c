@@ -11,7 +11,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "common/text.h"
 #include "storage/index.h"
+
+/* LMDB begins a file with two pages. One that is shorter was never finished. */
+#define SMALLEST_INDEX 8192
 
 /* How the child exits. From VERDICT_NEWER up, the rest of the status is the format it found. */
 enum verdict { VERDICT_SOUND, VERDICT_DAMAGED, VERDICT_EMPTY, VERDICT_UNMAPPABLE, VERDICT_NEWER };
@@ -35,8 +39,25 @@ static const char *unusable_filesystem(const char *folder)
     }
 }
 
-/* Every entry is reachable, in order, and counted. */
-static bool table_is_sound(MDB_txn *txn, MDB_dbi table)
+static bool is_meta(const char *table, struct value key, const char *name)
+{
+    return text_equal(table, "meta") && key.length == strlen(name) &&
+           memcmp(key.bytes, name, key.length) == 0;
+}
+
+/* Over a sound index, these add up to nothing. */
+static uint64_t balance_of(const char *table, struct value key, struct value value)
+{
+    uint64_t checksum = 0;
+
+    if (!is_meta(table, key, "checksum"))
+        return is_meta(table, key, "format") ? 0 : index_entry_sum(table, key, value);
+    memcpy(&checksum, value.bytes, MIN(value.length, sizeof checksum));
+    return -checksum;
+}
+
+/* Every entry is reachable, in order, and counted. LMDB's own tables have no `name`. */
+static bool table_is_sound(MDB_txn *txn, MDB_dbi table, const char *name, uint64_t *balance)
 {
     MDB_val key, value, previous = { 0 };
     MDB_cursor *cursor;
@@ -50,7 +71,10 @@ static bool table_is_sound(MDB_txn *txn, MDB_dbi table)
         if (++count > stat.ms_entries || key.mv_size >= sizeof(((struct key *)0)->bytes) ||
             (previous.mv_data && mdb_cmp(txn, table, &previous, &key) >= 0))
             return false;
-        if (value.mv_size)
+        if (name)
+            *balance += balance_of(name, (struct value){ key.mv_data, key.mv_size },
+                                   (struct value){ value.mv_data, value.mv_size });
+        else if (value.mv_size)
             (void)((volatile char *)value.mv_data)[value.mv_size - 1];
         previous = key;
     }
@@ -62,9 +86,10 @@ static bool tables_are_sound(MDB_txn *txn, MDB_dbi catalog)
     const MDB_dbi free_pages = 0;
     MDB_cursor *cursor;
     MDB_val key, value;
+    uint64_t balance = 0;
     size_t count = 0;
 
-    if (!table_is_sound(txn, free_pages) || !table_is_sound(txn, catalog) ||
+    if (!table_is_sound(txn, free_pages, NULL, NULL) || !table_is_sound(txn, catalog, NULL, NULL) ||
         mdb_cursor_open(txn, catalog, &cursor))
         return false;
     for (; mdb_cursor_get(cursor, &key, &value, MDB_NEXT) == 0; count++) {
@@ -72,10 +97,10 @@ static bool tables_are_sound(MDB_txn *txn, MDB_dbi catalog)
         MDB_dbi table;
 
         memcpy(name, key.mv_data, MIN(key.mv_size, sizeof name - 1));
-        if (mdb_dbi_open(txn, name, 0, &table) || !table_is_sound(txn, table))
+        if (mdb_dbi_open(txn, name, 0, &table) || !table_is_sound(txn, table, name, &balance))
             return false;
     }
-    return count == T_COUNT;
+    return count == T_COUNT && balance == 0;
 }
 
 /* Runs in the child, which exits without freeing anything. */
@@ -90,6 +115,8 @@ static int judge(const char *folder)
 
     if (mdb_env_create(&env) || mdb_env_set_maxdbs(env, 2 * T_COUNT))
         return VERDICT_DAMAGED;
+    /* LMDB raises this to what the file uses, where it would otherwise take the writer's word. */
+    mdb_env_set_mapsize(env, SMALLEST_INDEX);
     int code = mdb_env_open(env, folder, MDB_RDONLY | MDB_NOLOCK, 0);
     if (code)
         return code == ENODEV ? VERDICT_UNMAPPABLE : VERDICT_DAMAGED;
@@ -147,7 +174,7 @@ bool index_check(const char *folder, struct error *err)
         return fail_errno(err, "opening %s", path);
     if (filesystem)
         return fail_filesystem(err, folder, filesystem);
-    if (st.st_size > 0) {
+    if (st.st_size >= SMALLEST_INDEX) {
         /* One sequential read, where the walk would make thousands of scattered ones. */
         posix_fadvise(fd, 0, 0, POSIX_FADV_WILLNEED);
         if (!judge_in_child(folder, &verdict, err))

@@ -1,4 +1,4 @@
-storage_needs = [common, dependency('lmdb')]
+storage_needs = [common, dependency('lmdb'), dependency('zlib')]
 
 storage = declare_dependency(
   dependencies: storage_needs,

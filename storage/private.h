@@ -149,6 +149,8 @@ bool blob_file_is_whole(struct store *store, const struct digest *digest, uint64
 void readers_enter(struct store *store, const struct digest *digest);
 void readers_leave(struct store *store, const struct digest *digest);
 bool readers_present(struct store *store, const struct digest *digest);
+/* How much of what is evictable has readers. */
+uint64_t readers_charge(struct store *store);
 /* Keeps charging for an unlinked file until its readers have left. Needs `lock`. */
 void readers_outlive(struct store *store, const struct digest *digest, uint64_t charge);
 

@@ -184,20 +184,27 @@ static bool evict(struct store *store, uint64_t wanted)
     return true;
 }
 
-/* Reserves `charge` and returns 0, or returns how much is lacking, and whether eviction could
- * supply that. */
-static uint64_t try_reserve(struct store *store, uint64_t charge, bool *attainable)
+/* Reserves `charge` and returns 0, or returns how much is lacking. */
+static uint64_t try_reserve(struct store *store, uint64_t charge)
 {
     measure_disk(store);
 
     LOCKED(&store->lock);
     int64_t lacking = (int64_t)charge - room(store);
-    if (lacking > 0) {
-        *attainable = (uint64_t)lacking <= store->totals.evictable + drafts_parked_charge(store);
+    if (lacking > 0)
         return (uint64_t)lacking;
-    }
     store->reserved += charge;
     return 0;
+}
+
+/* Whether evicting all that may go now would make room for `charge`. */
+static bool is_attainable(struct store *store, uint64_t charge)
+{
+    uint64_t in_use = readers_charge(store);
+
+    LOCKED(&store->lock);
+    uint64_t evictable = store->totals.evictable - MIN(in_use, store->totals.evictable);
+    return (int64_t)charge - room(store) <= (int64_t)(evictable + drafts_parked_charge(store));
 }
 
 static bool fail_no_room(struct store *store, uint64_t charge, struct error *err)
@@ -220,18 +227,20 @@ static bool fail_no_room(struct store *store, uint64_t charge, struct error *err
 
 bool space_reserve(struct store *store, uint64_t charge, struct error *err)
 {
-    bool attainable = true;
     uint64_t lacking;
 
     /* A declared length can be anything, and must not overflow the sums. */
     charge = MIN(charge, (uint64_t)INT64_MAX / 4);
 
     /* What was deleted goes first. The cache is never emptied for something that cannot fit. */
-    while ((lacking = try_reserve(store, charge, &attainable)) > 0) {
+    while ((lacking = try_reserve(store, charge)) > 0) {
         if (collect_garbage(store, true))
             continue;
-        if (!attainable || (!evict(store, lacking) && !drafts_discard_parked(store, 0)))
-            return fail_no_room(store, charge, err);
+        if (is_attainable(store, charge) &&
+            (evict(store, lacking) || drafts_discard_parked(store, 0)))
+            continue;
+        /* Another thread may have evicted the last of it first, and left enough for both. */
+        return try_reserve(store, charge) == 0 || fail_no_room(store, charge, err);
     }
     return true;
 }
@@ -244,10 +253,9 @@ void space_release(struct store *store, uint64_t charge)
 
 void space_enforce(struct store *store)
 {
-    bool attainable;
     uint64_t lacking;
 
-    while ((lacking = try_reserve(store, 0, &attainable)) > 0 &&
+    while ((lacking = try_reserve(store, 0)) > 0 &&
            (drafts_discard_parked(store, 0) || evict(store, lacking)))
         continue;
 }

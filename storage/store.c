@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/file.h>
+#include <unistd.h>
 
 #include "common/file.h"
 #include "common/log.h"
@@ -84,6 +85,9 @@ static bool open_index(struct store *store, struct error *err)
                     "index/ and blobs/ out of %s to start empty, and push local images again",
                     err->text, store->options.path);
 
+    /* A first start may have died halfway through creating it. */
+    if (!exists)
+        unlinkat(store->folder_fd, "index/data.mdb", 0);
     store->index = index_open(folder, err);
     if (!store->index)
         return false;

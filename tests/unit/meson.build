@@ -11,6 +11,7 @@ units = {
   'certificate': net,
   'relay': net,
   'common': common,
+  'store': storage,
   'reference': common,
   'manifest': common,
   'config': config,
