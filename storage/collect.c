@@ -101,19 +101,6 @@ void orphan_put(struct change *change, const struct repo *repo, const struct dig
     store->next_orphan_due = MIN(store->next_orphan_due, orphan.due);
 }
 
-/* What was derived from deleted content must not outlive it in that repository. */
-static void remove_variant(struct change *change, const struct repo *repo,
-                           const struct digest *source)
-{
-    struct link_record link;
-    struct digest variant;
-
-    if (txn_get_record(&change->txn, T_VARIANTS, key_digest(NULL, source), &variant,
-                       sizeof variant) &&
-        link_get(&change->txn, repo, &variant, &link) && (link.flags & LINK_DERIVED))
-        link_put(change, repo, &variant, &(struct link_record){ 0 });
-}
-
 void manifest_remove(struct change *change, const struct repo *repo, const struct digest *digest)
 {
     struct txn *txn = &change->txn;
@@ -135,7 +122,7 @@ void manifest_remove(struct change *change, const struct repo *repo, const struc
         txn_delete(txn, T_REFERRERS, key_digest(&subject, digest));
     }
     txn_delete(txn, T_NEEDS, link_key(repo, digest));
-    remove_variant(change, repo, digest);
+    derived_remove(change, repo, digest);
 
     link_get(txn, repo, digest, &link);
     link_put(change, repo, digest, &(struct link_record){ .flags = link.flags & LINK_BLOB });
@@ -179,7 +166,7 @@ static void remove_orphan(struct change *change, const struct repo *repo,
     }
     if (link.flags & LINK_MANIFEST)
         manifest_remove(change, repo, digest);
-    remove_variant(change, repo, digest);
+    derived_remove(change, repo, digest);
     link_put(change, repo, digest, &(struct link_record){ 0 });
 }
 

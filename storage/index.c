@@ -26,7 +26,7 @@
 
 static const char *const table_names[T_COUNT] = {
     "meta",   "blobs", "lru",       "links",   "holders", "repos",    "tags",
-    "tagged", "needs", "referrers", "orphans", "pins",    "variants",
+    "tagged", "needs", "referrers", "orphans", "pins",    "variants", "sources",
 };
 
 struct index {

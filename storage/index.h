@@ -23,7 +23,8 @@ enum index_table {
     T_REFERRERS, /* repo, subject, digest -> descriptor as JSON */
     T_ORPHANS,   /* repo, digest         -> orphan_record */
     T_PINS,      /* repo, name           -> digests */
-    T_VARIANTS,  /* digest               -> digest of what was derived from it */
+    T_VARIANTS,  /* source, repo         -> digest of the latest that was derived from it */
+    T_SOURCES,   /* repo, digest, source -> the derived parts of what was derived */
     T_COUNT,
 };
 

@@ -71,7 +71,6 @@ void record_replace(struct change *change, const struct digest *digest,
     }
     if (old && !new) {
         txn_delete(txn, T_BLOBS, key_digest(NULL, digest));
-        txn_delete(txn, T_VARIANTS, key_digest(NULL, digest));
         change->removals =
             xresize(change->removals, change->removal_count + 1, sizeof *change->removals);
         change->removals[change->removal_count++] =
@@ -155,6 +154,7 @@ void link_put(struct change *change, const struct repo *repo, const struct diges
         txn_delete(txn, T_LINKS, link_key(repo, digest));
         txn_delete(txn, T_HOLDERS, holder_key(digest, repo));
         txn_delete(txn, T_ORPHANS, link_key(repo, digest));
+        derived_forget(txn, repo, digest);
     }
     if (link->flags && !old.flags)
         txn_put(txn, T_HOLDERS, holder_key(digest, repo), NULL, 0);

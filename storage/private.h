@@ -194,6 +194,13 @@ void manifest_remove(struct change *change, const struct repo *repo, const struc
 /* One batch; true if anything went. `urgent` cuts short the grace after a delete. */
 bool collect_garbage(struct store *store, bool urgent);
 
+/* variants.c */
+
+/* For a link that is being removed: drops what says that it was derived. */
+void derived_forget(struct txn *txn, const struct repo *repo, const struct digest *digest);
+/* What was derived from deleted content must not outlive it in that repository. */
+void derived_remove(struct change *change, const struct repo *repo, const struct digest *source);
+
 /* recover.c */
 
 bool recover_has_blobs(struct store *store);

@@ -310,6 +310,7 @@ bool repository_delete_blob(struct store *store, const struct repo *repo,
     change_begin(store, &change);
     if (!find_unused(&change, repo, digest, LINK_BLOB, &link, err))
         return false;
+    derived_remove(&change, repo, digest);
     link.flags &= LINK_MANIFEST;
     link_put(&change, repo, digest, &link);
     return change_commit(&change, err);

@@ -5,6 +5,8 @@
 
 #include "registry/api/range.h"
 #include "registry/api/request.h"
+#include "registry/cache/variant.h"
+#include "storage/variants.h"
 
 /* Per client of a download; a stored blob needs no buffer. */
 #define STREAM_BUFFER (128 * KIB)
@@ -24,6 +26,31 @@ static bool client_has(const struct request *request, const struct digest *diges
     return tags && (text_equal(tags, "*") || strstr(tags, digest_text(digest).text));
 }
 
+static enum MHD_Result gather_accept(void *list, UNUSED enum MHD_ValueKind kind, const char *name,
+                                     const char *value)
+{
+    if (value && strcasecmp(name, "Accept") == 0)
+        buf_printf(list, "%s,", value);
+    return MHD_YES;
+}
+
+static void consider_variant(struct request *request, struct document *document)
+{
+    AUTO(buf_drop) struct buf accept = { 0 };
+
+    /* A client that comes for a variant's manifest is about to come for its layers. */
+    if (request->path.reference.digest.algorithm) {
+        derived_lease(request_store(request), &request->target.repo, &document->digest);
+        return;
+    }
+
+    /* Docker and podman send one header for each type. */
+    MHD_get_connection_values(request->connection, MHD_HEADER_KIND, gather_accept, &accept);
+    reply_header(request, "Vary", "Accept, User-Agent");
+    variant_choose(request->api->cache, &request->target,
+                   variant_suits(request_header(request, "User-Agent"), accept.data), document);
+}
+
 bool serve_manifest(struct request *request, struct error *err)
 {
     AUTO(document_drop) struct document document = { 0 };
@@ -33,6 +60,8 @@ bool serve_manifest(struct request *request, struct error *err)
                         &outcome, err))
         return false;
     request->outcome = outcome;
+    if (variant_enabled(request->config, &request->target))
+        consider_variant(request, &document);
     describe_content(request, &document.digest);
 
     /* Whoever wrote the manifest chose its type. */

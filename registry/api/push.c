@@ -3,6 +3,7 @@
 
 #include "registry/api/range.h"
 #include "registry/api/request.h"
+#include "storage/variants.h"
 
 static const char *owner(const struct request *request)
 {
@@ -220,12 +221,17 @@ bool serve_delete(struct request *request, struct error *err)
     const struct reference *reference = &request->path.reference;
     const struct repo *repo = &request->target.repo;
     struct store *store = request_store(request);
+    struct digest manifest = reference->digest;
     bool ok;
+
+    /* To delete a tag's image, clients delete the digest that it resolves to for them. */
+    if (manifest.algorithm)
+        derived_source(store, repo, &reference->digest, &manifest);
 
     if (request->path.kind == PATH_BLOB)
         ok = repository_delete_blob(store, repo, &reference->digest, err);
     else if (reference->digest.algorithm)
-        ok = repository_delete_manifest(store, repo, &reference->digest, err);
+        ok = repository_delete_manifest(store, repo, &manifest, err);
     else
         ok = repository_delete_tag(store, repo, reference->tag, err);
     return ok && reply_empty(request, MHD_HTTP_ACCEPTED);

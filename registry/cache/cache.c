@@ -1,6 +1,7 @@
 #include <stdlib.h>
 
 #include "common/encoding.h"
+#include "registry/cache/backlog.h"
 #include "registry/cache/private.h"
 
 struct job {
@@ -62,6 +63,7 @@ struct cache *cache_new(struct store *store, struct config *config, struct error
     AUTO(cache_drop) struct cache *cache = xalloc(sizeof *cache);
 
     cache->store = store;
+    cache->backlog = backlog_new(cache);
     random_bytes(cache->salt, sizeof cache->salt);
     cache_reconfigure(cache, config);
     return cache_spawn(cache, "expiry", expiry_main, cache, err) ? TAKE(cache) : NULL;
@@ -97,6 +99,7 @@ void cache_drop(struct cache **pointer)
         pthread_cond_wait(&cache->changed, &cache->lock);
     pthread_mutex_unlock(&cache->lock);
 
+    backlog_drop(&cache->backlog);
     uploads_expire(cache, 0);
     table_clear(&cache->grants, free);
     upstream_set_drop(&cache->upstreams);

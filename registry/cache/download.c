@@ -7,6 +7,7 @@
 
 #include "common/file.h"
 #include "common/log.h"
+#include "registry/cache/backlog.h"
 #include "registry/cache/plan.h"
 #include "registry/cache/source.h"
 #include "storage/draft.h"
@@ -295,6 +296,7 @@ static void link_sharer(struct download *download, const struct repo *repo)
     struct error ignored;
 
     repository_link(download->errand.cache->store, repo, &download->digest, &ignored);
+    backlog_notice(download->errand.cache->backlog, repo);
 }
 
 static bool publish(struct download *download)
@@ -309,6 +311,8 @@ static bool publish(struct download *download)
         download->error = err;
     pthread_mutex_unlock(&download->lock);
 
+    if (ok)
+        backlog_notice(download->errand.cache->backlog, &download->errand.repo);
     for (size_t i = 0; ok && i < download->sharer_count; i++)
         link_sharer(download, &download->sharers[i]);
     return ok;

@@ -7,6 +7,7 @@
 
 #include "common/log.h"
 #include "common/metrics.h"
+#include "registry/cache/backlog.h"
 #include "registry/cache/private.h"
 
 #define REVALIDATION_PATIENCE (2 * SECOND)
@@ -198,6 +199,8 @@ static bool resolve(struct flight *flight, struct error *err)
     if (!repository_cache_manifest(store, &errand->repo, &flight->document,
                                    by_digest ? NULL : reference->tag, err))
         warn_unstored(flight, err);
+    else if (by_digest)
+        backlog_notice(errand->cache->backlog, &errand->repo);
     return true;
 }
 

@@ -1,10 +1,11 @@
-cache_needs = [storage, upstream]
+cache_needs = [storage, upstream, dependency('libzstd'), dependency('zlib')]
 
 cache = declare_dependency(
   dependencies: cache_needs,
   link_with: static_library('cache',
     'cache.c', 'download.c', 'errand.c', 'lists.c', 'manifests.c', 'passthrough.c', 'plan.c',
     'push.c', 'reader.c', 'route.c', 'source.c', 'upload.c',
+    'backlog.c', 'convert.c', 'recompress.c', 'rewrite.c', 'variant.c',
     dependencies: cache_needs,
   ),
 )

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "registry/cache/private.h"
+#include "storage/variants.h"
 
 #define GRANT_LIFETIME MINUTE
 #define OUTAGE_LIFETIME HOUR /* how long a grant stands in while the upstream cannot be asked */
@@ -104,6 +105,15 @@ bool cache_admit(struct cache *cache, struct target *target, enum upstream_resou
     enum standing standing = standing_of(cache, key.text);
     if (standing == STANDING_GOOD)
         return true;
+
+    /* The upstream has never heard of a zstd variant, which has the rights of its source. */
+    struct digest digest, source;
+    struct digest_text source_name;
+    if (reference && digest_parse(reference, &digest, err) &&
+        derived_source(cache->store, &target->repo, &digest, &source)) {
+        source_name = digest_text(&source);
+        reference = source_name.text;
+    }
 
     /* Half of the client's time, since fetching the content may take another request. */
     bool allowed = ask(cache, target, resource, reference,

@@ -6,6 +6,7 @@
 
 struct cache {
     struct store *store;
+    struct backlog *backlog;
     struct latch stopping;
     uint8_t salt[16]; /* of remembered logins; never leaves the process */
 

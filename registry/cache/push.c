@@ -3,6 +3,7 @@
 
 #include "registry/cache/private.h"
 #include "registry/cache/reader.h"
+#include "registry/cache/variant.h"
 
 static bool is_standard_type(const char *type)
 {
@@ -103,6 +104,11 @@ bool push_manifest(struct cache *cache, const struct push *push, struct document
     for (size_t i = 0; i < push->extra_tags->count; i++)
         strings_add(&tags, push->extra_tags->items[i]);
     *subject = manifest.subject;
-    return (!push->stand_in || adopt_children(cache, push, &manifest, 0, err)) &&
-           repository_push_manifest(cache->store, &push->repo, document, &manifest, &tags, err);
+    if ((push->stand_in && !adopt_children(cache, push, &manifest, 0, err)) ||
+        !variant_adopt(cache, &push->repo, &manifest, err) ||
+        !repository_push_manifest(cache->store, &push->repo, document, &manifest, &tags, err))
+        return false;
+    if (tags.count > 0)
+        variant_request(cache, &(struct target){ push->repo }, &document->digest);
+    return true;
 }

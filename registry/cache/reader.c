@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "common/metrics.h"
+#include "registry/cache/backlog.h"
 #include "registry/cache/download.h"
 #include "registry/cache/source.h"
 
@@ -101,10 +102,10 @@ static enum look look_in_store(struct cache *cache, const struct target *target,
     errand_init(&errand, cache, target);
     if (!confirm(&errand, digest, err))
         return LOOK_FAILED;
-    return repository_link(cache->store, &target->repo, digest, err) &&
-                   blob_open(cache->store, &target->repo, digest, blob, err)
-               ? LOOK_FOUND
-               : LOOK_MISSING;
+    if (!repository_link(cache->store, &target->repo, digest, err))
+        return LOOK_MISSING;
+    backlog_notice(cache->backlog, &target->repo);
+    return blob_open(cache->store, &target->repo, digest, blob, err) ? LOOK_FOUND : LOOK_MISSING;
 }
 
 static enum look join_download(struct reader *reader, const struct target *target,

@@ -1,0 +1,27 @@
+/* Which manifests and layers have a zstd variant, and what the variant's manifest says.
+ * Private to cache/. Threads: all are pure functions. */
+#pragma once
+
+#include "storage/variants.h"
+
+/* Below this, unpacking takes too little time to be worth a second copy. */
+#define LARGE_LAYER MIB
+
+/* False for artifacts, for images that are pulled lazily, and for what OCI has no types for. */
+bool rewrite_applies(const struct manifest *manifest);
+
+/* Whether an entry of an index may be an image, or an index of images. */
+bool entry_is_image(const struct descriptor *entry);
+
+/* PACKING_OTHER is any layer that stays as it is. */
+enum packing { PACKING_OTHER, PACKING_GZIP, PACKING_TAR };
+enum packing layer_packing(const struct descriptor *layer);
+
+/* Reads exactly `count` diff IDs from an image's config; or ERR_INVALID. */
+bool diff_ids_parse(const void *config, size_t length, struct digest *out, size_t count,
+                    struct error *err);
+
+/* The OCI manifest or index with `parts` in place of the children that have one; the same bytes for
+ * the same input. False if there are no parts, or if the result would be too large. */
+bool rewrite(const struct manifest *manifest, const struct digest *source,
+             const struct derived *parts, struct document *out);

@@ -1,0 +1,249 @@
+#include "storage/variants.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "storage/private.h"
+
+static struct key variant_key(const struct digest *source, const struct repo *repo)
+{
+    struct key key = key_digest(NULL, source);
+
+    return key_repo(&key, repo);
+}
+
+static bool latest_get(struct txn *txn, const struct repo *repo, const struct digest *source,
+                       struct digest *out)
+{
+    return txn_get_record(txn, T_VARIANTS, variant_key(source, repo), out, sizeof *out);
+}
+
+/* Appends `digest` and all its derived parts, at any depth, to a row of digests. */
+static void gather(struct txn *txn, const struct repo *repo, const struct digest *digest,
+                   struct buf *out)
+{
+    struct key at = { 0 };
+    struct value parts;
+
+    buf_add(out, digest, sizeof *digest);
+    if (!txn_next(txn, T_SOURCES, link_key(repo, digest), &at, &parts))
+        return;
+    for (size_t i = 0; i < parts.length / sizeof *digest; i++)
+        gather(txn, repo, (const struct digest *)parts.bytes + i, out);
+}
+
+static const struct digest *row_item(const struct buf *row, size_t i)
+{
+    return i < row->length / sizeof(struct digest) ? (const struct digest *)row->data + i : NULL;
+}
+
+bool derived_find(struct store *store, const struct repo *repo, const struct digest *source,
+                  struct derived *out)
+{
+    AUTO(txn_drop) struct txn txn = { 0 };
+    AUTO(buf_drop) struct buf all = { 0 };
+    struct blob_record record;
+    struct link_record link;
+    struct digest latest;
+
+    txn_read(store->index, &txn);
+    if (!latest_get(&txn, repo, source, &latest) || !record_get(&txn, &latest, &record))
+        return false;
+    gather(&txn, repo, &latest, &all);
+    for (size_t i = 0; row_item(&all, i); i++)
+        if (!link_get(&txn, repo, row_item(&all, i), &link))
+            return false;
+    *out = (struct derived){ latest, record.size };
+    return true;
+}
+
+void derived_lease(struct store *store, const struct repo *repo, const struct digest *digest)
+{
+    AUTO(txn_drop) struct txn txn = { 0 };
+    AUTO(buf_drop) struct buf all = { 0 };
+
+    txn_read(store->index, &txn);
+    if (txn_any(&txn, T_SOURCES, link_key(repo, digest)))
+        gather(&txn, repo, digest, &all);
+    txn_drop(&txn);
+    for (size_t i = 0; row_item(&all, i); i++)
+        blob_lease(store, row_item(&all, i));
+}
+
+bool derived_source(struct store *store, const struct repo *repo, const struct digest *digest,
+                    struct digest *source)
+{
+    struct key prefix = link_key(repo, digest), at = { 0 };
+    AUTO(txn_drop) struct txn txn = { 0 };
+    struct link_record link;
+
+    txn_read(store->index, &txn);
+    if (!link_get(&txn, repo, digest, &link) || !(link.flags & LINK_DERIVED) ||
+        !txn_next(&txn, T_SOURCES, prefix, &at, NULL))
+        return false;
+    key_read_digest(&at, prefix.length, source);
+    return true;
+}
+
+struct entry {
+    const struct repo *repo;
+    const struct digest *source, *digest;
+    const char *media_type; /* NULL for a layer */
+    struct buf parts;
+};
+
+static bool enter(struct change *change, const void *arg, struct error *err)
+{
+    const struct entry *entry = arg;
+    struct key key = link_key(entry->repo, entry->digest);
+    struct txn *txn = &change->txn;
+    struct link_record link;
+
+    if (!link_get(txn, entry->repo, entry->source, &link))
+        return txn_ok(txn, err) && fail(err, ERR_NOT_FOUND, "%s was removed during its conversion",
+                                        digest_text(entry->source).text);
+
+    /* The same bytes may have been pushed or fetched, and then stay the repository's own. */
+    if (!link_get(txn, entry->repo, entry->digest, &link))
+        link.flags = LINK_DERIVED;
+    link.flags |= entry->media_type ? LINK_MANIFEST : LINK_BLOB;
+    if (entry->media_type)
+        TEXT_COPY(link.media_type, entry->media_type);
+    link_put(change, entry->repo, entry->digest, &link);
+    txn_put(txn, T_SOURCES, key_digest(&key, entry->source), entry->parts.data,
+            entry->parts.length);
+    txn_put(txn, T_VARIANTS, variant_key(entry->source, entry->repo), entry->digest,
+            sizeof *entry->digest);
+    return true;
+}
+
+/* Looks in every repository. The same bytes may be a manifest in one and a layer in another. */
+static bool find_any_layer(struct txn *txn, const struct digest *source, struct derived *out)
+{
+    struct key prefix = key_digest(NULL, source), at = { 0 };
+    struct blob_record record;
+    struct link_record link;
+    struct digest latest;
+    struct repo holder;
+
+    while (txn_next(txn, T_VARIANTS, prefix, &at, NULL)) {
+        key_read_repo(&at, prefix.length, &holder);
+        if (latest_get(txn, &holder, source, &latest) && link_get(txn, &holder, &latest, &link) &&
+            !(link.flags & LINK_MANIFEST) && record_get(txn, &latest, &record)) {
+            *out = (struct derived){ latest, record.size };
+            return true;
+        }
+    }
+    return false;
+}
+
+bool derived_share_layer(struct store *store, const struct repo *repo, const struct digest *source,
+                         struct derived *out, struct error *err)
+{
+    AUTO(change_drop) struct change change = { 0 };
+    struct derived layer;
+
+    if (!change_begin_growing(store, &change, err))
+        return false;
+    if (!find_any_layer(&change.txn, source, &layer) ||
+        !blob_file_is_whole(store, &layer.digest, layer.size))
+        return txn_ok(&change.txn, err) &&
+               fail(err, ERR_NOT_FOUND, "nothing was derived from %s", digest_text(source).text);
+    if (!enter(&change, &(struct entry){ repo, source, &layer.digest }, err) ||
+        !change_commit(&change, err))
+        return false;
+    *out = layer;
+    return true;
+}
+
+bool derived_publish_layer(struct draft *draft, const struct repo *repo,
+                           const struct digest *source, const struct derived *layer,
+                           struct error *err)
+{
+    return draft_commit(draft, &layer->digest, layer->size, enter,
+                        &(struct entry){ repo, source, &layer->digest }, err);
+}
+
+bool derived_publish_manifest(struct store *store, const struct repo *repo,
+                              const struct digest *source, const struct document *document,
+                              const struct derived *parts, size_t count, struct error *err)
+{
+    AUTO(draft_drop) struct draft *draft = draft_new(store, NULL, err);
+    AUTO(buf_drop) struct buf row = { 0 };
+    const struct buf *body = &document->body;
+
+    for (size_t i = 0; i < count; i++)
+        if (parts[i].digest.algorithm)
+            buf_add(&row, &parts[i].digest, sizeof parts[i].digest);
+    return draft && draft_append(draft, body->data, body->length, 0, err) &&
+           draft_commit(
+               draft, &document->digest, body->length, enter,
+               &(struct entry){ repo, source, &document->digest, document->media_type, row }, err);
+}
+
+static void forget_source(struct txn *txn, const struct repo *repo, const struct digest *digest,
+                          const struct digest *source)
+{
+    struct key key = link_key(repo, digest);
+    struct digest latest;
+
+    txn_delete(txn, T_SOURCES, key_digest(&key, source));
+    if (latest_get(txn, repo, source, &latest) && digest_equal(&latest, digest))
+        txn_delete(txn, T_VARIANTS, variant_key(source, repo));
+}
+
+void derived_forget(struct txn *txn, const struct repo *repo, const struct digest *digest)
+{
+    struct key prefix = link_key(repo, digest), at = { 0 };
+    struct digest source;
+
+    while (txn_next(txn, T_SOURCES, prefix, &at, NULL)) {
+        key_read_digest(&at, prefix.length, &source);
+        forget_source(txn, repo, digest, &source);
+    }
+}
+
+void derived_remove(struct change *change, const struct repo *repo, const struct digest *source)
+{
+    struct key prefix = key_repo(NULL, repo), at = { 0 };
+    struct txn *txn = &change->txn;
+    struct digest digest, its_source;
+    struct link_record link;
+
+    /* An index has one variant for each set of platforms that was ever complete. */
+    while (txn_next(txn, T_SOURCES, prefix, &at, NULL)) {
+        key_read_digest(&at, key_read_digest(&at, prefix.length, &digest), &its_source);
+        if (!digest_equal(&its_source, source))
+            continue;
+        forget_source(txn, repo, &digest, source);
+
+        /* Two compressions of one tar file share a variant. */
+        if (!txn_any(txn, T_SOURCES, link_key(repo, &digest)) &&
+            link_get(txn, repo, &digest, &link) && (link.flags & LINK_DERIVED))
+            link_put(change, repo, &digest, &(struct link_record){ 0 });
+    }
+}
+
+void shield_add(struct shield *shield, const struct digest *digest, uint64_t size)
+{
+    struct digest_text key = digest_text(digest);
+
+    if (table_get(&shield->digests, key.text))
+        return;
+    table_put(&shield->digests, key.text, memcpy(xalloc(sizeof *digest), digest, sizeof *digest));
+    readers_enter(shield->store, digest);
+    shield->bytes += size;
+}
+
+static bool release(UNUSED const char *key, void *digest, void *store)
+{
+    readers_leave(store, digest);
+    free(digest);
+    return false;
+}
+
+void shield_drop(struct shield *shield)
+{
+    table_filter(&shield->digests, release, shield->store);
+    shield->bytes = 0;
+}

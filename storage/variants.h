@@ -1,0 +1,53 @@
+/* Content that was derived here from other content: recompressed layers, and the manifests that
+ * name them.
+ *
+ * It belongs to each repository separately, and enters one only while that holds its source. It can
+ * always be evicted, outlasts the eviction of its source, and goes when its source is deleted.
+ * Threads: any function, any thread. */
+#pragma once
+
+#include "common/table.h"
+#include "storage/blob.h"
+#include "storage/draft.h"
+
+struct derived {
+    struct digest digest; /* { 0 } for none */
+    uint64_t size;
+};
+
+/* The latest that was derived from `source`, if it and all its derived parts are stored. */
+bool derived_find(struct store *store, const struct repo *repo, const struct digest *source,
+                  struct derived *out);
+
+/* Leases a derived manifest and its derived parts. Does nothing for any other digest. */
+void derived_lease(struct store *store, const struct repo *repo, const struct digest *digest);
+
+/* False unless `digest` is in the repository only because it was derived. */
+bool derived_source(struct store *store, const struct repo *repo, const struct digest *digest,
+                    struct digest *source);
+
+/* These fail with ERR_NOT_FOUND if `source` has left the repository. True means durable. */
+
+/* Gives `repo` the layer that another repository derived from the same source; or ERR_NOT_FOUND. */
+bool derived_share_layer(struct store *store, const struct repo *repo, const struct digest *source,
+                         struct derived *out, struct error *err);
+bool derived_publish_layer(struct draft *draft, const struct repo *repo,
+                           const struct digest *source, const struct derived *layer,
+                           struct error *err);
+
+/* `parts` are the derived things that it names; { 0 } entries are skipped. What was derived from
+ * `source` before can still be fetched by its digest. */
+bool derived_publish_manifest(struct store *store, const struct repo *repo,
+                              const struct digest *source, const struct document *document,
+                              const struct derived *parts, size_t count, struct error *err);
+
+/* Keeps the content that a conversion works on from eviction, without counting as a use.
+ * Start from { store }; shield_drop suits AUTO. Threads: one at a time. */
+struct shield {
+    struct store *store;
+    uint64_t bytes;
+    struct table digests;
+};
+
+void shield_add(struct shield *shield, const struct digest *digest, uint64_t size);
+void shield_drop(struct shield *shield);
