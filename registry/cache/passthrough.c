@@ -7,8 +7,8 @@
 #include "registry/cache/private.h"
 #include "storage/variants.h"
 
-#define GRANT_LIFETIME MINUTE
-#define OUTAGE_LIFETIME HOUR /* how long a grant stands in while the upstream cannot be asked */
+#define GRANT_LIFETIME MINUTE /* or auth.token_ttl, if that is shorter */
+#define OUTAGE_LIFETIME HOUR  /* how long a grant stands in while the upstream cannot be asked */
 #define RECHECK_PATIENCE (2 * SECOND)
 #define RECHECK_INTERVAL (10 * SECOND)
 #define MAX_GRANTS 10000
@@ -62,8 +62,9 @@ static bool judge(struct cache *cache, const char *key, const struct error *refu
 
     if (!grant && cache->grants.count < MAX_GRANTS)
         table_put(&cache->grants, key, grant = xalloc(sizeof *grant));
+    int64_t lifetime = MIN(GRANT_LIFETIME, cache->config->auth.token_ttl);
     if (grant)
-        *grant = (struct grant){ clock_ms(), clock_ms() + GRANT_LIFETIME };
+        *grant = (struct grant){ clock_ms(), clock_ms() + lifetime };
     return true;
 }
 

@@ -260,6 +260,22 @@ class TestPassthrough:
             stowage.get(private.tag_path, headers=headers).expect(502)
             stowage.get(private.layers[0], headers=headers).expect(502)
 
+    def test_old_check_stands_in_an_outage_but_not_after_a_refusal(self, origin, stowage, private):
+        stowage.restart(auth={"token_ttl": "1s"})
+        carol, layer = stowage.client(basic("carol", self.SECRET)), private.layers[0]
+        carol.pull(layer)
+        dave = stowage.client(basic("dave", "his own"))
+        dave.pull(layer)
+
+        del origin.tokens.users["dave"]
+        origin.tokens.revoke()
+        wait_until(lambda: dave.get(layer).status == 401)
+        outage = origin.fail(503)
+
+        carol.pull(layer)
+        assert outage.hits > 0
+        dave.get(layer).expect(502)
+
     def test_secret_is_never_stored_or_logged(self, stowage, private):
         token = token_for(stowage, headers=basic("carol", self.SECRET))
         stowage.pull(private, headers=token)
