@@ -1,357 +1,9 @@
-/* A supervisor thread makes the first request, then hashes the file as it fills and publishes it.
- * Worker threads, one per connection, fill the pieces that the plan hands them. */
-#include "registry/cache/download.h"
-
-#include <stdlib.h>
-#include <string.h>
-
+/* A download as its clients see it: joining, waiting and reading. */
 #include "common/file.h"
-#include "common/log.h"
-#include "registry/cache/backlog.h"
-#include "registry/cache/plan.h"
-#include "registry/cache/source.h"
-#include "storage/draft.h"
-
-/* Most layers fit in the first request, and so cost just one. */
-#define FIRST_PIECE (16 * MIB)
-#define SMALLEST_PIECE (8 * MIB)
-#define LARGEST_PIECE (64 * MIB)
-#define WORKER_BUFFER (256 * KIB)
-#define HASH_STEP (4 * MIB)
+#include "registry/cache/transfer.h"
 
 /* Each takes two threads or more; beyond this, clients are told to try their next host. */
 #define MAX_DOWNLOADS 1024
-
-/* Only ever advances. */
-enum state { STARTING, RUNNING, VERIFIED, UNSTORABLE, FAILED };
-
-struct download {
-    struct errand errand;
-    struct digest digest;
-    char *key;
-    unsigned connections;
-    struct draft *draft; /* set while STARTING */
-
-    pthread_mutex_t lock; /* guards the rest */
-    pthread_cond_t changed;
-    unsigned references, clients, workers;
-    enum state state;
-    struct error error; /* why it is UNSTORABLE, FAILED, or finished and not stored */
-    uint64_t size;
-    bool ranges;
-    struct plan plan;
-    struct repo *sharers;
-    size_t sharer_count;
-    bool settled;  /* no more sharers are taken */
-    bool finished; /* nothing more will happen */
-    bool stored;
-};
-
-struct worker {
-    struct download *download;
-    struct source source;
-    struct piece *piece;
-};
-
-static void unref(struct download *download)
-{
-    pthread_mutex_lock(&download->lock);
-    bool last = --download->references == 0;
-    pthread_mutex_unlock(&download->lock);
-    if (!last)
-        return;
-
-    draft_drop(&download->draft);
-    plan_drop(&download->plan);
-    errand_drop(&download->errand);
-    free(download->sharers);
-    free(download->key);
-    free(download);
-}
-
-/* Needs the lock. The first end that a download meets is the one that counts. */
-static void conclude(struct download *download, enum state state, const struct error *why)
-{
-    if (download->state > RUNNING)
-        return;
-    download->state = state;
-    if (why)
-        download->error = *why;
-    pthread_cond_broadcast(&download->changed);
-}
-
-/* Several pieces per connection even out slow ones; few enough that requests cost little. */
-static uint64_t piece_length(const struct download *download)
-{
-    if (download->connections == 1 || !download->ranges)
-        return SIZE_UNKNOWN;
-    return MIN(MAX(download->size / download->connections / 8, SMALLEST_PIECE), LARGEST_PIECE);
-}
-
-/* Needs the lock. Gives back the worker's piece and claims its next, or counts it out. */
-static bool next_piece(struct worker *worker, const struct error *failure)
-{
-    struct download *download = worker->download;
-    bool surplus = download->workers > download->connections;
-
-    plan_release(&download->plan, TAKE(worker->piece));
-    download->ranges = download->ranges && worker->source.ranges;
-
-    /* Without ranges, one connection reads on to the end. After a failure the others carry on,
-     * since an upstream may simply allow fewer connections than we would like. */
-    if (download->state == RUNNING && !failure && (download->ranges || download->workers == 1))
-        worker->piece = plan_claim(&download->plan, piece_length(download), surplus);
-    if (worker->piece)
-        return true;
-
-    if (--download->workers == 0 && failure)
-        conclude(download, FAILED, failure);
-    pthread_cond_broadcast(&download->changed);
-    return false;
-}
-
-/* Moves one buffer from the upstream to the file. False when the worker is done. */
-static bool work(struct worker *worker, char *buffer)
-{
-    struct download *download = worker->download;
-    struct piece *piece = worker->piece;
-    struct error err;
-
-    pthread_mutex_lock(&download->lock);
-    uint64_t offset = piece->filled, end = piece->end;
-    pthread_mutex_unlock(&download->lock);
-
-    ssize_t got = source_read(&worker->source, offset, end, buffer, WORKER_BUFFER, &err);
-    bool written = got <= 0 || (end == SIZE_UNKNOWN ? draft_append : draft_write)(
-                                   download->draft, buffer, (size_t)got, offset, &err);
-
-    LOCKED(&download->lock);
-    if (!written)
-        conclude(download, UNSTORABLE, &err);
-    else if (got > 0)
-        piece->filled += (uint64_t)got;
-    if (end == SIZE_UNKNOWN)
-        download->size = piece->end = worker->source.size;
-    pthread_cond_broadcast(&download->changed);
-
-    if (got >= 0 && download->state == RUNNING && piece->filled < piece->end)
-        return true;
-    return next_piece(worker, got < 0 ? &err : NULL);
-}
-
-static void worker_main(void *arg)
-{
-    AUTO(drop_mem) struct worker *worker = arg;
-    AUTO(drop_mem) char *buffer = xresize(NULL, WORKER_BUFFER, 1);
-
-    while (work(worker, buffer))
-        continue;
-    source_drop(&worker->source);
-    unref(worker->download);
-}
-
-/* Needs the lock. Claims the next piece for a new worker, which must then be launched; or NULL. */
-static struct worker *hire(struct download *download, uint64_t length, bool urgent_only)
-{
-    /* One more than configured, so that a reader far ahead need not wait for a piece to end. */
-    bool wanted = download->state == RUNNING && (download->ranges || download->workers == 0) &&
-                  download->workers < download->connections + urgent_only;
-    struct piece *piece = wanted ? plan_claim(&download->plan, length, urgent_only) : NULL;
-
-    if (!piece)
-        return NULL;
-
-    struct worker *worker = xalloc(sizeof *worker);
-    *worker = (struct worker){ .download = download, .piece = piece };
-    source_init(&worker->source, &download->errand, &download->digest, download->size);
-    download->workers++;
-    download->references++;
-    return worker;
-}
-
-static void launch(struct worker *worker)
-{
-    struct download *download = worker->download;
-    struct error err;
-
-    if (cache_spawn(download->errand.cache, "fetch", worker_main, worker, &err))
-        return;
-    source_drop(&worker->source);
-
-    LOCKED(&download->lock);
-    next_piece(worker, &err);
-    download->references--;
-    free(worker);
-}
-
-/* Needs the lock, which it lets go of meanwhile. False if there is no work or no room for more. */
-static bool add_worker(struct download *download, bool urgent_only)
-{
-    struct worker *worker = hire(download, piece_length(download), urgent_only);
-
-    if (!worker)
-        return false;
-    pthread_mutex_unlock(&download->lock);
-    launch(worker);
-    pthread_mutex_lock(&download->lock);
-    return true;
-}
-
-/* Lets the readers in. The first piece is claimed before they wake, or one would ask for it again.
- */
-static struct worker *open_plan(struct download *download, const struct source *source,
-                                uint64_t held, enum state state, const struct error *why)
-{
-    LOCKED(&download->lock);
-    download->size = source->size;
-    download->ranges = source->ranges && source->size != SIZE_UNKNOWN;
-    plan_init(&download->plan, source->size, held < source->size ? held : 0);
-    conclude(download, state, why);
-    return hire(download,
-                download->ranges && download->connections > 1 ? FIRST_PIECE : SIZE_UNKNOWN, false);
-}
-
-static void start(struct download *download)
-{
-    AUTO(source_drop) struct source source;
-    struct error no_room, err;
-    struct worker *first;
-    uint64_t held;
-
-    download->draft = draft_resume(download->errand.cache->store, download->key, &held, &no_room);
-
-    /* One byte is fetched again, so that the range is valid even if all of them were held. */
-    held -= held > 0;
-    source_init(&source, &download->errand, &download->digest, SIZE_UNKNOWN);
-    if (!source_start(&source, held, download->connections > 1 ? held + FIRST_PIECE : SIZE_UNKNOWN,
-                      &err))
-        first = open_plan(download, &source, held, FAILED, &err);
-    else if (!download->draft || (source.size != SIZE_UNKNOWN &&
-                                  !draft_reserve(download->draft, source.size, &no_room)))
-        first = open_plan(download, &source, held, UNSTORABLE, &no_room);
-    else
-        first = open_plan(download, &source, held, RUNNING, NULL);
-    if (!first)
-        return;
-
-    first->source = source;
-    source = (struct source){ 0 };
-    launch(first);
-
-    LOCKED(&download->lock);
-    for (unsigned i = 1; i < download->connections && add_worker(download, false); i++)
-        continue;
-}
-
-/* Waits for bytes at `offset` that the hash has not seen. 0 at the end, or if it will never come.
- */
-static uint64_t await_unhashed(struct download *download, uint64_t offset)
-{
-    LOCKED(&download->lock);
-    while (download->state == RUNNING && offset < download->size &&
-           !plan_available(&download->plan, offset))
-        pthread_cond_wait(&download->changed, &download->lock);
-    return download->state == RUNNING ? MIN(plan_available(&download->plan, offset), HASH_STEP) : 0;
-}
-
-static bool verify(struct download *download)
-{
-    AUTO(hasher_drop) struct hasher *hasher = hasher_new(download->digest.algorithm);
-    enum state verdict = VERIFIED;
-    struct error err = { 0 };
-
-    for (uint64_t hashed = 0, step;
-         verdict == VERIFIED && (step = await_unhashed(download, hashed));) {
-        if (!hasher_add_file(hasher, draft_fd(download->draft), hashed, step, &err))
-            verdict = UNSTORABLE;
-        hashed += step;
-        draft_checkpoint(download->draft, verdict == VERIFIED ? hashed : 0);
-    }
-
-    struct digest actual = hasher_result(hasher);
-    if (verdict == VERIFIED && !digest_equal(&actual, &download->digest)) {
-        error_set(&err, ERR_UPSTREAM,
-                  "%s sent wrong bytes for %s: they hash to %s, and were discarded",
-                  download->errand.repo.host, digest_text(&download->digest).text,
-                  digest_text(&actual).text);
-        verdict = FAILED;
-    }
-
-    pthread_mutex_lock(&download->lock);
-    bool wrong = download->state == RUNNING && verdict == FAILED;
-    conclude(download, verdict, &err);
-    while (download->workers > 0)
-        pthread_cond_wait(&download->changed, &download->lock);
-    verdict = download->state;
-    pthread_mutex_unlock(&download->lock);
-
-    if (wrong || verdict == UNSTORABLE)
-        draft_checkpoint(download->draft, 0);
-    return verdict == VERIFIED;
-}
-
-/* Failing costs that repository's next client one request to the upstream. */
-static void link_sharer(struct download *download, const struct repo *repo)
-{
-    struct error ignored;
-
-    repository_link(download->errand.cache->store, repo, &download->digest, &ignored);
-    backlog_notice(download->errand.cache->backlog, repo);
-}
-
-static bool publish(struct download *download)
-{
-    struct error err;
-    bool ok = draft_publish(download->draft, &download->errand.repo, &download->digest,
-                            download->size, &err);
-
-    pthread_mutex_lock(&download->lock);
-    download->settled = true;
-    if (!ok)
-        download->error = err;
-    pthread_mutex_unlock(&download->lock);
-
-    if (ok)
-        backlog_notice(download->errand.cache->backlog, &download->errand.repo);
-    for (size_t i = 0; ok && i < download->sharer_count; i++)
-        link_sharer(download, &download->sharers[i]);
-    return ok;
-}
-
-/* From here on, a client that wants the blob finds it in the store or starts afresh. */
-static void finish(struct download *download, bool stored)
-{
-    struct cache *cache = download->errand.cache;
-
-    LOCKED(&cache->lock);
-    if (table_get(&cache->downloads, download->key) == download)
-        table_remove(&cache->downloads, download->key);
-    cache->downloads_finished++;
-
-    pthread_mutex_lock(&download->lock);
-    download->finished = download->settled = true;
-    download->stored = stored;
-    pthread_cond_broadcast(&download->changed);
-    pthread_mutex_unlock(&download->lock);
-}
-
-static void supervisor_main(void *arg)
-{
-    struct download *download = arg;
-
-    start(download);
-
-    bool stored = download->draft && verify(download) && publish(download);
-    if (!stored && download->error.kind != ERR_NOT_FOUND &&
-        !download->errand.cache->stopping.raised)
-        log_event(LOG_WARN, download->state == FAILED ? "download failed" : "blob not stored",
-                  LOG_STR("upstream", download->errand.repo.host),
-                  LOG_STR("repository", repo_text(&download->errand.repo).text),
-                  LOG_STR("digest", digest_text(&download->digest).text),
-                  LOG_STR("error", download->error.text));
-    finish(download, stored);
-    unref(download);
-}
 
 /* Needs the cache's lock. False for one that has failed and only waits for its workers. */
 static bool add_client(struct download *download, bool *complete)
@@ -392,13 +44,13 @@ struct download *download_join(struct cache *cache, const struct target *target,
     pthread_mutex_unlock(&cache->lock);
 
     if (download != fresh) {
-        unref(fresh);
-    } else if (crowded || !cache_spawn(cache, "download", supervisor_main, fresh, &err)) {
+        transfer_unref(fresh);
+    } else if (crowded || !cache_spawn(cache, "download", transfer_main, fresh, &err)) {
         pthread_mutex_lock(&fresh->lock);
-        conclude(fresh, FAILED, &err);
+        transfer_conclude(fresh, FAILED, &err);
         fresh->references--;
         pthread_mutex_unlock(&fresh->lock);
-        finish(fresh, false);
+        transfer_finish(fresh, false);
     }
     return download;
 }
@@ -412,7 +64,7 @@ void download_leave(struct download **pointer)
     pthread_mutex_lock(&download->lock);
     download->clients--;
     pthread_mutex_unlock(&download->lock);
-    unref(download);
+    transfer_unref(download);
 }
 
 const struct repo *download_repo(const struct download *download)
@@ -450,7 +102,7 @@ void download_share(struct download *download, const struct repo *repo)
     }
     pthread_mutex_unlock(&download->lock);
     if (late && !known)
-        link_sharer(download, repo);
+        transfer_link(download, repo);
 }
 
 /* Needs the lock. */
@@ -471,7 +123,7 @@ ssize_t download_read(struct download *download, uint64_t offset, void *bytes, s
     pthread_mutex_lock(&download->lock);
     while (!(count = readable(download, offset, verified)) && download->state == RUNNING) {
         if (!hurried && download->ranges && plan_want(&download->plan, offset))
-            hurried = add_worker(download, true);
+            hurried = worker_add(download, true);
         if (!readable(download, offset, verified) && download->state == RUNNING)
             pthread_cond_wait(&download->changed, &download->lock);
     }

@@ -4,7 +4,7 @@ cache = declare_dependency(
   dependencies: cache_needs,
   link_with: static_library('cache',
     'cache.c', 'download.c', 'errand.c', 'lists.c', 'manifests.c', 'passthrough.c', 'plan.c',
-    'push.c', 'reader.c', 'route.c', 'source.c', 'upload.c',
+    'push.c', 'reader.c', 'route.c', 'source.c', 'transfer.c', 'upload.c', 'worker.c',
     'backlog.c', 'convert.c', 'recompress.c', 'rewrite.c', 'variant.c',
     dependencies: cache_needs,
   ),

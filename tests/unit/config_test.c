@@ -9,8 +9,8 @@
 
 #include "common/clock.h"
 #include "common/file.h"
-#include "registry/config/tree.h"
 #include "registry/config/schema.h"
+#include "registry/config/tree.h"
 
 /* The tests run in this folder. The config file is etc/c.yaml, beside the files that it names. */
 static char folder[] = "/tmp/stowage-config-XXXXXX";

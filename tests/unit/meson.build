@@ -11,6 +11,7 @@ units = {
   'certificate': net,
   'relay': net,
   'common': common,
+  'request_parsers': api,
   'store': storage,
   'reference': common,
   'manifest': common,
