@@ -235,6 +235,19 @@ void shield_add(struct shield *shield, const struct digest *digest, uint64_t siz
     shield->bytes += size;
 }
 
+void shield_add_derived(struct shield *shield, const struct repo *repo, const struct digest *digest)
+{
+    AUTO(txn_drop) struct txn txn = { 0 };
+    AUTO(buf_drop) struct buf all = { 0 };
+    struct blob_record record;
+
+    txn_read(shield->store->index, &txn);
+    gather(&txn, repo, digest, &all);
+    for (size_t i = 0; row_item(&all, i); i++)
+        if (record_get(&txn, row_item(&all, i), &record))
+            shield_add(shield, row_item(&all, i), record.size);
+}
+
 static bool release(UNUSED const char *key, void *digest, void *store)
 {
     readers_leave(store, digest);

@@ -50,4 +50,6 @@ struct shield {
 };
 
 void shield_add(struct shield *shield, const struct digest *digest, uint64_t size);
+void shield_add_derived(struct shield *shield, const struct repo *repo,
+                        const struct digest *digest); /* with its derived parts */
 void shield_drop(struct shield *shield);

@@ -11,6 +11,7 @@
 #define RECHECK_INTERVAL MINUTE /* for an image that is pulled while nothing seems to change */
 #define FIRST_REST (10 * MINUTE)
 #define MAX_DOUBLINGS 5
+#define PROBATION (24 * HOUR)
 
 struct image {
     struct repo repo;
@@ -19,9 +20,10 @@ struct image {
     bool queued, running;
     bool waiting;   /* for content that no client has pulled yet */
     bool converted; /* it had a variant when it was last looked at */
-    bool lost;      /* a variant of it has been evicted before */
+    bool missed;    /* and a request has found none since */
     unsigned rests;
     int64_t checked_at, rest_until;
+    int64_t probation_until; /* after its variant was lost */
 };
 
 struct backlog {
@@ -81,7 +83,11 @@ static void settle(struct backlog *backlog, struct image *image,
                    const struct conversion *conversion, bool failed)
 {
     LOCKED(&backlog->lock);
-    image->running = false;
+
+    /* A request may also miss a variant by a moment, which is then found unchanged. */
+    if (image->missed && (conversion->published || !conversion->converted))
+        image->probation_until = clock_ms() + PROBATION;
+    image->running = image->missed = false;
     image->waiting = conversion->waiting;
     image->converted = conversion->converted;
     image->checked_at = clock_ms();
@@ -203,9 +209,9 @@ static bool review(struct image *image, enum cause cause)
         return clock_ms() - image->checked_at >= RECHECK_INTERVAL;
 
     /* A variant that is evicted again and again only burns time and pushes out other content. */
-    if (image->lost && clock_ms() >= image->rest_until)
+    if (clock_ms() < image->probation_until && clock_ms() >= image->rest_until)
         rest(image);
-    image->lost = true;
+    image->missed = true;
     return true;
 }
 

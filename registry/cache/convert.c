@@ -35,7 +35,7 @@ static bool find_variant(struct walk *walk, const struct digest *source, struct 
 {
     if (!derived_find(walk->store, walk->repo, source, out))
         return false;
-    shield_add(walk->shield, &out->digest, out->size);
+    shield_add_derived(walk->shield, walk->repo, &out->digest);
     return true;
 }
 
@@ -112,34 +112,43 @@ static bool compress_layer(struct walk *walk, const struct descriptor *layer,
     return true;
 }
 
-/* A refusal covers only what this manifest claims of the layer: another may describe it rightly. */
-static bool compress_or_refuse(struct walk *walk, const struct descriptor *layer,
-                               const struct digest *diff_id, struct derived *out, struct error *err)
+/* Passes over a failure that is the content's fault, and logs it the first time. */
+static bool refuse(struct walk *walk, const char *key, const char *message,
+                   const struct digest *digest, const struct error *err)
 {
     struct table *refusals = walk->conversion->refusals;
-    AUTO(drop_str)
-    char *key = xformat("%s %s %d", digest_text(&layer->digest).text, digest_text(diff_id).text,
-                        layer_packing(layer));
 
-    if (table_get(refusals, key) || compress_layer(walk, layer, diff_id, out, err))
-        return true;
     if (err->kind != ERR_INVALID)
         return false;
     if (refusals->count >= MAX_REFUSALS)
         table_clear(refusals, NULL);
-    table_put(refusals, key, refusals);
-    log_event(LOG_WARN, "layer left as it is", LOG_STR("repository", repo_text(walk->repo).text),
-              LOG_STR("digest", digest_text(&layer->digest).text), LOG_STR("error", err->text));
+    if (!table_put(refusals, key, refusals))
+        log_event(LOG_WARN, message, LOG_STR("repository", repo_text(walk->repo).text),
+                  LOG_STR("digest", digest_text(digest).text), LOG_STR("error", err->text));
     return true;
+}
+
+/* A refusal covers only what this manifest claims of the layer: another may describe it rightly. */
+static bool compress_or_refuse(struct walk *walk, const struct descriptor *layer,
+                               const struct digest *diff_id, struct derived *out, struct error *err)
+{
+    AUTO(drop_str)
+    char *key = xformat("%s %s %d", digest_text(&layer->digest).text, digest_text(diff_id).text,
+                        layer_packing(layer));
+
+    return table_get(walk->conversion->refusals, key) ||
+           compress_layer(walk, layer, diff_id, out, err) ||
+           refuse(walk, key, "layer left as it is", &layer->digest, err);
 }
 
 static bool compress_layers(struct walk *walk, const struct manifest *manifest,
                             struct derived *parts, struct error *err)
 {
     AUTO(drop_mem) struct digest *diff_ids = xresize(NULL, manifest->child_count, sizeof *diff_ids);
+    const struct digest *config = &manifest->children[0].digest;
 
     if (!load_diff_ids(walk, manifest, diff_ids, err))
-        return false;
+        return refuse(walk, digest_text(config).text, "image left as it is", config, err);
     for (size_t i = 1; i < manifest->child_count; i++) {
         const struct descriptor *layer = &manifest->children[i];
 
