@@ -5,7 +5,7 @@ common = declare_dependency(
   dependencies: common_needs,
   link_with: static_library('common',
     'base.c', 'buf.c', 'clock.c', 'digest.c', 'encoding.c', 'error.c', 'file.c', 'log.c',
-    'manifest.c', 'metrics.c', 'reference.c', 'table.c', 'text.c', 'thread.c',
+    'manifest.c', 'metrics.c', 'platform.c', 'reference.c', 'table.c', 'text.c', 'thread.c',
     include_directories: root,
     dependencies: common_needs,
   ),

@@ -5,6 +5,7 @@ storage = declare_dependency(
   link_with: static_library('storage',
     'blob.c', 'change.c', 'collect.c', 'draft.c', 'index.c', 'index_check.c', 'links.c', 'pins.c',
     'probe.c', 'recover.c', 'repository.c', 'scrub.c', 'space.c', 'store.c', 'variants.c',
+    'inventory.c',
     dependencies: storage_needs,
   ),
 )

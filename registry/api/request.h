@@ -19,7 +19,8 @@ struct api {
     struct cache *cache;
     struct net *net;
     struct MHD_Daemon *daemon;
-    char via[32]; /* how this process signs the Via header */
+    char via[32];    /* how this process signs the Via header */
+    int64_t started; /* clock_wall_ms() */
     struct htpasswd users;
     struct throttle guesses;
 
@@ -121,6 +122,9 @@ bool framing_check(struct request *request, const char *version, struct error *e
 /* routes.c: finds the route and the target, and checks the caller's right to them. */
 bool route_request(struct request *request, struct error *err);
 
+/* Whether "host" or "host:port" means this server. */
+bool route_is_own_host(const struct request *request, const char *ns);
+
 /* Resolves a repository name as the request's own was, without default_upstream. */
 bool route_name(const struct request *request, const char *name, struct target *out,
                 struct error *err);
@@ -150,6 +154,10 @@ bool access_may_see(const struct repo *repo, const void *request);
 bool operator_require(const struct request *request, struct error *err); /* for ACCESS_ADMIN */
 bool operator_is_caller(const struct request *request); /* for what a reply may reveal */
 
+/* metrics.c */
+
+void metrics_count_request(const struct request *request); /* once it has ended */
+
 /* reply.c. Headers may be added before or after the reply is set, and are sent with errors too. */
 
 void reply_header(struct request *request, const char *name, const char *fmt, ...) PRINTF(3, 4);
@@ -176,5 +184,9 @@ handler serve_manifest, serve_blob, serve_blob_head; /* pull.c */
 handler serve_tags, serve_referrers, serve_catalog;  /* lists.c */
 handler begin_upload, begin_chunk, serve_chunk;      /* push.c */
 handler serve_upload_status, serve_upload_cancel, serve_manifest_put, serve_delete;
-handler serve_health, serve_ready, serve_ca; /* health.c */
-handler serve_info;                          /* info.c */
+handler serve_health, serve_ready, serve_ca;     /* health.c */
+handler serve_info;                              /* info.c */
+handler serve_images, serve_remove, serve_unpin; /* images.c */
+handler serve_warm, serve_pin, serve_verify;     /* jobs.c */
+handler serve_page, serve_status;                /* status.c */
+handler serve_metrics;                           /* metrics.c */

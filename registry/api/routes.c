@@ -29,7 +29,20 @@ static const struct route routes[] = {
     { GET | HEAD,  PATH_OTHER, "/readyz",  ACCESS_OPEN,   serve_ready },
     { GET | HEAD,  PATH_OTHER, "/ca.crt",  ACCESS_OPEN,   serve_ca },
 
+    { GET | HEAD,  PATH_OTHER, "/metrics",    ACCESS_VIEW, serve_metrics },
+    { GET | HEAD,  PATH_OTHER, "/",           ACCESS_VIEW, serve_page },
+    { GET | HEAD,  PATH_OTHER, "/status.css", ACCESS_VIEW, serve_page },
+    { GET | HEAD,  PATH_OTHER, "/status.js",  ACCESS_VIEW, serve_page },
+    { GET | HEAD,  PATH_OTHER, "/status.svg", ACCESS_VIEW, serve_page },
+
     { GET,         PATH_OTHER, "/api/v1/info",   ACCESS_VIEW,  serve_info },
+    { GET,         PATH_OTHER, "/api/v1/status", ACCESS_VIEW,  serve_status },
+    { GET,         PATH_OTHER, "/api/v1/images", ACCESS_VIEW,  serve_images },
+    { POST,        PATH_OTHER, "/api/v1/warm",   ACCESS_ADMIN, serve_warm,   MAX_FORM_SIZE },
+    { POST,        PATH_OTHER, "/api/v1/pin",    ACCESS_ADMIN, serve_pin,    MAX_FORM_SIZE },
+    { POST,        PATH_OTHER, "/api/v1/unpin",  ACCESS_ADMIN, serve_unpin,  MAX_FORM_SIZE },
+    { POST,        PATH_OTHER, "/api/v1/remove", ACCESS_ADMIN, serve_remove, MAX_FORM_SIZE },
+    { POST,        PATH_OTHER, "/api/v1/verify", ACCESS_ADMIN, serve_verify, MAX_FORM_SIZE },
 };
 /* clang-format on */
 
@@ -59,7 +72,7 @@ static bool find_route(struct request *request, struct error *err)
 }
 
 /* Another port of this machine may be another registry, unless the operator has named the host. */
-static bool is_own_host(const struct request *request, const char *ns)
+bool route_is_own_host(const struct request *request, const char *ns)
 {
     const char *addressed = request_header(request, "Host");
     char host[NAME_MAX_LENGTH + 1];
@@ -89,7 +102,7 @@ bool route_name(const struct request *request, const char *name, struct target *
     if (ns && !*ns)
         ns = NULL;
     return cache_route(request->api->cache, request->config, name, ns,
-                       ns && is_own_host(request, ns), out, err);
+                       ns && route_is_own_host(request, ns), out, err);
 }
 
 bool route_stand_in(const struct request *request, const struct repo *local, struct target *out)

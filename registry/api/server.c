@@ -110,6 +110,7 @@ struct api *api_start(struct config *config, struct cache *cache, struct net *ne
 
     api->cache = cache;
     api->net = net;
+    api->started = clock_wall_ms();
     random_bytes(id, sizeof id);
     hex_encode(stpcpy(api->via, "1.1 stowage-"), id, sizeof id);
     random_bytes(&api->token_key, sizeof api->token_key);

@@ -6,6 +6,7 @@ cache = declare_dependency(
     'cache.c', 'download.c', 'errand.c', 'lists.c', 'manifests.c', 'passthrough.c', 'plan.c',
     'push.c', 'reader.c', 'route.c', 'source.c', 'transfer.c', 'upload.c', 'worker.c',
     'backlog.c', 'convert.c', 'recompress.c', 'rewrite.c', 'variant.c',
+    'audit.c', 'listing.c', 'removal.c', 'survey.c', 'warming.c',
     dependencies: cache_needs,
   ),
 )

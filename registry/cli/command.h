@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/error.h"
+#include "common/text.h"
 
 enum exit_status { EXIT_DONE = 0, EXIT_FAILED = 1, EXIT_USAGE = 2 };
 
@@ -14,14 +15,17 @@ struct command {
 };
 
 extern const struct command serve_command, check_command;
+extern const struct command warm_command, ls_command, rm_command, pin_command, unpin_command,
+    verify_command;
 
-/* --name VALUE if `value` is set, otherwise the switch --name. A list ends with { 0 }. */
+/* --name VALUE if `value` or `list` is set, otherwise the switch --name. End with { 0 }. */
 struct flag {
     const char *name;
     const char *placeholder;
     const char *help;
     const char **value;
     bool *given;
+    struct strings *list; /* for a flag that may repeat */
 };
 
 /* Parses argv[1..], and returns the index of the first argument that is not a flag; those are moved

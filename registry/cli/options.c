@@ -33,7 +33,7 @@ static void print_help(const struct command *command, const struct flag *flags)
            command->help);
     for (; flags->name; flags++) {
         AUTO(drop_str)
-        char *form = xformat("--%s %s", flags->name, flags->value ? flags->placeholder : "");
+        char *form = xformat("--%s %s", flags->name, flags->given ? "" : flags->placeholder);
 
         printf("  %-22s %s\n", form, flags->help);
     }
@@ -46,7 +46,7 @@ int options_parse(const struct command *command, const struct flag *flags, int a
     for (int i = 0; flags[i].name; i++) {
         assert(i < MAX_FLAGS);
         options[i + 1] =
-            (struct option){ flags[i].name, flags[i].value ? required_argument : no_argument, NULL,
+            (struct option){ flags[i].name, flags[i].given ? no_argument : required_argument, NULL,
                              FIRST_FLAG + i };
     }
 
@@ -62,6 +62,8 @@ int options_parse(const struct command *command, const struct flag *flags, int a
         const struct flag *flag = &flags[found - FIRST_FLAG];
         if (flag->value)
             *flag->value = optarg;
+        else if (flag->list)
+            strings_add(flag->list, optarg);
         else
             *flag->given = true;
     }

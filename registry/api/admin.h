@@ -1,0 +1,34 @@
+/* What the files behind /api/v1/, /metrics and the status page share. Private to api/. */
+#pragma once
+
+#include "common/encoding.h"
+#include "registry/api/request.h"
+
+/* images.c */
+
+/* An image as an operator wrote it, and what that means here. */
+struct named_image {
+    struct repo repo;
+    struct reference reference;
+};
+
+/* Reads the request's JSON object, for the caller to json_decref, and its member "image". */
+json_t *admin_read_order(const struct request *request, struct named_image *image,
+                         struct error *err);
+
+/* The name that means this image and no other, as a JSON string. */
+json_t *admin_image_name(const struct request *request, const struct repo *repo,
+                         const struct reference *reference);
+
+/* access_may_see, for lists that include cached repositories. */
+bool admin_may_see(const struct request *request, const struct repo *repo);
+
+json_t *json_strings(const struct strings *list);
+json_t *json_time(int64_t wall_ms); /* RFC 3339, or null for 0 */
+
+/* metrics.c */
+
+/* The health of an entry of the config. For a pattern it sums up the hosts that were admitted,
+ * and has the host and the text of the latest error among them. The caller frees the array, which
+ * has the order of config->upstreams. */
+struct upstream_health *admin_upstream_health(const struct request *request);

@@ -1,0 +1,30 @@
+/* What the store has of an image, found by reading its manifests. Private to cache/.
+ *
+ * Nothing here counts as a use. Ownership: start from { store, repo }; survey_drop suits AUTO.
+ * Threads: one at a time. */
+#pragma once
+
+#include "common/table.h"
+#include "storage/inventory.h"
+
+struct survey {
+    struct store *store;
+    const struct repo *repo;
+
+    struct table seen; /* digest -> what was found there, stored or not */
+    struct buf held;   /* the digests of what is stored, each manifest before its parts */
+    uint64_t size;     /* of those */
+    struct strings platforms, partial_platforms; /* that are whole, and that are begun */
+};
+
+/* Adds a manifest and all below it. True if it is complete, which for an index means that some
+ * platform is there and none is there in part. */
+bool survey_add(struct survey *survey, const struct digest *manifest);
+
+bool survey_saw(const struct survey *survey, const struct digest *digest);
+const struct digest *survey_held(const struct survey *survey, size_t *count);
+void survey_drop(struct survey *survey);
+
+/* False if it is not stored, or is of a kind that Stowage serves without understanding it. */
+bool manifest_peek(struct store *store, const struct repo *repo, const struct digest *digest,
+                   struct manifest *out);

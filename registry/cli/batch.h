@@ -1,0 +1,20 @@
+/* What warm, pin, unpin and rm share: a list of images, and one call to the server for each.
+ *
+ * Threads: the main one. */
+#pragma once
+
+#include "registry/cli/client.h"
+
+#define BATCH_NAMES_HELP                                                                        \
+    "A name without a host is Docker Hub's. An image that was pushed here has this server as\n" \
+    "its host, as stowage ls shows it. " CLIENT_LOGIN_HELP
+
+struct batch {
+    bool takes_platforms;
+    /* Sends the order for one image, and returns the result for the caller to json_decref. */
+    json_t *(*send)(struct client *client, const json_t *order, struct error *err);
+    void (*print)(const json_t *result);
+};
+
+/* The whole command. Every name is checked before the first is sent. */
+int batch_run(const struct batch *batch, const struct command *command, int argc, char **argv);

@@ -1,0 +1,147 @@
+#include <stdio.h>
+#include <string.h>
+#include <time.h>
+
+#include "registry/cli/client.h"
+#include "registry/cli/output.h"
+
+#define MAX_IMAGES 1000000
+#define ROW "%-*s  %-*s  %9s  %-11s  %-16s  %s\n"
+
+/* Appends every page of the images that `name` means, or with NULL of all. */
+static bool fetch_images(struct client *client, const char *name, json_t *images, struct error *err)
+{
+    AUTO(drop_str) char *after = NULL;
+
+    do {
+        AUTO(buf_drop) struct buf path = { 0 };
+
+        buf_printf(&path, "/api/v1/images?limit=1000%s", name ? "&image=" : "");
+        percent_encode(&path, name ?: "");
+        buf_add_str(&path, after ? "&after=" : "");
+        percent_encode(&path, after ?: "");
+
+        json_auto_t *page = client_call(client, path.data, NULL, err);
+        if (!page)
+            return false;
+
+        json_t *more = json_object_get(page, "images");
+        json_array_extend(images, more);
+        if (json_array_size(images) > MAX_IMAGES)
+            return fail(err, ERR_TOO_LARGE, "there are more than %d images; name a repository",
+                        MAX_IMAGES);
+        drop_str(&after);
+        after = json_array_size(more) ? xstrdup(json_member(page, "next")) : NULL;
+    } while (after);
+    return true;
+}
+
+static char *describe_age(const char *timestamp)
+{
+    struct tm utc = { 0 };
+
+    if (!strptime(timestamp, "%Y-%m-%dT%H:%M:%SZ", &utc))
+        return xstrdup("never");
+
+    long minutes = (long)(time(NULL) - timegm(&utc)) / 60;
+    if (minutes < 1)
+        return xstrdup("just now");
+    if (minutes < 120)
+        return xformat("%ld min ago", minutes);
+    return minutes < 48 * 60 ? xformat("%ld h ago", minutes / 60)
+                             : xformat("%ld days ago", minutes / 60 / 24);
+}
+
+static const char *origin_of(const json_t *image)
+{
+    return json_member(image, "upstream") ?: "pushed";
+}
+
+static void print_row(const json_t *image, int name_width, int origin_width)
+{
+    AUTO(drop_str) char *age = describe_age(member_text(image, "last_used"));
+    AUTO(drop_str)
+    char *state = xformat("%s%s", member_flag(image, "complete") ? "complete" : "partial",
+                          member_flag(image, "pinned") ? ", pinned" : "");
+    AUTO(buf_drop) struct buf platforms = { 0 };
+
+    join_strings(&platforms, json_object_get(image, "platforms"), "");
+    join_strings(&platforms, json_object_get(image, "partial_platforms"), " (partial)");
+    printf(ROW, name_width, member_text(image, "image"), origin_width, origin_of(image),
+           human_size(member_count(image, "size")).text, age, state,
+           platforms.length ? platforms.data : "-");
+}
+
+static void print_table(const json_t *images)
+{
+    int name_width = (int)strlen("IMAGE"), origin_width = (int)strlen("ORIGIN");
+
+    for (size_t i = 0; i < json_array_size(images); i++) {
+        const json_t *image = json_array_get(images, i);
+
+        name_width = MAX(name_width, (int)strlen(member_text(image, "image")));
+        origin_width = MAX(origin_width, (int)strlen(origin_of(image)));
+    }
+    printf(ROW, name_width, "IMAGE", origin_width, "ORIGIN", "SIZE", "LAST USED", "STATE",
+           "PLATFORMS");
+    for (size_t i = 0; i < json_array_size(images); i++)
+        print_row(json_array_get(images, i), name_width, origin_width);
+}
+
+static int list(struct client *client, char **names, bool as_json)
+{
+    json_auto_t *images = json_array();
+    int status = EXIT_DONE;
+    struct error err;
+
+    if (!*names && !fetch_images(client, NULL, images, &err))
+        return report(EXIT_FAILED, &err);
+    for (; *names; names++) {
+        size_t before = json_array_size(images);
+
+        if (!fetch_images(client, *names, images, &err))
+            return report(EXIT_FAILED, &err);
+        if (json_array_size(images) == before) {
+            fprintf(stderr, "stowage: %s: no such image is stored\n", *names);
+            status = EXIT_FAILED;
+        }
+    }
+    if (as_json)
+        print_json_line(images);
+    else if (json_array_size(images) || status == EXIT_DONE)
+        print_table(images);
+    return finish_output(status);
+}
+
+static int run(const struct command *command, int argc, char **argv)
+{
+    AUTO(client_drop) struct client client = { 0 };
+    bool as_json = false;
+    const struct flag flags[] = {
+        { "json", NULL, "print a JSON array", .given = &as_json },
+        CLIENT_FLAGS(&client),
+        { 0 },
+    };
+    int first = options_parse(command, flags, argc, argv);
+    struct reference reference;
+    struct error err;
+    struct repo repo;
+
+    for (int i = first; i < argc; i++)
+        if (!image_parse(argv[i], &repo, &reference, &err))
+            return usage_error(command, "%s", make_printable(err.text));
+    if (!client_open(&client, &err))
+        return usage_error(command, "%s", err.text);
+    return list(&client, argv + first, as_json);
+}
+
+const struct command ls_command = {
+    .name = "ls",
+    .summary = "list the stored images",
+    .arguments = "[--json] [IMAGE...]",
+    .help = "Lists the images that you may pull, or those named; a name without a tag means all\n"
+            "its tags. SIZE is what is stored, shared layers included. An image with several\n"
+            "platforms is complete when those that were fetched are.\n" CLIENT_LOGIN_HELP "\n\n"
+            "Example: stowage ls nvcr.io/nvidia/cuda",
+    .run = run,
+};

@@ -1,0 +1,44 @@
+#include "registry/cli/output.h"
+
+#include <errno.h>
+#include <stdio.h>
+
+#include "registry/cli/command.h"
+
+const char *member_text(const json_t *object, const char *key)
+{
+    return json_member(object, key) ?: "";
+}
+
+uint64_t member_count(const json_t *object, const char *key)
+{
+    return (uint64_t)MAX(json_integer_value(json_object_get(object, key)), 0);
+}
+
+bool member_flag(const json_t *object, const char *key)
+{
+    return json_is_true(json_object_get(object, key));
+}
+
+void join_strings(struct buf *out, const json_t *array, const char *suffix)
+{
+    buf_add_str(out, "");
+    for (size_t i = 0; i < json_array_size(array); i++)
+        buf_printf(out, "%s%s%s", out->length ? ", " : "",
+                   json_string_value(json_array_get(array, i)) ?: "", suffix);
+}
+
+void print_json_line(const json_t *value)
+{
+    json_dumpf(value, stdout, JSON_COMPACT);
+    putchar('\n');
+}
+
+int finish_output(int status)
+{
+    if (fflush(stdout) == 0 && !ferror(stdout))
+        return status;
+    if (errno != EPIPE) /* as with `| head`, which needs no comment */
+        perror("stowage: writing the output");
+    return EXIT_FAILED;
+}

@@ -1,0 +1,17 @@
+/* Reading the server's JSON and printing it. Threads: the main one. */
+#pragma once
+
+#include "common/encoding.h"
+
+/* Members that are missing, or of another type, read as "", 0 and false. */
+const char *member_text(const json_t *object, const char *key);
+uint64_t member_count(const json_t *object, const char *key);
+bool member_flag(const json_t *object, const char *key);
+
+/* Appends the strings of an array, each followed by `suffix`, with ", " before all but a first. */
+void join_strings(struct buf *out, const json_t *array, const char *suffix);
+
+void print_json_line(const json_t *value);
+
+/* Returns `status`, or EXIT_FAILED if standard output could not be written. */
+int finish_output(int status);

@@ -1,0 +1,117 @@
+/* warm and pin, which differ only in what the server does at the end. */
+#include <stdio.h>
+
+#include "registry/cli/batch.h"
+#include "registry/cli/output.h"
+#include "registry/cli/progress.h"
+
+struct watch {
+    struct progress_line line;
+    json_t *last;
+};
+
+static void on_line(void *arg, json_t *line)
+{
+    struct watch *watch = arg;
+
+    json_decref(watch->last);
+    watch->last = json_incref(line);
+    if (text_equal(member_text(line, "state"), "running"))
+        progress_show(&watch->line, &(struct progress_state){
+                                        .label = member_text(line, "image"),
+                                        .done = member_count(line, "stored"),
+                                        .total = member_count(line, "size"),
+                                        .moved = member_count(line, "fetched"),
+                                        .in_bytes = true,
+                                    });
+}
+
+static json_t *follow(struct client *client, const char *path, const json_t *order,
+                      struct error *err)
+{
+    struct watch watch = { 0 };
+    bool whole = client_stream(client, path, order, on_line, &watch, err);
+    json_auto_t *last = watch.last;
+
+    progress_clear(&watch.line);
+    if (!whole)
+        return NULL;
+    if (!text_equal(member_text(last, "state"), "done")) {
+        error_set(err, ERR_UPSTREAM, "%s", json_member(last, "error") ?: "the reply ended early");
+        return NULL;
+    }
+    if (member_flag(last, "stale"))
+        fprintf(stderr,
+                "stowage: warning: the upstream did not confirm %s; this is what the tag meant "
+                "when it last did\n",
+                member_text(last, "image"));
+    return TAKE(last);
+}
+
+static void print_result(const char *verb, const json_t *result)
+{
+    AUTO(buf_drop) struct buf details = { 0 };
+    uint64_t fetched = member_count(result, "fetched");
+
+    if (member_flag(result, "local")) {
+        printf("%s was pushed here, and is never evicted\n", member_text(result, "image"));
+        return;
+    }
+    buf_add_str(&details, human_size(member_count(result, "size")).text);
+    if (fetched)
+        buf_printf(&details, ", %s fetched", human_size(fetched).text);
+    else
+        buf_add_str(&details, ", cached already");
+    join_strings(&details, json_object_get(result, "platforms"), "");
+    printf("%s %s (%s)\n", verb, member_text(result, "image"), details.data);
+}
+
+static json_t *send_warm(struct client *client, const json_t *order, struct error *err)
+{
+    return follow(client, "/api/v1/warm", order, err);
+}
+
+static void print_warmed(const json_t *result)
+{
+    print_result("warmed", result);
+}
+
+static int run_warm(const struct command *command, int argc, char **argv)
+{
+    return batch_run(&(struct batch){ true, send_warm, print_warmed }, command, argc, argv);
+}
+
+const struct command warm_command = {
+    .name = "warm",
+    .summary = "fetch images into the cache before a rollout",
+    .arguments = "[--platform LIST] [--file FILE] IMAGE...",
+    .help = "Has the server fetch each image, several layers at a time. If one fails, the rest\n"
+            "still run. A list may have blank lines and # comments.\n" BATCH_NAMES_HELP "\n\n"
+            "Example: stowage warm --platform linux/amd64,linux/arm64 ubuntu:24.04",
+    .run = run_warm,
+};
+
+static json_t *send_pin(struct client *client, const json_t *order, struct error *err)
+{
+    return follow(client, "/api/v1/pin", order, err);
+}
+
+static void print_pinned(const json_t *result)
+{
+    print_result("pinned", result);
+}
+
+static int run_pin(const struct command *command, int argc, char **argv)
+{
+    return batch_run(&(struct batch){ true, send_pin, print_pinned }, command, argc, argv);
+}
+
+const struct command pin_command = {
+    .name = "pin",
+    .summary = "keep images through eviction and upstream deletion",
+    .arguments = "[--platform LIST] [--file FILE] IMAGE...",
+    .help = "Fetches what is missing of each image, then holds it until stowage unpin. If its tag\n"
+            "moves, pulls follow the tag; pin it again to hold the new image.\n" BATCH_NAMES_HELP
+            "\n\nExample: stowage pin registry.k8s.io/pause:3.10",
+    .run = run_pin,
+};
