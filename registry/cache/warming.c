@@ -2,6 +2,7 @@
 
 #include "common/encoding.h"
 #include "registry/cache/survey.h"
+#include "registry/cache/variant.h"
 
 #define LANES 4         /* blobs at once; a large one takes several connections by itself */
 #define MAX_PARTS 16384 /* manifests and blobs of one image */
@@ -257,7 +258,10 @@ static bool finish(struct warming *warming, struct error *err)
                     "its %s do not fit in the cache at once; raise max_size, or unpin or "
                     "remove other images",
                     human_size(warming->status.size).text);
-    return !warming->order.pin || !warming->target.upstream || pin(warming, err);
+    if (warming->order.pin && warming->target.upstream && !pin(warming, err))
+        return false;
+    variant_request(warming->cache, &warming->target, &warming->status.digest);
+    return true;
 }
 
 enum progress warming_advance(struct warming *warming, int64_t duration, struct error *err)
