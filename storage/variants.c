@@ -203,24 +203,64 @@ void derived_forget(struct txn *txn, const struct repo *repo, const struct diges
     }
 }
 
+/* Whether the repository holds a source of `digest`, or something derived that names it. */
+static bool is_wanted(struct txn *txn, const struct repo *repo, const struct digest *digest)
+{
+    struct key prefix = key_repo(NULL, repo), at = { 0 };
+    struct digest derived, source;
+    struct link_record link;
+    struct value parts;
+
+    while (txn_next(txn, T_SOURCES, prefix, &at, &parts)) {
+        for (size_t i = 0; i < parts.length / sizeof *digest; i++)
+            if (digest_equal((const struct digest *)parts.bytes + i, digest))
+                return true;
+        key_read_digest(&at, key_read_digest(&at, prefix.length, &derived), &source);
+        if (digest_equal(&derived, digest) && link_get(txn, repo, &source, &link))
+            return true;
+    }
+    return false;
+}
+
+static void unlink_if_derived(struct change *change, const struct repo *repo,
+                              const struct digest *digest)
+{
+    struct link_record link;
+
+    if (link_get(&change->txn, repo, digest, &link) && (link.flags & LINK_DERIVED))
+        link_put(change, repo, digest, &(struct link_record){ 0 });
+}
+
+static void remove_one(struct change *change, const struct repo *repo, const struct digest *digest,
+                       const struct digest *source)
+{
+    AUTO(buf_drop) struct buf all = { 0 };
+    struct txn *txn = &change->txn;
+
+    gather(txn, repo, digest, &all);
+    forget_source(txn, repo, digest, source);
+
+    /* Two compressions of one tar file share a variant. */
+    if (txn_any(txn, T_SOURCES, link_key(repo, digest)))
+        return;
+    unlink_if_derived(change, repo, digest);
+
+    /* A part whose source was evicted has no later delete to go with. */
+    for (size_t i = 1; row_item(&all, i); i++)
+        if (!is_wanted(txn, repo, row_item(&all, i)))
+            unlink_if_derived(change, repo, row_item(&all, i));
+}
+
 void derived_remove(struct change *change, const struct repo *repo, const struct digest *source)
 {
     struct key prefix = key_repo(NULL, repo), at = { 0 };
-    struct txn *txn = &change->txn;
     struct digest digest, its_source;
-    struct link_record link;
 
     /* An index has one variant for each set of platforms that was ever complete. */
-    while (txn_next(txn, T_SOURCES, prefix, &at, NULL)) {
+    while (txn_next(&change->txn, T_SOURCES, prefix, &at, NULL)) {
         key_read_digest(&at, key_read_digest(&at, prefix.length, &digest), &its_source);
-        if (!digest_equal(&its_source, source))
-            continue;
-        forget_source(txn, repo, &digest, source);
-
-        /* Two compressions of one tar file share a variant. */
-        if (!txn_any(txn, T_SOURCES, link_key(repo, &digest)) &&
-            link_get(txn, repo, &digest, &link) && (link.flags & LINK_DERIVED))
-            link_put(change, repo, &digest, &(struct link_record){ 0 });
+        if (digest_equal(&its_source, source))
+            remove_one(change, repo, &digest, source);
     }
 }
 

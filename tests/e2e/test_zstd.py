@@ -1,8 +1,10 @@
 """zstd variants: who is offered one, what it holds, and what becomes of it."""
 
+import contextlib
 import gzip
 import json
 import os
+from pathlib import Path
 
 import pytest
 
@@ -401,16 +403,21 @@ def slow_layer():
     return layer
 
 
+def is_converting(server):
+    """Whether the thread that recompresses is there, and has given way to the others."""
+    for task in Path(f"/proc/{server.pid}/task").iterdir():
+        with contextlib.suppress(OSError):
+            if (task / "comm").read_text() == "zstd layer\n":
+                return os.getpriority(os.PRIO_PROCESS, int(task.name)) == 19
+    return False
+
+
 @pytest.mark.parametrize("end", ["kill", "stop"])
 def test_interrupted_conversion_leaves_nothing_and_starts_again(origin, cache, end):
     image = origin.add_image("app", layers=[slow_layer()])
     cache.pull(image)
 
-    def converting():
-        tasks = f"/proc/{cache.pid}/task"
-        return "zstd layer" in run("sh", "-c", f"cat {tasks}/*/comm", check=False).stdout
-
-    wait_until(converting, "the conversion to start")
+    wait_until(lambda: is_converting(cache), "the conversion to start")
     assert resolve(cache, image).digest == image.digest
     getattr(cache, end)()
     assert CONVERTED not in cache.log
@@ -419,6 +426,17 @@ def test_interrupted_conversion_leaves_nothing_and_starts_again(origin, cache, e
     assert not cache.files("tmp")
     assert len(cache.files("blobs")) == 3
     assert await_variant(cache, image).document["layers"][0]["mediaType"] == ZSTD
+
+
+@pytest.mark.release
+def test_conversion_runs_in_flat_memory(origin, cache):
+    image = origin.add_image("app", layers=[slow_layer()])
+    await_idle(cache, origin)
+    before = cache.proc_status("VmHWM")
+
+    convert(cache, image)
+
+    assert cache.proc_status("VmHWM") - before < 16 * MIB
 
 
 @pytest.mark.concurrent
