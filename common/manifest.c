@@ -6,8 +6,7 @@
 #include "common/encoding.h"
 #include "common/text.h"
 
-/* jansson recurses to a depth of 2048, more than a small thread stack should be trusted with. */
-static bool nests_too_deep(const char *text, size_t length)
+bool nests_too_deep(const char *text, size_t length)
 {
     bool quoted = false;
     int depth = 0;

@@ -41,5 +41,9 @@ struct manifest {
 bool manifest_parse(const void *bytes, size_t length, struct manifest *out, struct error *err);
 void manifest_drop(struct manifest *manifest);
 
+/* Whether JSON goes deeper than MANIFEST_MAX_DEPTH. jansson would recurse to a depth of 2048, more
+ * than a small thread stack should be trusted with. */
+bool nests_too_deep(const char *text, size_t length);
+
 /* The type in a Content-Type header, without parameters. False unless it is type/subtype. */
 bool media_type_parse(const char *header, char out[MEDIA_TYPE_MAX_LENGTH + 1]);

@@ -187,6 +187,7 @@ static void diff_ids(UNUSED void **state)
         { "{'rootfs':{'diff_ids':['sha256:ab']}}", "!is not a digest" },
         { "{'rootfs':{'diff_ids':[null]}}", "!is not a digest" },
         { "{'rootfs':7}", "!does not list 1" },
+        { HEX("[[[[["), "!nests deeper" },
         { "[", "!does not list 1" },
         { "", "!does not list 1" },
     };
