@@ -37,6 +37,8 @@ static enum MHD_Result survey_header(void *arg, UNUSED enum MHD_ValueKind kind, 
     survey->size += name_length + value_length + 4;
     survey->malformed |=
         !is_token(name, name_length) || (value && strcspn(value, "\r\n") != value_length);
+    /* A fold can even spell "Content-Length". To lengthen a name, 0.9.75 moves it past the rest. */
+    survey->malformed |= value_length > 0 && value < name;
     survey->hosts += strcasecmp(name, "Host") == 0;
     survey->authorizations += strcasecmp(name, "Authorization") == 0;
     if (!count(survey, name, "Content-Length", &survey->lengths))
