@@ -3,13 +3,12 @@
 A test that needs names or addresses runs in a network namespace that has no way out.
 """
 
-import re
 import select
 import socket
 
 import pytest
 
-from harness import Authority, Reply, run, wait_until
+from harness import Authority, run, wait_until
 
 # Public by its number. Here it is only ever an address of a sealed namespace's loopback device.
 PUBLIC = "11.0.0.1"
@@ -280,12 +279,16 @@ def test_a_pattern_host_cannot_lead_inside_or_to_plain_http(patterned, make_orig
     assert target.connections == 0
 
 
-def test_the_hosts_that_a_pattern_admits_are_bounded(origin, make_stowage):
-    stowage = make_stowage(upstreams={"*.test": origin.upstream()})
-    origin.hook(lambda _: Reply.error(404, "MANIFEST_UNKNOWN"))
+def test_a_pattern_keeps_the_256_hosts_last_used(origin, make_stowage):
+    origin.require_basic("robot", "s3cret")
+    stowage = make_stowage(upstreams={
+        "*.test": origin.upstream(username="robot", password="s3cret")})
 
-    for number in range(270):
+    def is_remembered(number):
+        """A host that is remembered sends its login without waiting to be challenged."""
+        start = len(origin.log)
         stowage.get(f"/v2/app/manifests/latest?ns=h{number}.test").expect(404)
+        return origin.log[start].status != 401
 
-    hosts = set(re.findall(r"h\d+\.test", stowage.get("/metrics").expect(200).text))
-    assert len(hosts) == 256 and "h269.test" in hosts
+    assert not any(is_remembered(number) for number in range(300))
+    assert is_remembered(299) and is_remembered(100) and not is_remembered(0)
