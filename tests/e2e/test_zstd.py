@@ -459,6 +459,47 @@ def test_many_nodes_always_get_a_whole_image(origin, cache):
     assert cache.log.count(CONVERTED) == 4
 
 
+# Commands.
+
+def test_warm_converts_without_a_pull(origin, cache):
+    origin.add("app", make_index([make_image([LARGE])]), "v1")
+
+    cache.command("warm", "origin.test/app:v1", check=True)
+
+    cache.wait_for_log("zstd variant ready")
+
+
+def test_pinned_tag_keeps_its_variant_when_the_upstream_drops_it(origin, cache):
+    image = origin.add_image("app", "v1", layers=[LARGE])
+    variant = convert(cache, image)
+    cache.command("pin", "origin.test/app:v1", check=True)
+
+    origin.remove_tag("app", "v1")
+
+    assert resolve(cache, image).digest == variant.digest
+
+
+@pytest.mark.parametrize("source", ["stored", "gone"])
+def test_rm_purges_the_variant_but_not_what_another_shares(origin, cache, source):
+    base = make_layer(LARGE)
+    other = origin.add_image("app", "v2", layers=[base])
+    kept = convert(cache, other)
+    index = origin.add("app", make_index([make_image([base, LARGE])]), "v1")
+    variant = convert(cache, index)
+    platform = child(cache, variant, 0)
+    if source == "gone":
+        for layer in index.children[0].layers:
+            cache.blob_file(layer).unlink()
+        cache.command("verify")
+
+    cache.command("rm", "origin.test/app:v1", check=True)
+
+    for path in variant.path, platform.path, layer_path(platform, 1):
+        cache.get(path).expect(404)
+    assert resolve(cache, other).digest == kept.digest
+    assert unpacked(cache, kept) == base.tar
+
+
 # Pushed images.
 
 @pytest.mark.parametrize("by", ["source", "variant"])
