@@ -43,3 +43,4 @@ subdir('registry/api')
 subdir('registry/cli')
 
 subdir('tests/unit')
+subdir('tests/fuzz')

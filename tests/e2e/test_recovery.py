@@ -132,6 +132,20 @@ def test_a_damaged_pushed_file_is_reported_and_a_push_mends_it(stowage, kind):
     stowage.pull(image)
 
 
+def test_verify_takes_flipped_blobs_out_of_service(stowage, origin):
+    cached, pushed = origin.add_blob("app"), stowage.push("app", make_blob())
+    stowage.pull(cached)
+    await_rest(stowage)
+    for blob in (cached, pushed):
+        flip(stowage.blob_file(blob), 500)
+    assert stowage.command("verify").returncode == 1
+    stowage.pull(cached)
+    assert "push it again" in stowage.get(pushed).expect(404).message
+    assert len(stowage.files("aside")) == 1
+    stowage.push("app", pushed)
+    assert stowage.command("verify").returncode == 0
+
+
 def scramble(path, start):
     data = path.read_bytes()
     path.write_bytes(data[:start] + random.Random(1).randbytes(len(data) - start))

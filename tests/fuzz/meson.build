@@ -1,0 +1,34 @@
+# Only in the build that `scripts/test fuzz` configures.
+if '-fsanitize=fuzzer-no-link' not in get_option('c_args')
+  subdir_done()
+endif
+
+# One program per NAME.c. Naming the parsers' files spares compiling the rest of the server.
+targets = {
+  'config_file': [],
+  'config_value': [],
+  'manifest': [],
+  'path': ['api/path.c', 'api/params.c'],
+  'plan': ['cache/plan.c'],
+  'proxy': ['upstream/proxy.c', 'upstream/address.c', 'upstream/url.c'],
+  'range': ['api/range.c', 'upstream/reply.c'],
+  'reference': [],
+  'reply': ['upstream/reply.c', 'upstream/challenge.c'],
+  'token': ['api/token.c'],
+  'url': ['upstream/url.c'],
+}
+
+entry = static_library('fuzz', 'fuzz.c', dependencies: common)
+fuzzers = []
+foreach name, parsers : targets
+  sources = [name + '.c']
+  foreach parser : parsers
+    sources += meson.project_source_root() / 'registry' / parser
+  endforeach
+  fuzzers += executable(name, sources,
+    dependencies: upstream_needs,
+    link_whole: entry,
+    link_args: '-fsanitize=fuzzer',
+  )
+endforeach
+alias_target('fuzzers', fuzzers)
