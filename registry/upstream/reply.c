@@ -6,6 +6,7 @@
 
 #include "common/clock.h"
 #include "common/encoding.h"
+#include "common/manifest.h"
 
 #define WORD_MAX_LENGTH 80 /* a digest fits; most tokens do not */
 
@@ -107,7 +108,7 @@ static const char *json_message(const json_t *root)
 
 static char *extract_message(const char *body)
 {
-    json_auto_t *root = json_loads(body, 0, NULL);
+    json_auto_t *root = nests_too_deep(body, strlen(body)) ? NULL : json_loads(body, 0, NULL);
     const char *code = strstr(body, "<Code>");
 
     if (root)

@@ -211,8 +211,8 @@ def test_a_login_does_not_follow_the_token_services_redirect(origin, make_origin
 
 @pytest.mark.parametrize("reply", [
     Reply(200, "<html>"), Reply(200, {"token": "a\r\nX-Smuggled: 1"}), Reply(404),
-    Reply(200, {"token": "x" * 200_000}),
-], ids=["html", "line-break", "404", "huge"])
+    Reply(200, {"token": "x" * 200_000}), Reply(200, "[" * 4000), Reply(500, "[" * 4000),
+], ids=["html", "line-break", "404", "huge", "deep", "deep-error"])
 def test_a_broken_token_service_is_an_outage_and_not_a_missing_image(origin, stowage, reply):
     origin.require_token()
     origin.hook(lambda _: reply, "token")
