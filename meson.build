@@ -44,3 +44,6 @@ subdir('registry/cli')
 
 subdir('tests/unit')
 subdir('tests/fuzz')
+
+# The tests compile this themselves, without sanitizers. It is listed for clang-tidy.
+shared_module('faulty_disk', 'tests/e2e/harness/faulty_disk.c', build_by_default: false)

@@ -1,7 +1,4 @@
-# Only in the build that `scripts/test fuzz` configures.
-if '-fsanitize=fuzzer-no-link' not in get_option('c_args')
-  subdir_done()
-endif
+# These link only in the build that `scripts/test fuzz` configures; others list them for clang-tidy.
 
 # One program per NAME.c. Naming the parsers' files spares compiling the rest of the server.
 targets = {
@@ -18,7 +15,7 @@ targets = {
   'url': ['upstream/url.c'],
 }
 
-entry = static_library('fuzz', 'fuzz.c', dependencies: common)
+entry = static_library('fuzz', 'fuzz.c', dependencies: common, build_by_default: false)
 fuzzers = []
 foreach name, parsers : targets
   sources = [name + '.c']
@@ -29,6 +26,7 @@ foreach name, parsers : targets
     dependencies: upstream_needs,
     link_whole: entry,
     link_args: '-fsanitize=fuzzer',
+    build_by_default: false,
   )
 endforeach
 alias_target('fuzzers', fuzzers)
