@@ -4,6 +4,7 @@
 #include <string.h>
 #include <time.h>
 
+#include "common/log.h"
 #include "registry/api/admin.h"
 
 #define MAX_PAGE 1000
@@ -109,16 +110,24 @@ static bool check_unambiguous(const struct request *request, const char *text, s
 json_t *admin_read_order(const struct request *request, struct named_image *image,
                          struct error *err)
 {
-    json_auto_t *order = json_loadb(request->body.data ?: "", request->body.length, 0, NULL);
+    const char *body = request->body.data ?: "";
+    size_t length = request->body.length;
+    json_auto_t *order = nests_too_deep(body, length) ? NULL : json_loadb(body, length, 0, NULL);
     const char *text = json_member(order, "image");
 
     if (!text) {
         error_set(err, ERR_INVALID, "the body must be a JSON object with the string \"image\"");
         return NULL;
     }
-    return parse_image(request, text, image, err) && check_unambiguous(request, text, err)
-               ? TAKE(order)
-               : NULL;
+    if (!parse_image(request, text, image, err) || !check_unambiguous(request, text, err))
+        return NULL;
+
+    /* The request's own line has its outcome, but not its body. */
+    log_event(LOG_INFO, "order", LOG_STR("path", request->url),
+              LOG_STR("repository", repo_text(&image->repo).text),
+              LOG_STR("reference", reference_text(&image->reference).text),
+              LOG_STR("user", request->caller.user));
+    return TAKE(order);
 }
 
 struct list {

@@ -176,7 +176,10 @@ static void log_request(const struct request *request, uint64_t bytes, bool sent
     const char *error = request->error.kind ? request->error.text
                         : sent              ? NULL
                                             : "the connection was cut";
-    bool routine = request->route && request->route->access == ACCESS_OPEN && !error;
+    bool routine =
+        request->route && !error &&
+        (request->route->access == ACCESS_OPEN || request->route->serve == serve_metrics ||
+         request->route->serve == serve_status);
     char path[1024];
 
     /* Never the query, where some clients put secrets. Probes would drown everything else. */

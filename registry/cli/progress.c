@@ -13,7 +13,12 @@
 
 #define PLAIN_INTERVAL (5 * SECOND)
 #define SMOOTHING (3 * SECOND)
-#define FIGURES_WIDTH 50 /* room is kept for the longest, so that the bar holds still */
+#define WIDE 110 /* columns from which there is room for the sizes */
+
+/* Room is kept for the longest figures, so that the bar holds still. */
+#define FIGURES_WIDTH 30
+#define SIZES_WIDTH 20
+
 #define LABEL_LEAST 16
 #define BAR_LEAST 10
 #define BAR_MOST 40
@@ -54,17 +59,18 @@ static double fraction(const struct progress_state *state)
     return state->done < state->total ? (double)state->done / (double)state->total : 1;
 }
 
-static char *describe(const struct progress_line *line, const struct progress_state *state)
+static char *describe(const struct progress_line *line, const struct progress_state *state,
+                      bool wide)
 {
     struct buf text = { 0 };
 
     if (!state->total)
         return xstrdup("starting");
-    buf_printf(&text, "%3d%% ", (int)(100 * fraction(state)));
-    if (state->in_bytes)
-        buf_printf(&text, "%s/%s", human_size(state->done).text, human_size(state->total).text);
-    else
-        buf_printf(&text, "%" PRIu64 "/%" PRIu64, state->done, state->total);
+    buf_printf(&text, "%3d%%", (int)(100 * fraction(state)));
+    if (wide && state->in_bytes)
+        buf_printf(&text, " %s/%s", human_size(state->done).text, human_size(state->total).text);
+    else if (wide)
+        buf_printf(&text, " %" PRIu64 "/%" PRIu64, state->done, state->total);
     if (line->rate < 1)
         return buf_take(&text);
 
@@ -88,7 +94,8 @@ static int terminal_width(void)
 /* Never as wide as the terminal: a line that wraps cannot be redrawn. */
 static void draw(const struct progress_state *state, const char *figures, int width)
 {
-    int length = (int)strlen(state->label), room = width - 1 - FIGURES_WIDTH;
+    int length = (int)strlen(state->label),
+        room = width - 1 - FIGURES_WIDTH - (width >= WIDE ? SIZES_WIDTH : 0);
     int bar = MIN(MAX(room - length - 4, BAR_LEAST), BAR_MOST);
     AUTO(buf_drop) struct buf text = { 0 };
 
@@ -117,7 +124,7 @@ void progress_show(struct progress_line *line, const struct progress_state *stat
 
     measure(line, state->moved);
 
-    AUTO(drop_str) char *figures = describe(line, state);
+    AUTO(drop_str) char *figures = describe(line, state, !width || width >= WIDE);
     if (width) {
         draw(state, figures, width);
         line->drawn = true;

@@ -2,14 +2,14 @@
 "use strict";
 
 const STATUS_INTERVAL = 1000, IMAGES_INTERVAL = 30000, PATIENCE = 20000;
-const PLOT_SPAN = 120000;
+const PLOT_SPAN = 60000;
 const RATE_SPAN = 5000; // a reply is counted as it ends, so one second alone is spiky
 const MAX_ROWS = 200, MAX_IMAGES = 50000;
 
 const $ = (id) => document.getElementById(id);
 const sleep = (ms) => new Promise((wake) => setTimeout(wake, ms));
 
-let samples = [], images = [], hasMoreImages = false, started = null, clockOffset = 0;
+let samples = [], images = [], hasMoreImages = false, started = null, clockOffset = 0, downloadCount = 0;
 
 function make(tag, className, ...children) {
   const element = document.createElement(tag);
@@ -33,7 +33,7 @@ function size(bytes) {
   const units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
   const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), units.length - 1);
   const value = bytes / 1024 ** power;
-  return `${value.toFixed(power && value < 100 ? 1 : 0)} ${units[power]}`;
+  return `${value.toFixed(power && value < 100 ? 1 : 0)}\u00a0${units[power]}`;
 }
 
 const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
@@ -116,7 +116,7 @@ function upstreamItem(upstream) {
       make("span", `state ${upstream.state}`, states[upstream.state])),
     make("p", "note", facts.join(" · ")));
   if (upstream.last_error_time) {
-    const text = upstream.last_error ? `: ${upstream.last_error}` : ".";
+    const text = upstream.last_error ? `: ${upstream.last_error.replace(`upstream ${upstream.name}: `, "")}` : ".";
     item.append(make("p", "note error", `Last error ${ago(upstream.last_error_time)}${text}`));
   }
   return item;
@@ -175,6 +175,8 @@ async function refreshStatus() {
   clockOffset = Date.parse(status.now) - Date.now();
   showFigures(status);
   showPlot(status);
+  if (status.downloads.length < downloadCount && images.length < MAX_ROWS) refreshImages().catch(() => {});
+  downloadCount = status.downloads.length;
   fill("downloads", status.downloads.map(downloadItem));
   fill("upstreams", status.upstreams.map(upstreamItem));
   showLink(null);
