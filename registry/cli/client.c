@@ -55,8 +55,8 @@ static json_t *parse_object(const char *bytes, size_t length)
 static bool parse_server(struct client *client, struct error *err)
 {
     const char *server = client->server;
-    const char *scheme = strstr(server, "://") ? "" : client->ca_file ? "https://" : "http://";
-    AUTO(drop_str) char *text = xformat("%s%s", scheme, server);
+    AUTO(drop_str) char *prefixed = xformat("%s://%s", client->ca_file ? "https" : "http", server);
+    const char *text = strstr(server, "://") ? server : prefixed;
 
     if (strchr(server, '@'))
         return fail(
