@@ -112,14 +112,11 @@ static const struct answer answers[] = {
     [ERR_IO] = { MHD_HTTP_INTERNAL_SERVER_ERROR, "UNKNOWN" },
 };
 
-static const char *code_for_path(const struct path *path, enum error_kind kind)
+static const char *code_of(const struct request *request, enum error_kind kind)
 {
     static const struct {
         const char *unknown, *invalid;
     } codes[] = {
-        [PATH_OTHER] = { "UNSUPPORTED", "UNSUPPORTED" },
-        [PATH_PING] = { "UNSUPPORTED", "UNSUPPORTED" },
-        [PATH_CATALOG] = { "UNSUPPORTED", "UNSUPPORTED" },
         [PATH_MANIFEST] = { "MANIFEST_UNKNOWN", "MANIFEST_INVALID" },
         [PATH_BLOB] = { "BLOB_UNKNOWN", "SIZE_INVALID" },
         [PATH_UPLOADS] = { "NAME_UNKNOWN", "BLOB_UPLOAD_INVALID" },
@@ -127,8 +124,20 @@ static const char *code_for_path(const struct path *path, enum error_kind kind)
         [PATH_TAGS] = { "NAME_UNKNOWN", "UNSUPPORTED" },
         [PATH_REFERRERS] = { "NAME_UNKNOWN", "UNSUPPORTED" },
     };
+    const struct target *target = &request->target;
+    const struct path *path = &request->path;
 
-    return kind == ERR_NOT_FOUND ? codes[path->kind].unknown : codes[path->kind].invalid;
+    if (answers[kind].code)
+        return answers[kind].code;
+    if (!codes[path->kind].unknown)
+        return "UNSUPPORTED";
+
+    bool host_unknown = !target->upstream && !repo_is_local(&target->repo);
+    if (kind == ERR_NOT_FOUND)
+        return host_unknown ? "NAME_UNKNOWN" : codes[path->kind].unknown;
+
+    bool name_refused = !*path->name || (request->route && !*target->repo.name);
+    return kind == ERR_INVALID && name_refused ? "NAME_INVALID" : codes[path->kind].invalid;
 }
 
 /* What an upstream's failure means for our own client, which is not always the same. */
@@ -137,10 +146,11 @@ static void reinterpret(struct request *request, struct error *err)
     const struct target *target = &request->target;
     const struct config_upstream *upstream = upstream_config(target->upstream);
     bool has_login = upstream->username || upstream->docker_config || upstream->credential_helper;
+    bool wants_secret = upstream->passthrough && err->kind == ERR_UNAUTHORIZED &&
+                        request->path.kind == PATH_MANIFEST && !request->has_credentials;
 
     /* This may be the check before a push, which any answer but yes or no would end. */
-    if (request->by_default && request->method == HEAD &&
-        !(upstream->passthrough && err->kind == ERR_UNAUTHORIZED))
+    if (request->by_default && request->method == HEAD && !wants_secret)
         err->kind = ERR_NOT_FOUND;
     /* A challenge would draw a secret that we do not use. To strangers, Docker Hub says this of a
      * mistyped name too. */
@@ -154,42 +164,38 @@ static unsigned retry_after(const struct request *request)
 {
     struct upstream_health health = { 0 };
 
-    if (request->error.kind == ERR_RATE_LIMITED)
+    if (request->error.kind == ERR_RATE_LIMITED && request->target.upstream)
         upstream_health(request->target.upstream, &health);
     return (unsigned)MAX(howmany(health.retry_at - clock_ms(), SECOND), 2);
+}
+
+/* A pull of "quay.io/app" that found nothing was probably meant for an upstream. */
+static void suggest_upstream(const struct request *request, struct error *err)
+{
+    const struct repo *repo = &request->target.repo;
+    char host[NAME_MAX_LENGTH + 1];
+
+    if (request->route && request->route->access == ACCESS_PULL && repo_is_local(repo) &&
+        name_looks_hosted(repo->name, host) && !repository_exists(request_store(request), repo))
+        error_set(err, ERR_NOT_FOUND,
+                  "%s, and %s is not an upstream; to cache it, add it under upstreams", err->text,
+                  host);
 }
 
 /* Sets the request's status and error, and returns the body. */
 static struct buf describe(struct request *request, const struct error *cause)
 {
     struct error *err = &request->error;
-    const struct path *path = &request->path;
-    char host[NAME_MAX_LENGTH + 1];
 
     *err = *cause;
     if (request->asked_upstream)
         reinterpret(request, err);
-
-    bool named = path->kind >= PATH_MANIFEST,
-         routed = request->target.upstream || repo_is_local(&request->target.repo);
-    const char *code =
-        answers[err->kind].code ? answers[err->kind].code : code_for_path(path, err->kind);
-
-    if (named && err->kind == ERR_INVALID && !request->target.repo.name[0] &&
-        (!*path->name || request->route))
-        code = "NAME_INVALID";
-    if (named && err->kind == ERR_NOT_FOUND && !routed)
-        code = "NAME_UNKNOWN";
-    if (err->kind == ERR_NOT_FOUND && request->route && request->route->access == ACCESS_PULL &&
-        repo_is_local(&request->target.repo) && name_looks_hosted(path->name, host))
-        error_set(err, ERR_NOT_FOUND,
-                  "%s, and %s is not an upstream; to cache it, add it under upstreams", err->text,
-                  host);
-
+    else if (err->kind == ERR_NOT_FOUND)
+        suggest_upstream(request, err);
     if (request->status < MHD_HTTP_BAD_REQUEST)
         request->status = answers[err->kind].status;
-    return json_body(
-        json_pack("{s[{ss so}]}", "errors", "code", code, "message", json_text(err->text)));
+    return json_body(json_pack("{s[{ss so}]}", "errors", "code", code_of(request, err->kind),
+                               "message", json_text(err->text)));
 }
 
 void reply_error(struct request *request, const struct error *err)

@@ -113,14 +113,17 @@ bool route_stand_in(const struct request *request, const struct repo *local, str
     return access_allows(request, &out->repo, RIGHT_PULL);
 }
 
-/* Before a push, containerd asks whether each manifest is there, accepting just its own type. A
- * yes from default_upstream would make it skip the push. */
+/* Some clients ask whether a manifest is there before they push it, and a yes from default_upstream
+ * would make them skip the push. containerd then accepts just that manifest's type. crane and its
+ * kin give no such sign, but they pull by GET. */
 static bool is_check_before_push(const struct request *request)
 {
     const char *accept = request_header(request, "Accept");
+    const char *agent = request_header(request, "User-Agent");
 
-    return request->method == HEAD && request->path.kind == PATH_MANIFEST && accept &&
-           text_equal(strchr(accept, ','), ", */*");
+    return request->method == HEAD && request->path.kind == PATH_MANIFEST &&
+           ((accept && text_equal(strchr(accept, ','), ", */*")) ||
+            (agent && strstr(agent, "go-containerregistry")));
 }
 
 static void fall_back_to_default(struct request *request)

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from harness import (DOCKER, KIB, MIB, OCI, Blob, Manifest, in_parallel, make_blob, make_image,
-                     make_index, make_layer, wait_until)
+from harness import (DOCKER, KIB, MIB, OCI, Blob, Manifest, bearer, in_parallel, make_blob,
+                     make_image, make_index, make_layer, wait_until)
 
 UPLOADS = "/v2/team/app/blobs/uploads/"
 ARTIFACT = "application/vnd.example.sbom+json"
@@ -361,3 +361,46 @@ def test_outage_of_the_default_upstream_does_not_stop_a_push(origin, make_stowag
 
     stowage.head(image.config).expect(404)
     stowage.pull(stowage.push("team/app", image, "v1"))
+
+
+def test_rate_limit_met_while_copying_from_the_default_upstream_is_reported(origin, make_stowage):
+    stowage = make_stowage(origin, default_upstream=origin.name)
+    image = origin.add_image("team/app")
+    origin.fail(429, headers={"Retry-After": "20"})
+
+    refusal = stowage.put_manifest("team/app", image, "v1").expect(429)
+
+    assert origin.name in refusal.message and "Retry-After" in refusal.headers
+
+
+@pytest.mark.parametrize("headers", [
+    {"Accept": f"{OCI.manifest}, */*"},
+    {"User-Agent": "crane/0.20.2 go-containerregistry/v0.20.2"},
+], ids=["containerd", "crane"])
+def test_default_upstream_never_makes_a_client_skip_its_push(origin, make_stowage, headers):
+    stowage = make_stowage(origin, default_upstream=origin.name)
+    image = origin.add_image("team/app").at("team/app", "latest")
+
+    stowage.head(image.tag_path, headers=headers).expect(404)
+
+    stowage.get(image.tag_path, headers=headers).expect(200)
+
+
+def test_push_is_not_asked_for_a_login_to_the_default_upstream(origin, make_stowage):
+    origin.require_token({"carol": "secret"})
+    stowage = make_stowage(default_upstream=origin.name,
+                           upstreams={origin.name: origin.upstream(passthrough=True)})
+    image = make_image().at("team/new", "v1")
+    stowage.head(image.tag_path).expect(401)
+    token = bearer(stowage.get("/token").json()["token"])
+
+    stowage.head(image.config).expect(404)
+    stowage.head(image.tag_path, headers=token).expect(404)
+    stowage.pull(stowage.push("team/new", image, "v1"))
+
+
+def test_missing_tag_of_a_local_name_with_a_dot_is_not_blamed_on_upstreams(stowage):
+    stowage.push("my.team/app", make_image(), "v1")
+
+    assert "upstream" not in stowage.get("/v2/my.team/app/manifests/v2").expect(404).message
+    assert "upstreams" in stowage.get("/v2/my.team/other/manifests/v2").expect(404).message
