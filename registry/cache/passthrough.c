@@ -126,10 +126,12 @@ bool cache_admit(struct cache *cache, struct target *target, enum upstream_resou
     if (!target->requester.login)
         return fail_context(err, "%s is not known to be public", repo_text(&target->repo).text);
 
-    /* A public repository needs no secret, so a wrong one does no harm. */
+    /* A public repository needs no secret, so a wrong or unverified one does no harm. */
     struct error refusal = *err;
     target->requester.login = NULL;
-    if (refusal.kind == ERR_UNAUTHORIZED && cache_admit(cache, target, resource, reference, err))
+    if (refusal.kind == ERR_UNAUTHORIZED
+            ? cache_admit(cache, target, resource, reference, err)
+            : standing_of(cache, grant_key(cache, &target->repo, NULL).text) != STANDING_NONE)
         return true;
     *err = refusal;
     return fail_context(err, "your login for %s could not be verified",

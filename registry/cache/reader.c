@@ -44,7 +44,6 @@ static bool manifest_names(struct store *store, const struct repo *repo,
     return false;
 }
 
-/* Registries refuse a manifest whose layers they lack, so a cached one vouches for its own. */
 static bool named_by_a_manifest(struct store *store, const struct repo *repo,
                                 const struct digest *digest)
 {
@@ -59,13 +58,33 @@ static bool named_by_a_manifest(struct store *store, const struct repo *repo,
     return false;
 }
 
-/* Whether the errand's repository has a blob that came, or is coming, through another. */
-static bool confirm(const struct errand *errand, const struct digest *digest, struct error *err)
+/* Whether every client that may pull anything may pull from `holder`. */
+static bool is_open_to_all(const struct repo *holder, const void *arg)
+{
+    struct cache *cache = ((const struct errand *)arg)->cache;
+
+    LOCKED(&cache->lock);
+    const struct config *config = cache->config;
+    if (config->auth.anonymous == ANONYMOUS_NONE && config->auth.rule_count > 0)
+        return false;
+    if (repo_is_local(holder))
+        return true;
+
+    const struct config_upstream *upstream = config_find_upstream(config, holder->host);
+    return upstream && !upstream->passthrough;
+}
+
+/* Whether the errand's repository has a blob that came, or is coming, through another.
+ *
+ * A cached manifest that names the blob spares the question, and so works in an outage. But anyone
+ * can publish a manifest, so that counts only for a blob which is `open` to the client anyway. */
+static bool confirm(const struct errand *errand, const struct digest *digest, bool open,
+                    struct error *err)
 {
     uint64_t size;
 
     /* Where clients bring their own logins, only the upstream can say. */
-    if (!upstream_config(errand->upstream)->passthrough &&
+    if (open && !upstream_config(errand->upstream)->passthrough &&
         named_by_a_manifest(errand->cache->store, &errand->repo, digest))
         return true;
     return errand_probe_blob(errand, digest_text(digest).text, clock_ms() + CLIENT_PATIENCE, &size,
@@ -100,7 +119,8 @@ static enum look look_in_store(struct cache *cache, const struct target *target,
         return LOOK_MISSING;
 
     errand_init(&errand, cache, target);
-    if (!confirm(&errand, digest, err))
+    if (!confirm(&errand, digest, blob_has_holder(cache->store, digest, is_open_to_all, &errand),
+                 err))
         return LOOK_FAILED;
     if (!repository_link(cache->store, &target->repo, digest, err))
         return LOOK_MISSING;
@@ -119,7 +139,8 @@ static enum look join_download(struct reader *reader, const struct target *targe
         return LOOK_AGAIN;
 
     bool ours = repo_equal(download_repo(download), &target->repo);
-    if (!ours && !confirm(&reader->errand, &reader->digest, err))
+    if (!ours && !confirm(&reader->errand, &reader->digest,
+                          is_open_to_all(download_repo(download), &reader->errand), err))
         return LOOK_FAILED;
     if (!download_await_start(download, &reader->size, err))
         return ours ? LOOK_FAILED : LOOK_AGAIN;

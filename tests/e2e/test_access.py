@@ -33,6 +33,14 @@ def token_for(stowage, scope="repository:team/app:pull", **options):
     return bearer(stowage.get(f"/token?scope={scope}", **options).expect(200).json()["token"])
 
 
+def pull_through_a_forged_manifest(client, origin, layer):
+    """The status for `layer` in a repository whose manifest names it, but which lacks it."""
+    forged = origin.add("library/forged", make_image([layer]), "latest")
+    origin.remove("library/forged", layer)
+    client.get(forged.tag_path).expect(200)
+    return client.start_pull(forged.layers[0]).status
+
+
 def test_with_no_config_anyone_pulls_and_only_loopback_changes(sealed, make_stowage):
     sealed.add_address("10.99.0.1")
     stowage = make_stowage(listen=":0")
@@ -96,6 +104,13 @@ def test_mount_needs_the_right_to_pull_its_source(make_guarded, source):
     bob.post(f"/v2/bob/app/blobs/uploads/?mount={secret.digest}{source}").expect(202)
 
     bob.get(secret.at("bob/app")).expect(404)
+
+
+def test_manifest_upstream_is_no_key_to_a_layer_that_rules_guard(make_guarded, origin):
+    stowage = make_guarded(rules=RULES)
+    layer = as_user(stowage, "alice").push("team/app", make_blob())
+
+    assert pull_through_a_forged_manifest(as_user(stowage, "bob"), origin, layer) == 404
 
 
 def test_upload_belongs_to_its_user(make_guarded):
@@ -259,6 +274,28 @@ class TestPassthrough:
         for headers in ({}, basic("dave", "his own")):
             stowage.get(private.tag_path, headers=headers).expect(502)
             stowage.get(private.layers[0], headers=headers).expect(502)
+
+    def test_in_an_outage_a_public_repository_ignores_an_unverified_secret(self, origin, stowage):
+        public = origin.add_image("team/public")
+        stowage.pull(public)
+        origin.fail(503)
+
+        stowage.pull(public, headers=basic("dave", "his own"))
+
+    @pytest.mark.parametrize("stored", [False, True])
+    def test_manifest_elsewhere_is_no_key_to_a_private_layer(self, origin, make_origin, stowage,
+                                                             stored):
+        lax = make_origin("lax.test")
+        stowage.restart(upstreams=stowage.config["upstreams"] | {lax.name: lax.upstream()})
+        layer = origin.add_blob("team/private")
+        gate = origin.pause_at(layer, 10)
+        pull = stowage.start_pull(layer, headers=basic("carol", self.SECRET))
+        pull.await_bytes(10)
+        if stored:
+            gate.open()
+            stowage.wait_until_stored(layer)
+
+        assert pull_through_a_forged_manifest(stowage, lax, layer) == 404
 
     def test_old_check_stands_in_an_outage_but_not_after_a_refusal(self, origin, stowage, private):
         stowage.restart(auth={"token_ttl": "1s"})
