@@ -24,14 +24,23 @@ void source_drop(struct source *source)
 static struct upstream_request request_for(const struct source *source, uint64_t offset,
                                            uint64_t end)
 {
+    /* A CDN may ignore one Range and honour the next, so a resume always tries. */
+    bool ranged = offset > 0 ? !source->spoilt : source->ranges && end < source->size;
+
     return (struct upstream_request){
         .resource = UPSTREAM_BLOB,
         .reference = source->digest.text,
-        .ranged = source->ranges && (offset > 0 || end < source->size),
+        .ranged = ranged,
         .from = offset,
         .to = end < source->size ? end : SIZE_UNKNOWN,
         .shortcut = source->shortcut,
     };
+}
+
+static void give_up_ranges(struct source *source)
+{
+    source->ranges = false;
+    source->spoilt = true;
 }
 
 /* Takes `stream`, which may be NULL, if its body leads up to `offset` in the same blob. */
@@ -44,7 +53,7 @@ static bool adopt(struct source *source, struct upstream_stream *stream, bool ra
     if (!stream) {
         drop_secret(&source->shortcut);
         if (err->kind == ERR_RANGE && ranged) { /* as some answer for an empty blob */
-            source->ranges = false;
+            give_up_ranges(source);
             err->kind = ERR_UPSTREAM;
         }
         return false;
@@ -55,7 +64,7 @@ static bool adopt(struct source *source, struct upstream_stream *stream, bool ra
 
     if (reply->partial &&
         (reply->offset > offset || end <= offset || reply->total == SIZE_UNKNOWN)) {
-        source->ranges = false;
+        give_up_ranges(source);
         return fail(err, ERR_UPSTREAM, "%s answered with another range of %s than was asked for",
                     host, source->digest.text);
     }
@@ -64,7 +73,6 @@ static bool adopt(struct source *source, struct upstream_stream *stream, bool ra
         return fail(err, ERR_UPSTREAM, "%s gave %s as %" PRIu64 " bytes, then as %" PRIu64, host,
                     source->digest.text, source->size, reply->total);
 
-    /* Of a blob that fits in the range, the whole is as good an answer as any. */
     source->ranges = source->ranges && (reply->partial || !ranged);
     source->size = MIN(source->size, reply->total);
     source->position = reply->offset;
@@ -86,7 +94,7 @@ bool source_start(struct source *source, uint64_t offset, uint64_t end, struct e
         if (adopt(source, errand_ask(source->errand, request, NULL, 0, err), request.ranged, offset,
                   err))
             return true;
-        if (!request.ranged || source->ranges)
+        if (!request.ranged || !source->spoilt)
             return false;
     }
 }

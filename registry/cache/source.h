@@ -12,6 +12,7 @@ struct source {
     struct digest_text digest;
     uint64_t size; /* or SIZE_UNKNOWN until the upstream has said or shown it */
     bool ranges;   /* false once the upstream has ignored or spoilt a Range */
+    bool spoilt;   /* it refused one or sent other bytes, so none is asked for again */
 
     struct upstream_stream *stream;
     uint64_t position, stream_end;

@@ -43,6 +43,7 @@ static struct worker *open_plan(struct download *download, const struct source *
 {
     LOCKED(&download->lock);
     download->size = source->size;
+    download->reserved = source->size != SIZE_UNKNOWN;
     download->ranges = source->ranges && source->size != SIZE_UNKNOWN;
     plan_init(&download->plan, source->size, held < source->size ? held : 0);
     transfer_conclude(download, state, why);

@@ -18,6 +18,7 @@ struct download {
     char *key;
     unsigned connections;
     struct draft *draft; /* set while STARTING */
+    bool reserved; /* likewise: the first reply gave the size, so the draft has room for it all */
 
     pthread_mutex_t lock; /* guards the rest */
     pthread_cond_t changed;

@@ -55,7 +55,7 @@ static bool work(struct worker *worker, char *buffer)
     pthread_mutex_unlock(&download->lock);
 
     ssize_t got = source_read(&worker->source, offset, end, buffer, WORKER_BUFFER, &err);
-    bool written = got <= 0 || (end == SIZE_UNKNOWN ? draft_append : draft_write)(
+    bool written = got <= 0 || (download->reserved ? draft_write : draft_append)(
                                    download->draft, buffer, (size_t)got, offset, &err);
 
     LOCKED(&download->lock);

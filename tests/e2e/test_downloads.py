@@ -142,6 +142,38 @@ def test_upstream_that_stops_honouring_range_after_the_first_piece(origin, stowa
     assert len(origin.requests(blob)) <= 5
 
 
+def test_range_that_was_ignored_once_is_tried_again_after_a_cut(origin, stowage):
+    """As a CDN does for what it has not cached yet."""
+    blob = origin.add_blob("team/app", MIB)
+    origin.ranges = False
+    gate = origin.pause_at(blob, 100 * KIB)
+    origin.cut_at(blob, 300 * KIB)
+    pull = stowage.start_pull(blob)
+    pull.await_bytes(KIB)
+    origin.ranges = True
+    gate.open()
+
+    pull.verify(blob)
+
+    assert origin.bytes_sent(blob) == blob.size
+
+
+def test_size_that_is_first_given_on_a_resume_counts_against_the_cap(origin, make_stowage):
+    stowage = make_stowage(upstreams={origin.name: origin.upstream(connections=1)},
+                           max_size="8MiB")
+    blob = large(origin, 12 * MIB)
+    origin.chunked = True
+    origin.cut_at(blob, 100 * KIB)
+    gate = origin.pause_at(blob, 11 * MIB)
+
+    pull = stowage.start_pull(blob)
+    pull.await_bytes(11 * MIB)
+
+    assert stowage.disk_usage() <= 8 * MIB
+    gate.open()
+    pull.verify(blob)
+
+
 def test_upstream_without_ranges_gets_one_request(origin, stowage):
     origin.ranges = False
     blob = large(origin, 40 * MIB)
