@@ -35,6 +35,7 @@ struct warming {
     struct strings offered; /* platforms */
     bool matched[PLATFORM_MAX_COUNT];
     struct lane lanes[LANES];
+    size_t turn;
 };
 
 struct warming *warming_start(struct cache *cache, const struct warming_order *order,
@@ -207,10 +208,8 @@ static bool step(struct warming *warming, struct error *err)
         return read_manifest(warming, &(struct reference){ .digest = next.digest }, next.depth,
                              err);
     }
-    for (size_t i = 0; i < LANES; i++)
-        if (!tend(warming, &warming->lanes[i], GLANCE / LANES, err))
-            return false;
-    return true;
+    /* One lane per step, since starting a blob waits for the upstream. */
+    return tend(warming, &warming->lanes[warming->turn++ % LANES], GLANCE / LANES, err);
 }
 
 static bool has_work(const struct warming *warming)

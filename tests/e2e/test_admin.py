@@ -210,6 +210,27 @@ def test_a_terminal_gets_a_bar_that_fits(stowage, origin, spawn):
     assert max(map(len, frames)) < 80 and frames[-1] == ""
 
 
+def test_warm_says_why_an_upstream_refuses(stowage, origin):
+    image = origin.add_image("app")
+    origin.flip_at(image.layers[0], 10, times=None)
+    assert "wrong bytes" in failed(stowage, "warm", ref(image))
+    origin.require_basic("me", "secret")
+    message = failed(stowage, "warm", "origin.test/private", "origin.test/other")
+    assert "401" in message and "2 of 2 images failed" in message and "STOWAGE_USER" not in message
+
+
+def test_attestations_come_with_their_platform(stowage, origin):
+    images = [make_image(platform=platform) for platform in PLATFORMS[:2]]
+    proofs = [make_image(platform="unknown/unknown") for _ in images]
+    entries = make_index(images + proofs).document["manifests"]
+    for entry, image in zip(entries[2:], images):
+        entry["annotations"] = {"vnd.docker.reference.digest": image.digest}
+    index = origin.add("app", make_index(images + proofs, manifests=entries), "v1")
+    done(stowage, "warm", ref(index), "--platform", "arm64")
+    assert [all(stored(stowage, proof)) for proof in proofs] == [False, True]
+    assert listed(stowage)[ref(index)]["platforms"] == ["linux/arm64"]
+
+
 @pytest.mark.parametrize("command", ["warm", "pin"])
 def test_an_image_larger_than_the_cache_fails(make_stowage, origin, command):
     server = make_stowage(origin, max_size="4MiB")
@@ -269,9 +290,10 @@ def test_pages_of_any_size_give_the_same_list(stowage):
         stowage.get(f"/api/v1/images?{query}").expect(400)
 
 
-def test_ten_thousand_tags(stowage):
+@pytest.mark.parametrize("count", [1_050, pytest.param(10_000, marks=pytest.mark.release)])
+def test_ls_pages_through_many_tags(stowage, count):
     image = stowage.push("app", make_image([]))
-    tags = [f"t{number:05}" for number in range(10_000)]
+    tags = [f"t{number:05}" for number in range(count)]
     for start in range(0, len(tags), 50):
         query = "&".join(f"tag={tag}" for tag in tags[start:start + 50])
         stowage.put_manifest("app", image, f"{image.digest}?{query}").expect(201)
