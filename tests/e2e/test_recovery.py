@@ -146,6 +146,17 @@ def test_verify_takes_flipped_blobs_out_of_service(stowage, origin):
     assert stowage.command("verify").returncode == 0
 
 
+def test_the_background_scrub_finds_a_flipped_bit(make_stowage, origin):
+    server = make_stowage(origin, start=False)
+    FaultyDisk(server).orders.hurry = True
+    blob = origin.add_blob("app")
+    server.serve().pull(blob)
+    await_rest(server)
+    flip(server.blob_file(blob))
+    server.wait_for_log("scrub finished.*damaged=1")
+    server.pull(blob)
+
+
 def scramble(path, start):
     data = path.read_bytes()
     path.write_bytes(data[:start] + random.Random(1).randbytes(len(data) - start))

@@ -142,7 +142,7 @@ class Volume:
 
 class _Orders(ctypes.Structure):
     _fields_ = [*((name, ctypes.c_int32) for name in
-                  ("countdown", "hits", "error", "lasting", "filesystem")),
+                  ("countdown", "hits", "error", "lasting", "filesystem", "hurry")),
                 ("call", ctypes.c_char * 20)]
 
 

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdbool.h>
@@ -21,6 +22,7 @@ struct orders {
     int32_t error;      /* an errno, or 0 for SIGKILL */
     int32_t lasting;    /* after the first hit, everything that writes fails */
     int32_t filesystem; /* what statfs reports, unless it is 0 */
+    int32_t hurry;      /* waits of many minutes, such as the scrub's, end after a moment */
     char call[20];
 };
 
@@ -106,4 +108,18 @@ int faulty_statfs64(const char *path, struct statfs *out)
     if (orders && orders->filesystem)
         out->f_type = orders->filesystem;
     return result;
+}
+
+int faulty_pthread_cond_clockwait(pthread_cond_t *cond, pthread_mutex_t *mutex, clockid_t clock,
+                                  const struct timespec *until) __asm__("pthread_cond_clockwait");
+int faulty_pthread_cond_clockwait(pthread_cond_t *cond, pthread_mutex_t *mutex, clockid_t clock,
+                                  const struct timespec *until)
+{
+    struct timespec soon;
+
+    clock_gettime(clock, &soon);
+    soon.tv_sec++;
+    if (orders && orders->hurry && until->tv_sec - soon.tv_sec > 300)
+        until = &soon;
+    return REAL(pthread_cond_clockwait)(cond, mutex, clock, until);
 }
