@@ -199,3 +199,9 @@ def test_slow_answers_do_not_end_the_outage(origin, stowage, image):
         return slow.hits == 2
 
     wait_until(served_without_waiting)
+
+
+def test_deeply_nested_list_is_an_upstream_error(origin, stowage):
+    origin.fail(200, "tags", body=b'{"tags":' + b"[" * 2000 + b"]" * 2000 + b"}")
+
+    stowage.get(f"/v2/{origin.name}/team/app/tags/list").expect(502)
