@@ -15,9 +15,10 @@
 
 struct grant {
     int64_t verified, recheck_at;
+    bool needless; /* the login was refused, but the repository was public */
 };
 
-enum standing { STANDING_NONE, STANDING_OLD, STANDING_GOOD };
+enum standing { STANDING_NONE, STANDING_OLD, STANDING_GOOD, STANDING_NEEDLESS };
 
 static struct digest_text grant_key(const struct cache *cache, const struct repo *repo,
                                     const char *login)
@@ -41,30 +42,34 @@ static enum standing standing_of(struct cache *cache, const char *key)
 
     if (!grant)
         return STANDING_NONE;
+    if (grant->needless)
+        return clock_ms() < grant->recheck_at ? STANDING_NEEDLESS : STANDING_NONE;
     return clock_ms() < grant->recheck_at ? STANDING_GOOD : STANDING_OLD;
 }
 
-/* Records the upstream's answer, NULL for a yes, and returns whether the client may pull. */
-static bool judge(struct cache *cache, const char *key, const struct error *refusal)
+static void remember(struct cache *cache, const char *key, bool needless)
 {
     LOCKED(&cache->lock);
     struct grant *grant = table_get(&cache->grants, key);
-
-    if (refusal && refusal->kind == ERR_UNAUTHORIZED) {
-        free(table_remove(&cache->grants, key));
-        return false;
-    }
-    if (refusal) {
-        if (grant && error_is_outage(refusal))
-            grant->recheck_at = clock_ms() + RECHECK_INTERVAL;
-        return grant && error_is_outage(refusal);
-    }
+    int64_t lifetime = MIN(GRANT_LIFETIME, cache->config->auth.token_ttl);
 
     if (!grant && cache->grants.count < MAX_GRANTS)
         table_put(&cache->grants, key, grant = xalloc(sizeof *grant));
-    int64_t lifetime = MIN(GRANT_LIFETIME, cache->config->auth.token_ttl);
     if (grant)
-        *grant = (struct grant){ clock_ms(), clock_ms() + lifetime };
+        *grant = (struct grant){ clock_ms(), clock_ms() + lifetime, needless };
+}
+
+/* Records a failed check, and returns whether an earlier yes stands in for it. */
+static bool excuse(struct cache *cache, const char *key, const struct error *failure)
+{
+    LOCKED(&cache->lock);
+    if (failure->kind == ERR_UNAUTHORIZED)
+        free(table_remove(&cache->grants, key));
+
+    struct grant *grant = table_get(&cache->grants, key);
+    if (!grant || grant->needless || !error_is_outage(failure))
+        return false;
+    grant->recheck_at = clock_ms() + RECHECK_INTERVAL;
     return true;
 }
 
@@ -106,6 +111,10 @@ bool cache_admit(struct cache *cache, struct target *target, enum upstream_resou
     enum standing standing = standing_of(cache, key.text);
     if (standing == STANDING_GOOD)
         return true;
+    if (standing == STANDING_NEEDLESS) {
+        target->requester.login = NULL;
+        return cache_admit(cache, target, resource, reference, err);
+    }
 
     /* The upstream has never heard of a zstd variant, which has the rights of its source. */
     struct digest digest, source;
@@ -117,9 +126,12 @@ bool cache_admit(struct cache *cache, struct target *target, enum upstream_resou
     }
 
     /* Half of the client's time, since fetching the content may take another request. */
-    bool allowed = ask(cache, target, resource, reference,
-                       standing == STANDING_OLD ? RECHECK_PATIENCE : CLIENT_PATIENCE / 2, err);
-    if (judge(cache, key.text, allowed ? NULL : err))
+    if (ask(cache, target, resource, reference,
+            standing == STANDING_OLD ? RECHECK_PATIENCE : CLIENT_PATIENCE / 2, err)) {
+        remember(cache, key.text, false);
+        return true;
+    }
+    if (excuse(cache, key.text, err))
         return true;
     if (err->kind == ERR_NOT_FOUND)
         return false;
@@ -129,10 +141,14 @@ bool cache_admit(struct cache *cache, struct target *target, enum upstream_resou
     /* A public repository needs no secret, so a wrong or unverified one does no harm. */
     struct error refusal = *err;
     target->requester.login = NULL;
-    if (refusal.kind == ERR_UNAUTHORIZED
-            ? cache_admit(cache, target, resource, reference, err)
-            : standing_of(cache, grant_key(cache, &target->repo, NULL).text) != STANDING_NONE)
+    if (refusal.kind != ERR_UNAUTHORIZED) {
+        if (standing_of(cache, grant_key(cache, &target->repo, NULL).text) != STANDING_NONE)
+            return true;
+    } else if (cache_admit(cache, target, resource, reference, err)) {
+        /* Registries lock out an address or an account that keeps failing to log in. */
+        remember(cache, key.text, true);
         return true;
+    }
     *err = refusal;
     return fail_context(err, "your login for %s could not be verified",
                         repo_text(&target->repo).text);

@@ -267,6 +267,15 @@ class TestPassthrough:
         stowage.get(private.layers[0].at(public.name)).expect(404)
         stowage.client({"X-Forwarded-For": "x"}).get(private.layers[0].at("local")).expect(404)
 
+    def test_wrong_secret_is_not_tried_again_for_each_layer(self, origin, stowage):
+        public, wrong = origin.add_image("team/public"), basic("carol", "wrong")
+        stowage.head(public.tag_path, headers=wrong).expect(200)
+        logins = len(origin.requests("token"))
+
+        stowage.pull(public, headers=wrong)
+
+        assert len(origin.requests("token")) == logins
+
     def test_in_an_outage_only_verified_clients_pull(self, origin, stowage, private):
         origin.close()
 
