@@ -22,8 +22,9 @@ struct reader {
     struct errand errand;
     struct download *download;
     bool complete; /* it was waiting only for the disk when this reader came */
+    bool borrowed; /* it comes through another repository, whose failure need not be ours */
 
-    /* Set once the download has turned out to be unstorable. */
+    /* Set once the download has turned out to be of no use. */
     struct source source;
     struct hasher *hasher;
 };
@@ -138,13 +139,18 @@ static enum look join_download(struct reader *reader, const struct target *targe
     if (!download)
         return LOOK_AGAIN;
 
-    bool ours = repo_equal(download_repo(download), &target->repo);
-    if (!ours && !confirm(&reader->errand, &reader->digest,
-                          is_open_to_all(download_repo(download), &reader->errand), err))
+    const struct repo *origin = download_repo(download);
+    reader->borrowed = !repo_equal(origin, &target->repo);
+    if (reader->borrowed &&
+        !confirm(&reader->errand, &reader->digest, is_open_to_all(origin, &reader->errand), err))
         return LOOK_FAILED;
-    if (!download_await_start(download, &reader->size, err))
-        return ours ? LOOK_FAILED : LOOK_AGAIN;
-    if (!ours)
+    if (!download_await_start(download, &reader->size, err)) {
+        /* Waiting for a silent upstream once more would outlast the client. */
+        bool silent = err->kind == ERR_TIMEOUT && text_equal(origin->host, target->repo.host);
+
+        return reader->borrowed && !silent ? LOOK_AGAIN : LOOK_FAILED;
+    }
+    if (reader->borrowed)
         download_share(download, &target->repo);
     reader->download = TAKE(download);
     return LOOK_FOUND;
@@ -270,7 +276,8 @@ static ssize_t read_unstored(struct reader *reader, void *bytes, size_t size, st
     struct digest actual = hasher_result(reader->hasher);
     if (digest_equal(&actual, &reader->digest))
         return got;
-    error_set(err, ERR_UPSTREAM, "%s sent wrong bytes for %s", reader->errand.repo.host,
+    error_set(err, ERR_UPSTREAM, "%s sent wrong bytes for %s",
+              reader->borrowed ? "an upstream" : reader->errand.repo.host,
               digest_text(&reader->digest).text);
     return -1;
 }
@@ -282,6 +289,8 @@ ssize_t reader_read(struct reader *reader, void *bytes, size_t size, struct erro
     size = MIN(size, reader->end - reader->position);
     if (reader->download) {
         got = download_read(reader->download, reader->position, bytes, size, reader->whole, err);
+        if (got < 0 && reader->borrowed)
+            got = DOWNLOAD_UNSTORABLE;
         if (got == DOWNLOAD_UNSTORABLE && !bypass_store(reader, err))
             return -1;
     }

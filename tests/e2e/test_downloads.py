@@ -322,3 +322,35 @@ def test_two_repositories_share_a_download_and_both_keep_it(origin, stowage):
 
     stowage.pull(blob)
     stowage.pull(twin)
+
+
+def test_client_outlasts_a_download_that_it_shared_with_another_upstream(origin, make_origin,
+                                                                         make_stowage):
+    sound = make_origin("sound.test")
+    stowage = make_stowage(origin, sound)
+    blob = origin.add_blob("team/app", MIB)
+    gate = origin.pause_at(blob, KIB)
+    origin.cut_at(blob, 2 * KIB)
+    stowage.start_pull(blob).await_bytes(KIB)
+    pull = stowage.start_pull(sound.add("team/app", blob))
+    pull.await_bytes(KIB)
+
+    origin.fail(404)
+    gate.open()
+
+    pull.verify(blob)
+    assert sound.bytes_sent(blob) == blob.size - 2 * KIB
+
+
+def test_silent_upstream_is_not_waited_for_again_through_a_second_repository(origin, make_stowage):
+    stowage = make_stowage(origin, limits={"upstream_timeout": "2s"})
+    blob = origin.add_blob("team/app")
+    other = origin.add_image("team/other", layers=[blob])
+    stowage.get(other.tag_path).expect(200)
+    hang = origin.hang()
+    stowage.start_pull(blob)
+    hang.await_hits()
+
+    stowage.get(other.layers[0]).expect(504)
+
+    assert hang.hits == 1
