@@ -42,6 +42,7 @@ subdir('registry/net')
 subdir('registry/api')
 subdir('registry/cli')
 
+subdir('deploy')
 subdir('tests/unit')
 subdir('tests/fuzz')
 

@@ -14,7 +14,7 @@ struct command {
     int (*run)(const struct command *command, int argc, char **argv);
 };
 
-extern const struct command serve_command, check_command;
+extern const struct command serve_command, check_command, health_command;
 extern const struct command warm_command, ls_command, rm_command, pin_command, unpin_command,
     verify_command;
 

@@ -5,8 +5,8 @@
 #include "registry/cli/command.h"
 
 static const struct command *const commands[] = {
-    &serve_command, &check_command, &warm_command,  &ls_command,
-    &rm_command,    &pin_command,   &unpin_command, &verify_command,
+    &serve_command, &check_command, &health_command, &warm_command,   &ls_command,
+    &rm_command,    &pin_command,   &unpin_command,  &verify_command,
 };
 
 static int print_commands(FILE *out, int status)

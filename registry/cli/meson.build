@@ -1,5 +1,6 @@
 stowage = executable('stowage',
   'check.c', 'main.c', 'options.c', 'serve.c',
+  'health.c', 'notify.c',
   'batch.c', 'client.c', 'ls.c', 'output.c', 'progress.c', 'rm.c', 'verify.c', 'warm.c',
   dependencies: [api],
   install: true,

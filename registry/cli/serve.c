@@ -5,6 +5,7 @@
 #include "common/log.h"
 #include "registry/api/api.h"
 #include "registry/cli/command.h"
+#include "registry/cli/notify.h"
 
 static void apply_logging(const struct config *config)
 {
@@ -115,8 +116,13 @@ static bool serve(const struct config_source *source, struct config *config, str
         return false;
 
     announce(config, net);
-    while (sigwait(&signals, &received) == 0 && received == SIGHUP)
+    notify_ready();
+    while (sigwait(&signals, &received) == 0 && received == SIGHUP) {
+        notify_reloading();
         reload(source, config, cache, api);
+        notify_ready();
+    }
+    notify_stopping();
 
     /* From here a second signal ends the process at once, which the data folder survives. */
     log_event(LOG_INFO, "draining", LOG_NUM("connections", net_connection_count(net)));

@@ -1,0 +1,104 @@
+{{/* Short enough for a suffix, and for the hash in a StatefulSet's revision label. */}}
+{{- define "stowage.name" -}}
+{{- ternary .Release.Name (printf "%s-stowage" .Release.Name) (contains "stowage" .Release.Name) | replace "." "-" | trunc 50 | trimSuffix "-" -}}
+{{- end -}}
+
+{{/* Both take (list ROOT COMPONENT). */}}
+{{- define "stowage.selector" -}}
+app.kubernetes.io/name: stowage
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end -}}
+
+{{- define "stowage.labels" -}}
+{{ include "stowage.selector" . }}
+app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
+{{- end -}}
+
+{{- define "stowage.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end -}}
+
+{{/* What every pod has. Takes (list ROOT VALUES), the latter with nodeSelector and tolerations. */}}
+{{- define "stowage.pod" -}}
+automountServiceAccountToken: false
+enableServiceLinks: false
+imagePullSecrets: {{ (first .).Values.imagePullSecrets | default list | toJson }}
+nodeSelector: {{ (last .).nodeSelector | default dict | toJson }}
+tolerations: {{ (last .).tolerations | default list | toJson }}
+{{- with (first .).Values.priorityClassName }}
+priorityClassName: {{ quote . }}
+{{- end }}
+{{- end -}}
+
+{{- define "stowage.confined" -}}
+allowPrivilegeEscalation: false
+readOnlyRootFilesystem: true
+capabilities: {drop: [ALL]}
+{{- end -}}
+
+{{/* These three are "true" or empty. The first takes any spelling of Stowage's switches. */}}
+{{- define "stowage.isOn" -}}
+{{- if has (toString . | lower) (list "true" "yes" "on" "1") }}true{{ end -}}
+{{- end -}}
+
+{{- define "stowage.isFleet" -}}
+{{- if gt (int .Values.replicas) 1 }}true{{ end -}}
+{{- end -}}
+
+{{- define "stowage.tlsRequired" -}}
+{{- include "stowage.isOn" (get (.Values.config.tls | default dict) "required") -}}
+{{- end -}}
+
+{{- define "stowage.keysSecret" -}}
+{{- .Values.keysSecret | default (printf "%s-keys" (include "stowage.name" .)) -}}
+{{- end -}}
+
+{{/* Empty while the address is left to the cluster. */}}
+{{- define "stowage.nodeUrl" -}}
+{{- $service := .Values.service -}}
+{{- $tls := or .Values.nodeConfig.tls (include "stowage.tlsRequired" .) -}}
+{{- $address := .Values.nodeAddress -}}
+{{- if and (not $address) $service.clusterIP -}}
+{{-   $port := $service.port -}}
+{{-   if and $tls (include "stowage.isFleet" .) }}{{ $port = $service.tlsPort }}{{ end -}}
+{{-   $address = printf (ternary "[%s]:%d" "%s:%d" (contains ":" $service.clusterIP)) $service.clusterIP (int $port) -}}
+{{- end -}}
+{{- if $address }}http{{ if $tls }}s{{ end }}://{{ $address }}{{ end -}}
+{{- end -}}
+
+{{/* Every name that a client may use, with spaces between. */}}
+{{- define "stowage.names" -}}
+{{- $name := include "stowage.name" . -}}
+{{- $service := printf "%s.%s" $name .Release.Namespace -}}
+{{- $given := get (.Values.config.tls | default dict) "names" | default list -}}
+{{- if kindIs "string" $given }}{{ $given = splitList "," (nospace $given) }}{{ end -}}
+{{- $node := regexReplaceAll ":[0-9]+$" .Values.nodeAddress "" | trimAll "[]" -}}
+{{- $names := list $node .Values.service.clusterIP $name $service (printf "%s.svc" $service) (printf "%s.svc.%s" $service .Values.haproxy.clusterDomain) -}}
+{{- concat $names $given | compact | uniq | join " " -}}
+{{- end -}}
+
+{{- define "stowage.maxSize" -}}
+{{- $size := .Values.persistence.size -}}
+{{- $units := dict "M" 1e6 "G" 1e9 "T" 1e12 "P" 1e15 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 "Pi" 1125899906842624 -}}
+{{- $bytes := mulf (regexFind "^[0-9.]+" $size) (get $units (regexFind "[A-Za-z]+$" $size)) -}}
+{{- divf (mulf $bytes .Values.persistence.fillPercent) 100 1048576 | floor | int64 }}MiB
+{{- end -}}
+
+{{/* The upstreams in force, as a YAML map, however config.upstreams is written. */}}
+{{- define "stowage.upstreams" -}}
+{{- $given := list "docker.io" "ghcr.io" "quay.io" "registry.k8s.io" "nvcr.io" "gcr.io" "public.ecr.aws" "mcr.microsoft.com" -}}
+{{- if not (kindIs "invalid" .Values.config.upstreams) }}{{ $given = .Values.config.upstreams }}{{ end -}}
+{{- if kindIs "string" $given }}{{ $given = without (splitList "," (nospace $given)) "none" "" }}{{ end -}}
+{{- $upstreams := dict -}}
+{{- range $key, $value := $given -}}
+{{-   if kindIs "map" $given -}}
+{{-     $_ := set $upstreams $key ($value | default dict) -}}
+{{-   else -}}
+{{-     $_ := set $upstreams $value dict -}}
+{{-   end -}}
+{{- end -}}
+{{- toYaml $upstreams -}}
+{{- end -}}
