@@ -1,39 +1,38 @@
 """Replicas behind HAProxy, each behind a capped link in a network namespace of its own."""
 
+import re
 import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 from ..client import Repository, Session, pull_many
 from ..content import MIB, digest_of
 from ..lab import Lab, in_turn
 from ..network import inside, link, new_namespace
 from ..process import Process, require
-from ..servers import Stowage, answers, free_port
+from ..servers import UPSTREAM, Stowage, answers, free_port
 
 MEGABITS = 500  # low enough that the links set the pace, and not this machine's cores
 BLOBS = 300
 CLIENTS = 30
+SHIPPED_CONFIG = Path(__file__).parents[2] / "deploy/haproxy.cfg"
 
 
 def haproxy_config(address: str, replicas: Sequence[Stowage]) -> str:
-    servers = "\n".join(f"server replica{index} {replica.address} weight 100 check"
-                        for index, replica in enumerate(replicas))
-    return f"""
-        defaults
-            mode http
-            timeout connect 5s
-            timeout client 2m
-            timeout server 2m
-        listen fleet
-            bind {address}
-            option forwardfor
-            option httpchk GET /readyz
-            balance uri path-only
-            hash-type consistent
-            {servers}
-    """.strip() + "\n"
+    """deploy/haproxy.cfg, with these addresses and this upstream, and without TLS."""
+    servers = "".join(f"    server replica{number} {replica.address} id {number}\n"
+                      for number, replica in enumerate(replicas, 1))
+    text = SHIPPED_CONFIG.read_text()
+    for pattern, replacement in ((r"^ +(log /dev|user|group|bind :5443).*\n", ""),
+                                 (r"bind :5000", f"bind {address}"),
+                                 (r"-m str docker\.io", f"-m str {UPSTREAM}"),
+                                 (r"(^ +server .* id \d+\n)+", servers),
+                                 (r"\S+ no-check", f"{replicas[0].address} no-check")):
+        text, count = re.subn(pattern, replacement, text, flags=re.MULTILINE)
+        require(count > 0, f"{SHIPPED_CONFIG} has no line like {pattern}")
+    return text
 
 
 def start_haproxy(lab: Lab, replicas: Sequence[Stowage]) -> Repository:

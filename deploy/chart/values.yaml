@@ -14,6 +14,7 @@ replicas: 1
 # limits.drain_timeout and the paths under tls and auth, and adds to tls.names.
 config: {}
 #  upstreams:
+#    quay.io: {}
 #    docker.io: {docker_config: /run/secrets/hub-login}
 #    nvcr.io: {username: $oauthtoken, password_file: /run/secrets/ngc/key}
 
@@ -35,7 +36,7 @@ tlsSecret: ""
 keysSecret: ""
 
 # The host and port that nodes use; they have no cluster DNS. Default: service.clusterIP and
-# service.port. Set it for a NodePort, a load balancer, or a name in your site's DNS.
+# its port. Set it for a NodePort, a load balancer, or a name in your site's DNS.
 nodeAddress: ""
 
 service:
@@ -96,9 +97,11 @@ haproxy:
 nodeConfig:
   enabled: false
   namespace: "" # the release's
-  runtime: containerd # or crio, docker, k3s
-  # Have nodes use https. config.tls.required implies it.
-  tls: false
+  runtime: containerd # or crio, docker, k3s, rke2
+  # false has nodes use plain HTTP.
+  tls: true
+  # What nodes trust, in PEM. Default: ca.crt of tlsSecret if that is set, else the CA of the keys.
+  ca: ""
   # A Secret in that namespace with STOWAGE_USER and STOWAGE_PASSWORD, if pulls need a login.
   loginSecret: ""
   pauseImage: registry.k8s.io/pause:3.10

@@ -27,8 +27,8 @@ _stowage() {
         if [[ $word == -* ]]; then
             words="$(awk '/^  --/ { print $1 }' <<<"$help") --help"
         else
-            # The choices of a usage line like "node-config containerd|crio".
-            words=$(awk 'NR == 1 && $4 ~ /^[a-z].*\|/ { gsub(/\|/, " ", $4); print $4 }' <<<"$help")
+            # A line that is only a list, like "containerd, crio or docker.", has the choices.
+            words=$(sed -nE '/^(\w+, )+\w+ or \w+\.$/ { s/,| or|\.//g; p }' <<<"$help")
         fi
     fi
     mapfile -t COMPREPLY < <(compgen -W "$words" -- "$word")

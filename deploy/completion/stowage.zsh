@@ -24,9 +24,10 @@ for line in ${(M)help:#  --*}; do
     esac
 done
 
-# The choices of a usage line like "node-config containerd|crio".
-fields=(${=help[1]})
-[[ $fields[4] != [a-z]*\|* ]] || found+=("1:choice:(${fields[4]//|/ })")
+# A line that is only a list, like "containerd, crio or docker.", has the choices.
+for line in ${(M)help:#([a-z0-9]##, )##[a-z0-9]## or [a-z0-9]##.}; do
+    found+=("1:choice:(${line//(,| or|.)/})")
+done
 
 shift words
 ((CURRENT--))

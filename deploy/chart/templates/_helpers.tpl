@@ -56,6 +56,20 @@ capabilities: {drop: [ALL]}
 {{- .Values.keysSecret | default (printf "%s-keys" (include "stowage.name" .)) -}}
 {{- end -}}
 
+{{/* The data of that Secret, as YAML: what the cluster has, else new keys, which are kept in
+     .Values so that every template sees the same. */}}
+{{- define "stowage.keys" -}}
+{{- if not (hasKey .Values "_keys") -}}
+{{-   $keys := get (lookup "v1" "Secret" .Release.Namespace (include "stowage.keysSecret" .)) "data" | default dict -}}
+{{-   if not (or .Values.keysSecret $keys) -}}
+{{-     $ca := genCA (printf "Stowage CA %s" (randAlphaNum 8)) 7300 -}}
+{{-     $keys = dict "ca.crt" (b64enc $ca.Cert) "ca.key" (b64enc $ca.Key) "token.key" (randAlphaNum 64 | b64enc) -}}
+{{-   end -}}
+{{-   $_ := set .Values "_keys" $keys -}}
+{{- end -}}
+{{- get .Values "_keys" | toYaml -}}
+{{- end -}}
+
 {{/* Empty while the address is left to the cluster. */}}
 {{- define "stowage.nodeUrl" -}}
 {{- $service := .Values.service -}}

@@ -1,11 +1,5 @@
-{{- $name := include "stowage.keysSecret" . }}
-{{- $keys := get (lookup "v1" "Secret" .Release.Namespace $name) "data" | default dict }}
 {{- if not .Values.keysSecret }}
-{{- /* Nodes trust this CA, so an upgrade keeps it, and so does an uninstall. */}}
-{{- if not (hasKey $keys "ca.key") }}
-{{-   $ca := genCA (printf "Stowage CA %s" (randAlphaNum 8)) 7300 }}
-{{-   $keys = dict "ca.crt" (b64enc $ca.Cert) "ca.key" (b64enc $ca.Key) "token.key" (randAlphaNum 64 | b64enc) }}
-{{- end }}
+{{- $keys := include "stowage.keys" . | fromYaml }}
 {{- if and (include "stowage.isFleet" .) (not .Values.tlsSecret) }}
 {{-   $addresses := list "127.0.0.1" "::1" }}
 {{-   $hosts := list "localhost" }}
@@ -22,10 +16,11 @@
 apiVersion: v1
 kind: Secret
 metadata:
-  name: {{ $name }}
+  name: {{ include "stowage.keysSecret" . }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "stowage.labels" (list . "registry") | nindent 4 }}
   annotations:
+    # Nodes trust this CA, so it outlives an uninstall as the volumes do.
     helm.sh/resource-policy: keep
 data: {{- toYaml $keys | nindent 2 }}
 {{- end }}
