@@ -88,7 +88,9 @@ def test_a_loop_is_refused_at_once(origin, make_stowage, cleanup, length, key):
     for path in paths:
         started = time.monotonic()
         reply = ring[0].get(path)
-        assert reply.status in (502, 508), reply
-        assert "came back to the cache that sent it" in reply.message
+        assert "came back to the cache that sent it" in reply.expect(508).message
         assert time.monotonic() - started < 10
-    assert sum(server.log.count(" request ") for server in ring) <= 2 * len(paths) * (length + 1)
+    for server in ring:
+        server.stop()
+    hops = sum(server.log.count("request method=") for server in ring)
+    assert hops == len(paths) * (length + 1)
