@@ -143,7 +143,8 @@ def test_an_upgrade_keeps_the_keys(render, helm, cleanup):
     cluster = ApiServer()
     cleanup.callback(cluster.close)
     helm.write("kubeconfig", cluster.kubeconfig)
-    live = ("--dry-run=server", "--kubeconfig", helm.root / "kubeconfig")
+    live = ("--dry-run=server", "--is-upgrade", "--disable-openapi-validation",
+            "--kubeconfig", helm.root / "kubeconfig")
 
     installed = render(*live)
     cluster.secrets["stowage-keys"] = installed.one("Secret", "stowage-keys")

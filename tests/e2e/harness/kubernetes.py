@@ -96,6 +96,26 @@ class Manifests(list):
                 *container.get("command", ["/opt/stowage"]), *container.get("args", [])]
 
 
+_KINDS = {
+    "v1": ["Secret", "ConfigMap", "Service"],
+    "apps/v1": ["StatefulSet", "DaemonSet"],
+    "policy/v1": ["PodDisruptionBudget"],
+    "monitoring.coreos.com/v1": ["ServiceMonitor"],
+}
+_DISCOVERY = {
+    "/version": {"major": "1", "minor": "33", "gitVersion": "v1.33.0"},
+    "/api": {"versions": ["v1"]},
+    "/apis": {"groups": [
+        {"name": group.partition("/")[0], "versions": [{"groupVersion": group, "version": "v1"}]}
+        for group in _KINDS if group != "v1"]},
+} | {
+    "/api/v1" if group == "v1" else f"/apis/{group}": {"groupVersion": group, "resources": [
+        {"name": f"{kind.lower()}s", "kind": kind, "namespaced": True, "verbs": ["get"]}
+        for kind in kinds]}
+    for group, kinds in _KINDS.items()
+}
+
+
 class ApiServer(Server):
     """Answers from `secrets`, which is {name: manifest}."""
 
@@ -111,13 +131,7 @@ class ApiServer(Server):
             "contexts": [{"name": "test", "context": {"cluster": "test"}}]})
 
     def answer(self, request):
-        secrets = {"name": "secrets", "kind": "Secret", "namespaced": True, "verbs": ["get"]}
-        known = {
-            "/version": {"major": "1", "minor": "33", "gitVersion": "v1.33.0"},
-            "/api": {"kind": "APIVersions", "versions": ["v1"]},
-            "/apis": {"kind": "APIGroupList", "groups": []},
-            "/api/v1": {"kind": "APIResourceList", "groupVersion": "v1", "resources": [secrets]},
-        }
-        found = known.get(request.path) or self.secrets.get(request.path.partition("/secrets/")[2])
+        found = _DISCOVERY.get(request.path) \
+            or self.secrets.get(request.path.partition("/secrets/")[2])
         missing = {"apiVersion": "v1", "kind": "Status", "reason": "NotFound", "code": 404}
         return Reply(200 if found else 404, found or missing, {"Content-Type": "application/json"})
