@@ -1,13 +1,20 @@
 """The page at /, and the data that it shows."""
 
-import html
 import re
 
 import pytest
 
-from harness import KIB, MIB, ROOT, basic, make_image, run, wait_until, write_htpasswd
+from harness import KIB, MIB, ROOT, basic, make_image, wait_until, write_htpasswd
+from harness.browser import Browser
 
 MARKUP = "<marquee>boo</marquee>"
+
+
+@pytest.fixture
+def browser(sealed, cleanup, spawn, new_folder):
+    browser = Browser(spawn, new_folder("chromium"))
+    cleanup.callback(browser.close)
+    return browser
 
 
 def status(client):
@@ -61,7 +68,7 @@ def test_a_passthrough_upstreams_images_are_for_the_operator(make_stowage, origi
 
 
 @pytest.mark.release
-def test_chromium_shows_the_state_and_keeps_text_as_text(sealed, stowage, origin, tmp_path):
+def test_chromium_shows_the_state_and_keeps_text_as_text(stowage, origin, browser):
     image = origin.add_image("team/app", layers=[MIB])
     stowage.command("pin", "origin.test/team/app", check=True)
     for _ in range(3):
@@ -75,13 +82,20 @@ def test_chromium_shows_the_state_and_keeps_text_as_text(sealed, stowage, origin
     stowage.get("/v2/origin.test/bad/manifests/v1").expect(502)
     wait_until(lambda: status(stowage)["bytes"]["served_upstream"] > 3 * MIB)
 
-    browser = run("chromium", "--headless", "--no-sandbox", "--disable-gpu",
-                  "--enable-logging=stderr", f"--user-data-dir={tmp_path}/profile",
-                  "--virtual-time-budget=2500", "--dump-dom", stowage.url, env={"HOME": tmp_path})
-    text = " ".join(html.unescape(re.sub(r"<[^>]*>", " ", browser.stdout)).split())
-    for expected in ["live", "Bandwidth saved 1.5 MiB", "origin.test/team/slow 2 clients",
-                     "512 KiB of 1.0 MiB", "origin.test down", MARKUP, "complete pinned",
-                     f"{stowage.address}/mine:v1", f"containerd --write / --server {stowage.url}"]:
-        assert expected in text
-    assert "<marquee>" not in browser.stdout and ":CONSOLE" not in browser.stderr
-    assert re.search(r'id="line-served"[^>]* d="M\d', browser.stdout)
+    browser.call("Page.navigate", url=stowage.url)
+    browser.await_text("live", "Bandwidth saved 1.5 MiB", "origin.test/team/slow 2 clients",
+                       "512 KiB of 1.0 MiB", "origin.test down", MARKUP, "pinned", "2 of 2 images",
+                       f"containerd --write / --server {stowage.url}")
+    assert browser.evaluate("document.querySelector('marquee')") is None
+    wait_until(lambda: browser.evaluate("$('line-served').getAttribute('d')"), "the plot")
+
+    browser.evaluate("$('search').focus()")
+    browser.call("Input.insertText", text="MINE")
+    browser.await_text("1 of 2 images", f"{stowage.address}/mine:v1")
+    browser.call("Emulation.setDeviceMetricsOverride", width=360, height=700, deviceScaleFactor=1,
+                 mobile=False)
+    assert browser.evaluate("document.documentElement.scrollWidth") <= 360
+    assert f"source: {stowage.url}" not in browser.process.log  # an error, or a policy violation
+
+    stowage.kill()
+    browser.await_text("no connection")

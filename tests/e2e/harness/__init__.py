@@ -7,6 +7,7 @@ client    HTTP and TLS requests, streaming pulls, pushes
 server    the stowage process and its commands
 registry  distribution, as a real upstream
 runtimes  containerd, dockerd, podman, skopeo, oras and helm
+browser   headless Chromium
 certs     a test certificate authority
 netns     network namespaces
 qemu      a virtual machine with another kernel
