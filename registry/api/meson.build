@@ -12,6 +12,7 @@ configure_file(output: 'page_files.h', configuration: page_files)
 api = declare_dependency(
   dependencies: api_needs,
   link_with: static_library('api',
+    'doctor.c',
     'access.c', 'framing.c', 'health.c', 'htpasswd.c', 'lists.c', 'login.c', 'params.c', 'path.c',
     'pull.c', 'push.c', 'range.c', 'reply.c', 'request.c', 'routes.c', 'server.c', 'throttle.c',
     'token.c',

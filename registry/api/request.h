@@ -185,6 +185,7 @@ handler serve_tags, serve_referrers, serve_catalog;  /* lists.c */
 handler begin_upload, begin_chunk, serve_chunk;      /* push.c */
 handler serve_upload_status, serve_upload_cancel, serve_manifest_put, serve_delete;
 handler serve_health, serve_ready, serve_ca;     /* health.c */
+handler serve_doctor;                            /* doctor.c */
 handler serve_info;                              /* info.c */
 handler serve_images, serve_remove, serve_unpin; /* images.c */
 handler serve_warm, serve_pin, serve_verify;     /* jobs.c */

@@ -43,6 +43,7 @@ static const struct route routes[] = {
     { POST,        PATH_OTHER, "/api/v1/unpin",  ACCESS_ADMIN, serve_unpin,  MAX_FORM_SIZE },
     { POST,        PATH_OTHER, "/api/v1/remove", ACCESS_ADMIN, serve_remove, MAX_FORM_SIZE },
     { POST,        PATH_OTHER, "/api/v1/verify", ACCESS_ADMIN, serve_verify, MAX_FORM_SIZE },
+    { POST,        PATH_OTHER, "/api/v1/doctor", ACCESS_ADMIN, serve_doctor, MAX_FORM_SIZE },
 };
 /* clang-format on */
 

@@ -2,6 +2,7 @@ stowage = executable('stowage',
   'check.c', 'main.c', 'options.c', 'serve.c',
   'health.c', 'notify.c',
   'batch.c', 'client.c', 'ls.c', 'output.c', 'progress.c', 'rm.c', 'verify.c', 'warm.c',
-  dependencies: [api],
+  'doctor.c', 'node_config.c',
+  dependencies: [api, node],
   install: true,
 )

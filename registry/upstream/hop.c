@@ -31,8 +31,8 @@ static const char *choose_proxy(const struct config_upstream *config, const stru
     return proxy_choose(&environment, url->secure, url->host, url->port);
 }
 
-static bool choose_route(const struct upstream *upstream, const struct url *url,
-                         struct http_route *route, struct error *err)
+bool hop_route(const struct upstream *upstream, const struct url *url, struct http_route *route,
+               struct error *err)
 {
     const struct config_upstream *config = upstream->config;
 
@@ -93,7 +93,7 @@ static bool is_tls_port(const struct call *call, const struct url *asked)
     struct error ignored;
 
     if (url_parse(NULL, text, &url, &ignored) &&
-        choose_route(upstream, asked, &probe.route, &ignored)) {
+        hop_route(upstream, asked, &probe.route, &ignored)) {
         probe.route.skip_verify = true;
         reply = http_open(upstream->pool, &probe, &fault, &ignored);
     }
@@ -148,7 +148,7 @@ struct http_stream *hop_open(struct call *call, struct http_request request, str
     struct http_stream *reply = NULL;
 
     request.deadline = call->deadline;
-    if (choose_route(call->upstream, request.url, &request.route, err))
+    if (hop_route(call->upstream, request.url, &request.route, err))
         reply = http_open(call->upstream->pool, &request, &fault, err);
     if (!reply)
         advise_on_fault(call, &request, fault, err);

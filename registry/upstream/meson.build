@@ -6,6 +6,7 @@ upstream = declare_dependency(
     'address.c', 'challenge.c', 'connection.c', 'credentials.c', 'deadline.c', 'health.c', 'hop.c',
     'http.c', 'login.c', 'program.c', 'proxy.c', 'reply.c', 'request.c', 'resolver.c', 'stream.c',
     'tokens.c', 'upstream.c', 'url.c',
+    'findings.c', 'probe.c',
     dependencies: upstream_needs,
   ),
 )

@@ -79,6 +79,10 @@ bool login_answer(struct call *call, const struct url *asker, const struct chall
 /* hop.c: fills in the request's route and deadline, and sends it. */
 struct http_stream *hop_open(struct call *call, struct http_request request, struct error *err);
 
+/* The route alone. The caller drops its proxy. */
+bool hop_route(const struct upstream *upstream, const struct url *url, struct http_route *route,
+               struct error *err);
+
 /* Whether `url` is the registry itself, to which its login may go. */
 bool hop_is_registry(const struct upstream *upstream, const struct url *url);
 

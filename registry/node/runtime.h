@@ -1,0 +1,95 @@
+/* The container runtimes: how each is told to pull through Stowage, and how it would pull now.
+ *
+ * Threads: one at a time for each setup or inspection. */
+#pragma once
+
+#include "common/reference.h"
+#include "registry/node/setup.h"
+#include "registry/upstream/url.h"
+
+#define CA_FILE_NAME "stowage-ca.crt"
+
+/* What nodes are told. Every string has been checked, and is safe in a path and between quotes. */
+struct mirror {
+    const char *url;     /* "https://cache.lan:5000" */
+    const char *address; /* "cache.lan:5000" */
+    bool secure;
+    const char *ca; /* PEM; NULL for plain HTTP or the system's roots */
+    struct strings hosts, patterns;
+    const char *default_upstream; /* or NULL */
+};
+
+/* A place where a runtime would ask for an image. */
+struct endpoint {
+    struct url url; /* its path is what goes before the repository's name, less /v2 */
+    char *file;     /* that says so */
+    struct buf ca;  /* PEM */
+    bool skip_verify;
+    bool may_use_http; /* if HTTPS fails */
+    bool is_ours;      /* node-config wrote it */
+    bool sends_ns;
+    bool digests_only;
+};
+
+/* How a node would pull one image. Set the first two; inspection_drop suits AUTO. */
+struct inspection {
+    const char *root;
+    const struct repo *repo;
+    struct endpoint *endpoints; /* in the order tried; none if nothing is configured for the host */
+    size_t count;
+    struct error problem, fix; /* if the config is broken */
+};
+
+struct runtime {
+    const char *name;
+    const char *restart;     /* the command that makes it read its config; NULL if it needs none */
+    const char *signs[3];    /* paths, any of which shows that a node has it */
+    const char *services[3]; /* its systemd units */
+
+    /* What cannot be merged is refused in `setup`; false is for a mirror that cannot serve it. */
+    bool (*plan)(const struct runtime *runtime, const struct mirror *mirror, struct setup *setup,
+                 struct error *err);
+
+    /* False if the config is broken. */
+    bool (*inspect)(const struct runtime *runtime, struct inspection *inspection);
+};
+
+extern const struct runtime containerd_runtime, crio_runtime, podman_runtime, docker_runtime,
+    k3s_runtime, rke2_runtime, buildkit_runtime;
+
+/* Ends with NULL. Those that bring their own containerd come before it. */
+extern const struct runtime *const runtimes[];
+#define RUNTIME_NAMES "containerd, crio, podman, docker, k3s, rke2 or buildkit"
+
+const struct runtime *runtime_named(const char *name); /* or NULL */
+bool runtime_is_on(const struct runtime *runtime, const char *root);
+
+/* The file of its service's environment that sends requests for `url` to a proxy, or NULL. */
+char *runtime_proxy_file(const struct runtime *runtime, const char *root, const struct url *url);
+
+void inspection_drop(struct inspection *inspection);
+
+/* For the runtimes' own files. */
+
+/* `address` may lack a scheme, which is then https. NULL, with the problem set, if it is no URL. */
+struct endpoint *inspection_add(struct inspection *inspection, const char *file,
+                                const char *address);
+
+/* Adds a CA file, which must exist; or every *.crt in `folder`/ADDRESS. */
+bool inspection_trust(struct inspection *inspection, struct endpoint *endpoint, const char *path);
+bool inspection_trust_folder(struct inspection *inspection, struct endpoint *endpoint,
+                             const char *folder);
+
+/* A missing file is empty. */
+bool inspection_read(struct inspection *inspection, const char *path, char **text);
+bool inspection_read_toml(struct inspection *inspection, const char *path, struct toml *out);
+
+/* Sets the problem, and is false. A NULL `fix` means that node-config mends it. */
+bool inspection_fail(struct inspection *inspection, const char *fix, const char *fmt, ...)
+    PRINTF(3, 4);
+
+/* Puts the CA in `folder`/ADDRESS, and removes the one that an earlier address had. */
+void plan_certs_folder(const struct mirror *mirror, struct setup *setup, const char *folder);
+
+/* A host as the first part of a name on Stowage: "registry.lan_5000". "" if it has no such form. */
+struct repo_text host_as_prefix(const char *host);

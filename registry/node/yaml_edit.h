@@ -1,0 +1,19 @@
+/* Adds lines to a YAML file and leaves every other byte, since libyaml's emitter drops comments.
+ *
+ * Each added line ends in a comment by which a later run finds it.
+ * Ownership: results are the caller's to free. Threads: all are pure. */
+#pragma once
+
+#include "common/error.h"
+
+/* `text` without our lines, but for keys under which someone has added their own. */
+char *yaml_strip(const char *text);
+
+/* `text` with the string `value` under `keys`, which end with NULL: as the first item of a list
+ * there if `is_item`, and otherwise as a value that it did not have. Neither keys nor value may
+ * need escapes. NULL, with the reason, if that takes more than adding lines. */
+char *yaml_add(const char *text, const char *const *keys, const char *value, bool is_item,
+               struct error *err);
+
+/* Whether line `number`, counted from 1, is one of ours. */
+bool yaml_line_is_ours(const char *text, unsigned number);

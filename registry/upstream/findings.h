@@ -1,0 +1,26 @@
+/* What `stowage doctor` has found on the route of a pull: a JSON array, in order, of
+ * { "step", "status", "detail", "fix" }. A fix is null where nothing needs doing.
+ *
+ * Ownership: the caller's array. Threads: one at a time. */
+#pragma once
+
+#include <jansson.h>
+
+#include "common/base.h"
+
+enum verdict { VERDICT_OK, VERDICT_SKIPPED, VERDICT_WARNING, VERDICT_FAILED };
+
+/* Returns whether the walk goes on, which it does unless the step failed. Without a `fix`, what
+ * follows the first "; " of a failure is taken for one, as in the texts of errors. */
+bool finding_add(json_t *findings, enum verdict verdict, const char *step, const char *fix,
+                 const char *fmt, ...) PRINTF(5, 6);
+
+#define step_passed(findings, step, ...) finding_add(findings, VERDICT_OK, step, NULL, __VA_ARGS__)
+#define step_skipped(findings, ...) finding_add(findings, VERDICT_SKIPPED, __VA_ARGS__)
+#define step_warned(findings, ...) finding_add(findings, VERDICT_WARNING, __VA_ARGS__)
+#define step_failed(findings, ...) (finding_add(findings, VERDICT_FAILED, __VA_ARGS__), failed())
+
+bool findings_failed(const json_t *findings);
+
+/* Turns the failure into a warning, for a pull that works in spite of it. */
+void findings_excuse(json_t *findings);
