@@ -288,7 +288,12 @@ static bool check_plain_pull(struct visit *visit)
         "to an admin's",
         "its DNS, proxy, certificate, login, platform and disk steps need the admin right");
     if (!client_get(&visit->client, target, MANIFEST_MAX_SIZE, &manifest, &err))
-        return step_failed(visit->findings, "pull", NULL, "%s", err.text);
+        return step_failed(visit->findings, "pull",
+                           strstr(err.text, "; ") ? NULL
+                           : err.kind == ERR_NOT_FOUND
+                               ? "check the spelling of the name and the tag"
+                               : "run this with the admin right to see which step fails",
+                           "%s", err.text);
     return step_passed(visit->findings, "pull", "Stowage serves the manifest");
 }
 
