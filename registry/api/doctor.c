@@ -6,8 +6,6 @@
 #include "registry/api/request.h"
 #include "registry/cache/diagnosis.h"
 
-#define MAX_PLATFORM_LENGTH 100
-
 static bool find_target(struct request *request, const char *name, json_t *findings)
 {
     struct target *target = &request->target;
@@ -32,22 +30,27 @@ static bool find_target(struct request *request, const char *name, json_t *findi
 
 bool serve_doctor(struct request *request, struct error *err)
 {
-    json_auto_t *body = json_loadb(request->body.data, request->body.length, 0, NULL);
+    const struct buf *text = &request->body;
+    json_auto_t *body = nests_too_deep(text->data, text->length)
+                            ? NULL
+                            : json_loadb(text->data, text->length, 0, NULL);
     const char *name = json_member(body, "name"), *version = json_member(body, "reference");
-    const char *platform = json_member(body, "platform");
+    const char *wanted = json_member(body, "platform");
+    struct platform platform;
     struct reference reference;
 
-    if (!name || !version || !platform || strlen(platform) > MAX_PLATFORM_LENGTH)
+    if (!name || !version || !wanted)
         return fail(err, ERR_INVALID,
                     "the body must be a JSON object with a name, a reference and a platform");
-    if (!name_check(name, err) || !reference_parse(version, &reference, err))
+    if (!name_check(name, err) || !reference_parse(version, &reference, err) ||
+        !platform_parse(wanted, &platform, err))
         return false;
 
     json_t *findings = json_array();
     int64_t started = clock_ms();
 
     if (find_target(request, name, findings))
-        cache_diagnose(request->api->cache, &request->target, &reference, platform, findings);
+        cache_diagnose(request->api->cache, &request->target, &reference, &platform, findings);
     request_forgive_wait(request, started);
     return reply_json(request, MHD_HTTP_OK, TYPE_JSON, json_pack("{so}", "steps", findings));
 }

@@ -14,7 +14,7 @@ struct diagnosis {
     struct cache *cache;
     const struct target *target;
     const struct reference *reference;
-    const char *platform;
+    const struct platform *platform;
     json_t *findings;
     bool offline; /* only what is stored counts */
 
@@ -64,24 +64,12 @@ static bool load(struct diagnosis *d, const struct reference *reference, struct 
                        reference_text(reference).text, err.text);
 }
 
-/* `fields` is a descriptor's platform, or an image's config. NULL if they name none. */
-static char *platform_of(const json_t *fields)
+/* A config has the same fields as an index's entry. */
+static struct platform platform_of_config(json_t *config)
 {
-    const char *os = json_member(fields, "os"), *architecture = json_member(fields, "architecture");
-    const char *variant = json_member(fields, "variant");
+    json_auto_t *entry = json_pack("{sO*}", "platform", config);
 
-    if (!os || !architecture)
-        return NULL;
-    return xformat("%.32s/%.32s%s%.32s", os, architecture, variant && *variant ? "/" : "",
-                   variant ? variant : "");
-}
-
-/* A variant counts only where both name one. */
-static bool platforms_agree(const char *a, const char *b)
-{
-    const char *rest = text_after(a, b) ?: text_after(b, a);
-
-    return rest && (!*rest || *rest == '/');
+    return platform_of(&(struct descriptor){ .json = entry });
 }
 
 static bool fail_platform(const struct diagnosis *d, const char *offered)
@@ -89,7 +77,7 @@ static bool fail_platform(const struct diagnosis *d, const char *offered)
     return step_failed(d->findings, "platform",
                        "build the image for this platform too, or keep its pods on matching nodes "
                        "with a nodeSelector for kubernetes.io/arch",
-                       "the image is not for %s, only for %s", d->platform, offered);
+                       "the image is not for %s, only for %s", d->platform->text, offered);
 }
 
 static bool descend(struct diagnosis *d)
@@ -98,15 +86,21 @@ static bool descend(struct diagnosis *d)
 
     for (size_t i = 0; i < d->image.child_count; i++) {
         const struct descriptor *child = &d->image.children[i];
-        AUTO(drop_str) char *platform = platform_of(json_object_get(child->json, "platform"));
+        struct platform platform = platform_of(child);
         struct reference reference = { .digest = child->digest };
 
-        if (!platform || platforms_agree(platform, d->platform))
+        if (!*platform.text || platform_matches(d->platform, &platform))
             return load(d, &reference, &(struct digest){ 0 });
-        if (!text_after(platform, "unknown/") && offered.length < MAX_PLATFORMS_TEXT)
-            buf_printf(&offered, "%s%s", offered.length ? ", " : "", platform);
+        if (!platform_is_unknown(&platform) && offered.length < MAX_PLATFORMS_TEXT)
+            buf_printf(&offered, "%s%s", offered.length ? ", " : "", platform.text);
     }
     return fail_platform(d, offered.data ?: "no platform at all");
+}
+
+static json_t *parse_config(const struct buf *body)
+{
+    return nests_too_deep(body->data, body->length) ? NULL
+                                                    : json_loadb(body->data, body->length, 0, NULL);
 }
 
 /* The image's config, from the store or else the upstream; NULL if it cannot be had. */
@@ -123,7 +117,7 @@ static json_t *read_config(const struct diagnosis *d)
     if (blob_open(d->cache->store, &d->target->repo, &config->digest, &blob, &ignored))
         return blob.size <= MAX_CONFIG_SIZE &&
                        file_read_at(blob.fd, buf_extend(&body, blob.size), blob.size, 0)
-                   ? json_loadb(body.data, body.length, 0, NULL)
+                   ? parse_config(&body)
                    : NULL;
     if (d->offline)
         return NULL;
@@ -137,9 +131,8 @@ static json_t *read_config(const struct diagnosis *d)
     };
     AUTO(upstream_close)
     struct upstream_stream *reply = upstream_open(d->target->upstream, &request, &ignored);
-    return reply && upstream_read_all(reply, MAX_CONFIG_SIZE, &body, &ignored)
-               ? json_loadb(body.data, body.length, 0, NULL)
-               : NULL;
+    return reply && upstream_read_all(reply, MAX_CONFIG_SIZE, &body, &ignored) ? parse_config(&body)
+                                                                               : NULL;
 }
 
 static bool check_platform(struct diagnosis *d)
@@ -155,14 +148,14 @@ static bool check_platform(struct diagnosis *d)
     }
 
     json_auto_t *config = !has_index && d->image.child_count ? read_config(d) : NULL;
-    AUTO(drop_str) char *platform = platform_of(config);
+    struct platform platform = platform_of_config(config);
 
-    if (!has_index && !platform)
+    if (!has_index && !*platform.text)
         return step_skipped(d->findings, "platform", NULL,
                             "no config that names one could be read");
-    if (platform && !platforms_agree(platform, d->platform))
-        return fail_platform(d, platform);
-    return step_passed(d->findings, "platform", "%s", d->platform);
+    if (*platform.text && !platform_matches(d->platform, &platform))
+        return fail_platform(d, platform.text);
+    return step_passed(d->findings, "platform", "%s", d->platform->text);
 }
 
 static uint64_t add_sizes(uint64_t a, uint64_t b)
@@ -285,7 +278,8 @@ static bool needs_pods_login(const struct diagnosis *d)
 }
 
 void cache_diagnose(struct cache *cache, const struct target *target,
-                    const struct reference *reference, const char *platform, json_t *findings)
+                    const struct reference *reference, const struct platform *platform,
+                    json_t *findings)
 {
     AUTO(diagnosis_drop)
     struct diagnosis d = { cache,    target,   reference,

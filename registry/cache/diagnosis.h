@@ -3,9 +3,10 @@
  * It may cache manifests, as a pull would, but fetches no layer. Threads: any. */
 #pragma once
 
+#include "common/platform.h"
 #include "registry/cache/cache.h"
 #include "registry/upstream/findings.h"
 
-/* `platform` is "OS/ARCHITECTURE", with an optional "/VARIANT". */
 void cache_diagnose(struct cache *cache, const struct target *target,
-                    const struct reference *reference, const char *platform, json_t *findings);
+                    const struct reference *reference, const struct platform *platform,
+                    json_t *findings);

@@ -6,18 +6,13 @@
 #include <sys/stat.h>
 
 #include "common/encoding.h"
-#include "common/manifest.h"
+#include "common/platform.h"
 #include "registry/cli/client.h"
+#include "registry/cli/output.h"
 #include "registry/node/runtime.h"
 #include "registry/node/trust.h"
 #include "registry/upstream/address.h"
 #include "registry/upstream/findings.h"
-
-#if defined(__aarch64__)
-#define NATIVE_PLATFORM "linux/arm64"
-#else
-#define NATIVE_PLATFORM "linux/amd64"
-#endif
 
 #define SYSTEM_ROOTS "/etc/ssl/certs/ca-certificates.crt"
 
@@ -25,7 +20,7 @@ struct visit {
     struct client client;
     struct repo repo;
     struct reference reference;
-    const char *platform;
+    struct platform platform;
     json_t *findings, *info;
 
     const struct runtime *runtime; /* NULL if the node has none */
@@ -227,7 +222,7 @@ static bool check_naming(const struct visit *visit)
     const char *prefix = text_equal(path, "/v2") ? "" : text_after(path, "/v2/") ?: path + 1;
     AUTO(drop_str) char *command = node_config_fix(visit);
 
-    if (!endpoint->url.secure && json_is_true(json_object_get(visit->info, "tls_required")))
+    if (!endpoint->url.secure && member_flag(visit->info, "tls_required"))
         return step_failed(visit->findings, "stowage", command,
                            "%s says plain HTTP, but the server has tls.required", endpoint->file);
     if (*prefix ? text_after(prefix, host_as_prefix(host).text) != NULL
@@ -255,7 +250,7 @@ static bool check_stowage(struct visit *visit)
         return step_failed(visit->findings, "stowage", NULL, "%s", err.text);
     if (visit->endpoint && !check_naming(visit))
         return false;
-    if (json_is_true(json_object_get(visit->info, "login_required")))
+    if (member_flag(visit->info, "login_required"))
         return step_warned(visit->findings, "stowage",
                            "give nodes a login for it, or set `auth.anonymous: pull`",
                            "it answers, but not to a node without a login");
@@ -302,7 +297,7 @@ static bool check_server(struct visit *visit)
     AUTO(drop_str) char *target = with_namespace(visit, "/api/v1/doctor");
     json_auto_t *question =
         json_pack("{ss ss ss}", "name", visit->repo.name, "reference",
-                  reference_text(&visit->reference).text, "platform", visit->platform);
+                  reference_text(&visit->reference).text, "platform", visit->platform.text);
     struct error err;
 
     visit->client.timeout = 2 * MINUTE;
@@ -324,11 +319,11 @@ static void print_findings(const json_t *findings)
 
     json_array_foreach (findings, i, finding) {
         const char *fix = json_member(finding, "fix");
-        AUTO(drop_str) char *detail = xstrdup(json_member(finding, "detail") ?: "");
+        AUTO(drop_str) char *detail = xstrdup(member_text(finding, "detail"));
         AUTO(drop_str) char *advice = xstrdup(fix ?: "");
 
-        printf("%-8s %-12s %s\n", json_member(finding, "status") ?: "",
-               json_member(finding, "step") ?: "", make_printable(detail));
+        printf("%-8s %-12s %s\n", member_text(finding, "status"), member_text(finding, "step"),
+               make_printable(detail));
         if (fix)
             printf("%21s %s\n", "fix:", make_printable(advice));
     }
@@ -343,16 +338,7 @@ static void print_result(const struct visit *visit, const char *image, bool as_j
         print_findings(visit->findings);
         return;
     }
-    json_dumpf(result, stdout, JSON_INDENT(2));
-    putchar('\n');
-}
-
-static bool is_platform(const char *text)
-{
-    size_t length = strspn(text, "abcdefghijklmnopqrstuvwxyz0123456789._-/");
-
-    return !text[length] && length < 100 && text_matches("[a-z]*/[a-z0-9]*", text) &&
-           !text_matches("*/*/*/*", text) && !text_ends_with(text, "/");
+    print_json_line(result);
 }
 
 static bool open_root(struct visit *visit, const char *root, struct error *err)
@@ -367,14 +353,14 @@ static bool open_root(struct visit *visit, const char *root, struct error *err)
 
 static int run(const struct command *command, int argc, char **argv)
 {
-    AUTO(visit_drop) struct visit visit = { .platform = NATIVE_PLATFORM, .findings = json_array() };
-    const char *root = NULL, *runtime = NULL;
+    AUTO(visit_drop)
+    struct visit visit = { .platform = platform_native(), .findings = json_array() };
+    const char *root = NULL, *runtime = NULL, *platform = NULL;
     bool as_json = false;
     const struct flag flags[] = {
         { "root", "ROOT", "where the node's files are (default: /)", &root },
         { "runtime", "NAME", "the node's runtime (default: the one found there)", &runtime },
-        { "platform", "OS/ARCH", "the node's platform (default: " NATIVE_PLATFORM ")",
-          &visit.platform },
+        { "platform", "OS/ARCH", "the node's platform (default: this machine's)", &platform },
         { "json", .help = "print the steps as JSON", .given = &as_json },
         CLIENT_FLAGS(&visit.client),
         { 0 },
@@ -386,8 +372,9 @@ static int run(const struct command *command, int argc, char **argv)
         return usage_error(command, "name one image");
     if (runtime && !(visit.runtime = runtime_named(runtime)))
         return usage_error(command, "--runtime must be " RUNTIME_NAMES);
-    if (!is_platform(visit.platform))
-        return usage_error(command, "--platform must be like linux/amd64 or linux/arm/v7");
+    if (platform &&
+        (!platform_parse(platform, &visit.platform, &err) || text_equal(platform, PLATFORM_ALL)))
+        return usage_error(command, "--platform must be one, like linux/amd64 or linux/arm/v7");
     if (!image_parse(argv[first], &visit.repo, &visit.reference, &err)) {
         finding_add(visit.findings, VERDICT_FAILED, "reference", NULL, "%s",
                     make_printable(err.text));
@@ -405,7 +392,7 @@ static int run(const struct command *command, int argc, char **argv)
 
     bool ok = check_node(&visit) && check_stowage(&visit) && check_server(&visit);
     print_result(&visit, argv[first], as_json);
-    return ok ? EXIT_DONE : EXIT_FAILED;
+    return finish_output(ok ? EXIT_DONE : EXIT_FAILED);
 }
 
 const struct command doctor_command = {

@@ -8,6 +8,7 @@
 #include "common/encoding.h"
 #include "common/file.h"
 #include "registry/cli/client.h"
+#include "registry/cli/output.h"
 #include "registry/node/runtime.h"
 #include "registry/node/trust.h"
 #include "registry/upstream/address.h"
@@ -135,7 +136,7 @@ static bool read_upstreams(struct job *job, struct error *err)
     size_t i;
 
     json_array_foreach (json_object_get(job->info, "upstreams"), i, upstream) {
-        const char *name = json_member(upstream, "name") ?: "";
+        const char *name = member_text(upstream, "name");
         char host[NAME_MAX_LENGTH + 1];
 
         if (strchr(name, '*'))
@@ -154,7 +155,7 @@ static bool explain_distrust(const struct job *job, struct error *err)
         return fail(err, ERR_MISCONFIGURED,
                     "the server's certificate does not cover %s; %s, or choose another --address",
                     job->address.host,
-                    json_is_true(json_object_get(job->info, "own_ca"))
+                    member_flag(job->info, "own_ca")
                         ? "add it to `tls.names` in the server's config and restart it"
                         : "get a `tls.cert` that does");
     return fail(err, ERR_MISCONFIGURED, "%s; pass the CA that issued it with --ca FILE", err->text);
@@ -165,7 +166,7 @@ static bool check_address(struct job *job, struct error *err)
     struct trial trial = { .origin = &job->address, .ca = job->ca.data };
     enum http_fault fault;
 
-    if (!job->address.secure && json_is_true(json_object_get(job->info, "tls_required")))
+    if (!job->address.secure && member_flag(job->info, "tls_required"))
         return fail(err, ERR_MISCONFIGURED,
                     "the server takes only TLS (tls.required); leave http:// out of --address");
     if (trust_try(trial, &fault, err))
@@ -195,7 +196,7 @@ static void add_notes(struct job *job)
                    "%s works only on the server's own machine; for other nodes pass "
                    "--address",
                    job->address.authority);
-    if (json_is_true(json_object_get(job->info, "login_required")))
+    if (member_flag(job->info, "login_required"))
         setup_note(&job->setup,
                    "The server asks for a login, and a node without one pulls from the "
                    "upstream instead; set `auth.anonymous: pull` to let nodes in");
@@ -267,8 +268,7 @@ static void print_json(const struct job *job)
         json_pack("{ss ss so so so so}", "runtime", job->runtime->name, "address", job->origin,
                   "fingerprint", json_text(job->mirror.ca ? job->fingerprint.text : NULL), "files",
                   files, "restart", json_text(restart_command(job)), "notes", notes);
-    json_dumpf(result, stdout, JSON_INDENT(2));
-    putchar('\n');
+    print_json_line(result);
 }
 
 static void print_change(const struct job *job, const struct change *change)
@@ -357,7 +357,7 @@ static int run(const struct command *command, int argc, char **argv)
         return report(EXIT_FAILED, &err);
     }
     (as_json ? print_json : print_text)(&job);
-    return is_refused ? report_refusals(&job.setup) : EXIT_DONE;
+    return finish_output(is_refused ? report_refusals(&job.setup) : EXIT_DONE);
 }
 
 const struct command node_config_command = {

@@ -194,13 +194,38 @@ static void refuse_if_unsafe(const struct containerd_config *config, unsigned fo
                               "`imports` with .toml");
 }
 
+static void set_config_path(struct change *change, const char *table, const char *value)
+{
+    AUTO(toml_drop) struct toml toml = { 0 };
+
+    change->needs_restart = true;
+    if (!change_read_toml(change, &toml))
+        return;
+    change_set(change, toml_set(&toml, table, "config_path", value));
+    if (!change->after)
+        change_refuse(change, "its `registry` table is written inline or with dotted keys");
+}
+
+/* containerd 1.6 matches a relative pattern in `imports` from its working directory, and so may
+ * never see the import that has the setting. */
+static void repeat_in_main(const struct containerd_config *config, const char *value,
+                           struct setup *setup)
+{
+    AUTO(drop_str) char *table = xformat("%s" DOT "registry", plugins[config->version]);
+    struct change *change = config->setting ? NULL : setup_open(setup, MAIN_FILE);
+
+    if (!change)
+        return;
+    change->lines = setting_lines(table, value);
+    set_config_path(change, table, value);
+}
+
 void containerd_config_plan(const struct containerd_config *config, const struct error *problem,
                             struct setup *setup)
 {
     unsigned used;
     AUTO(drop_str) char *folder = choose_folder(setup->root, config->setting, &used);
     AUTO(buf_drop) struct buf value = { 0 };
-    AUTO(toml_drop) struct toml toml = { 0 };
     struct change *change = setup_open(setup, config->file);
 
     if (!change)
@@ -216,12 +241,10 @@ void containerd_config_plan(const struct containerd_config *config, const struct
         /* Every containerd from 1.3 on reads version 2. */
         change_set(change, xformat("version = 2\n%s\n%s", change->before ? change->before : "",
                                    change->lines));
-    } else if ((!text_equal(config->setting, folder) ||
-                !text_equal(config->setting_file, config->file)) &&
-               change_read_toml(change, &toml)) {
-        change_set(change, toml_set(&toml, config->table, "config_path", value.data));
-        if (!change->after)
-            change_refuse(change, "its `registry` table is written inline or with dotted keys");
+    } else if (!text_equal(config->setting, folder) ||
+               !text_equal(config->setting_file, config->file)) {
+        set_config_path(change, config->table, value.data);
+        repeat_in_main(config, value.data, setup);
     }
     refuse_if_unsafe(config, used, change);
     if (*folder != '/')

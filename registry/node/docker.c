@@ -105,6 +105,7 @@ static bool plan(UNUSED const struct runtime *runtime, const struct mirror *mirr
                  struct setup *setup, struct error *err)
 {
     AUTO(drop_str) char *old_url = NULL;
+    AUTO(drop_str) char *record = xformat("%s\n", mirror->url);
 
     if (!text_equal(mirror->default_upstream, DOCKER_HUB))
         return fail(err, ERR_MISCONFIGURED,
@@ -117,10 +118,7 @@ static bool plan(UNUSED const struct runtime *runtime, const struct mirror *mirr
     struct change *change = setup_open(setup, DAEMON_FILE);
     if (change)
         plan_daemon_file(mirror, old_url ? text_trim(old_url) : NULL, change);
-    if ((change = setup_open(setup, RECORD_FILE))) {
-        change->is_ours = true;
-        change_set(change, xformat("%s\n", mirror->url));
-    }
+    setup_put(setup, RECORD_FILE, record);
     if (mirror->hosts.count + mirror->patterns.count > 1)
         setup_note(setup, "dockerd mirrors only Docker Hub; pull other images as %s/HOST/NAME",
                    mirror->address);

@@ -115,7 +115,7 @@ void root_glob(const char *root, const char *pattern, struct strings *out)
     AUTO(strings_drop) struct strings folders = { 0 };
     char *name = strrchr(folder, '/');
 
-    if (!name)
+    if (!name || strlen(pattern) >= PATH_MAX)
         return;
     *name++ = '\0';
     if (strchr(folder, '*'))

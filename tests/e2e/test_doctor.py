@@ -352,7 +352,7 @@ def test_the_platform(doctor, stowage, origin):
                   "linux/arm/v7", "nodeSelector")
     assert_broken(doctor(stowage, "origin.test/single"), "platform", "linux/s390x", "build")
     assert_well(doctor(stowage, IMAGE, "--platform", "linux/arm"))
-    assert stowage.command("doctor", IMAGE, "--platform", "arm").returncode == 2
+    assert stowage.command("doctor", IMAGE, "--platform", "linux/").returncode == 2
 
 
 def test_an_outage_is_excused_only_by_a_whole_image(doctor, stowage, origin):

@@ -12,7 +12,9 @@ targets = {
   'reference': [],
   'reply': ['upstream/reply.c', 'upstream/challenge.c'],
   'token': ['api/token.c'],
+  'toml': ['node/toml.c', 'node/block.c'],
   'url': ['upstream/url.c'],
+  'yaml_edit': ['node/yaml_edit.c'],
 }
 
 entry = static_library('fuzz', 'fuzz.c', dependencies: common, build_by_default: false)

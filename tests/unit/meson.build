@@ -10,6 +10,7 @@ units = {
   'upstream_routes': upstream,
   'certificate': net,
   'relay': net,
+  'node': node,
   'variant': cache,
   'common': common,
   'request_parsers': api,
