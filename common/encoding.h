@@ -28,6 +28,11 @@ void quote_encode(struct buf *out, const char *text);
 /* The same as a jansson value; JSON null for NULL. */
 json_t *json_text(const char *text);
 
+/* json_loadb with a limit on nesting, which all JSON must go through: jansson alone recurses to a
+ * depth of 2048, more than a thread's stack holds. `why` may be NULL. */
+#define JSON_MAX_DEPTH 32
+json_t *json_decode(const void *bytes, size_t length, size_t flags, json_error_t *why);
+
 /* The string member `key`, or NULL. Accepts NULL and values that are not objects. */
 const char *json_member(const json_t *object, const char *key);
 

@@ -6,22 +6,6 @@
 #include "common/encoding.h"
 #include "common/text.h"
 
-bool nests_too_deep(const char *text, size_t length)
-{
-    bool quoted = false;
-    int depth = 0;
-
-    for (size_t i = 0; i < length && depth <= MANIFEST_MAX_DEPTH; i++) {
-        if (text[i] == '"')
-            quoted = !quoted;
-        else if (quoted)
-            i += text[i] == '\\';
-        else
-            depth += (text[i] == '{' || text[i] == '[') - (text[i] == '}' || text[i] == ']');
-    }
-    return depth > MANIFEST_MAX_DEPTH;
-}
-
 static bool parse_descriptor(json_t *json, const char *where, struct descriptor *out,
                              struct error *err)
 {
@@ -123,11 +107,8 @@ bool manifest_parse(const void *bytes, size_t length, struct manifest *out, stru
     if (length > MANIFEST_MAX_SIZE)
         return fail(err, ERR_TOO_LARGE, "the manifest is larger than the limit of %s",
                     human_size(MANIFEST_MAX_SIZE).text);
-    if (nests_too_deep(bytes, length))
-        return fail(err, ERR_INVALID, "the manifest nests deeper than the limit of %d levels",
-                    MANIFEST_MAX_DEPTH);
 
-    manifest.root = json_loadb(length ? bytes : "", length, JSON_REJECT_DUPLICATES, &why);
+    manifest.root = json_decode(bytes, length, JSON_REJECT_DUPLICATES, &why);
     if (!manifest.root)
         return fail(err, ERR_INVALID, "the manifest is not JSON: line %d: %s", why.line, why.text);
     if (!parse_fields(&manifest, err))

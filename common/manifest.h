@@ -9,7 +9,6 @@
 #include "common/digest.h"
 
 #define MANIFEST_MAX_SIZE ((uint64_t)4393216) /* containerd's own limit */
-#define MANIFEST_MAX_DEPTH 32                 /* of JSON nesting */
 #define MANIFEST_MAX_CHILDREN 4096
 #define MANIFEST_MAX_NESTING 8 /* indexes within indexes */
 #define MEDIA_TYPE_MAX_LENGTH 255
@@ -40,10 +39,6 @@ struct manifest {
 /* ERR_INVALID or ERR_TOO_LARGE. `out` is set only on success; start it from { 0 } for AUTO. */
 bool manifest_parse(const void *bytes, size_t length, struct manifest *out, struct error *err);
 void manifest_drop(struct manifest *manifest);
-
-/* Whether JSON goes deeper than MANIFEST_MAX_DEPTH. jansson would recurse to a depth of 2048, more
- * than a small thread stack should be trusted with. */
-bool nests_too_deep(const char *text, size_t length);
 
 /* The type in a Content-Type header, without parameters. False unless it is type/subtype. */
 bool media_type_parse(const char *header, char out[MEDIA_TYPE_MAX_LENGTH + 1]);

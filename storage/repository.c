@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/encoding.h"
 #include "storage/private.h"
 
 bool repository_exists(struct store *store, const struct repo *repo)
@@ -83,7 +84,7 @@ bool repository_referrers(struct store *store, const struct repo *repo,
 
     txn_read(store->index, &txn);
     while (txn_next(&txn, T_REFERRERS, prefix, &at, &value)) {
-        json_auto_t *descriptor = json_loadb(value.bytes, value.length, 0, NULL);
+        json_auto_t *descriptor = json_decode(value.bytes, value.length, 0, NULL);
 
         if (descriptor && !visit(arg, descriptor))
             break;

@@ -31,9 +31,7 @@ static bool find_target(struct request *request, const char *name, json_t *findi
 bool serve_doctor(struct request *request, struct error *err)
 {
     const struct buf *text = &request->body;
-    json_auto_t *body = nests_too_deep(text->data, text->length)
-                            ? NULL
-                            : json_loadb(text->data, text->length, 0, NULL);
+    json_auto_t *body = json_decode(text->data, text->length, 0, NULL);
     const char *name = json_member(body, "name"), *version = json_member(body, "reference");
     const char *wanted = json_member(body, "platform");
     struct platform platform;

@@ -110,9 +110,7 @@ static bool check_unambiguous(const struct request *request, const char *text, s
 json_t *admin_read_order(const struct request *request, struct named_image *image,
                          struct error *err)
 {
-    const char *body = request->body.data ?: "";
-    size_t length = request->body.length;
-    json_auto_t *order = nests_too_deep(body, length) ? NULL : json_loadb(body, length, 0, NULL);
+    json_auto_t *order = json_decode(request->body.data, request->body.length, 0, NULL);
     const char *text = json_member(order, "image");
 
     if (!text) {

@@ -97,12 +97,6 @@ static bool descend(struct diagnosis *d)
     return fail_platform(d, offered.data ?: "no platform at all");
 }
 
-static json_t *parse_config(const struct buf *body)
-{
-    return nests_too_deep(body->data, body->length) ? NULL
-                                                    : json_loadb(body->data, body->length, 0, NULL);
-}
-
 /* The image's config, from the store or else the upstream; NULL if it cannot be had. */
 static json_t *read_config(const struct diagnosis *d)
 {
@@ -117,7 +111,7 @@ static json_t *read_config(const struct diagnosis *d)
     if (blob_open(d->cache->store, &d->target->repo, &config->digest, &blob, &ignored))
         return blob.size <= MAX_CONFIG_SIZE &&
                        file_read_at(blob.fd, buf_extend(&body, blob.size), blob.size, 0)
-                   ? parse_config(&body)
+                   ? json_decode(body.data, body.length, 0, NULL)
                    : NULL;
     if (d->offline)
         return NULL;
@@ -131,8 +125,9 @@ static json_t *read_config(const struct diagnosis *d)
     };
     AUTO(upstream_close)
     struct upstream_stream *reply = upstream_open(d->target->upstream, &request, &ignored);
-    return reply && upstream_read_all(reply, MAX_CONFIG_SIZE, &body, &ignored) ? parse_config(&body)
-                                                                               : NULL;
+    return reply && upstream_read_all(reply, MAX_CONFIG_SIZE, &body, &ignored)
+               ? json_decode(body.data, body.length, 0, NULL)
+               : NULL;
 }
 
 static bool check_platform(struct diagnosis *d)

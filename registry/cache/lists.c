@@ -42,8 +42,7 @@ static bool is_plain_query(const char *query)
 static bool take_items(const struct buf *body, const char *member, const char *host,
                        struct page *out, struct error *err)
 {
-    bool readable = body->data && !nests_too_deep(body->data, body->length);
-    json_auto_t *root = readable ? json_loadb(body->data, body->length, 0, NULL) : NULL;
+    json_auto_t *root = json_decode(body->data, body->length, 0, NULL);
     json_t *items = json_object_get(root, member);
 
     if (!json_is_object(root) || (items && !json_is_array(items) && !json_is_null(items)))

@@ -107,11 +107,12 @@ enum packing layer_packing(const struct descriptor *layer)
 bool diff_ids_parse(const void *config, size_t length, struct digest *out, size_t count,
                     struct error *err)
 {
-    if (nests_too_deep(config, length))
-        return fail(err, ERR_INVALID, "its config nests deeper than the limit of %d levels",
-                    MANIFEST_MAX_DEPTH);
+    json_error_t why;
+    json_auto_t *root = json_decode(config, length, 0, &why);
 
-    json_auto_t *root = json_loadb(length ? config : "", length, 0, NULL);
+    if (!root)
+        return fail(err, ERR_INVALID, "its config is not JSON: %s", why.text);
+
     const json_t *list = json_object_get(json_object_get(root, "rootfs"), "diff_ids");
 
     if (!json_is_array(list) || json_array_size(list) != count)

@@ -91,6 +91,7 @@ bool source_start(struct source *source, uint64_t offset, uint64_t end, struct e
         struct upstream_request request = request_for(source, offset, end);
 
         request.deadline = deadline;
+        request.urgent = true;
         if (adopt(source, errand_ask(source->errand, request, NULL, 0, err), request.ranged, offset,
                   err))
             return true;

@@ -46,7 +46,7 @@ static void make_values_printable(json_t *value) /* NOLINT(misc-no-recursion) */
 
 static json_t *parse_object(const char *bytes, size_t length)
 {
-    json_auto_t *value = json_loadb(bytes, length, 0, NULL);
+    json_auto_t *value = json_decode(bytes, length, 0, NULL);
 
     make_values_printable(value);
     return json_is_object(value) ? TAKE(value) : NULL;

@@ -22,7 +22,7 @@ static json_t *parse_settings(const char *text, struct error *err)
     if (!text || !text[strspn(text, " \t\r\n")])
         return must(json_object());
 
-    json_auto_t *settings = json_loads(text, JSON_REJECT_DUPLICATES, &problem);
+    json_auto_t *settings = json_decode(text, strlen(text), JSON_REJECT_DUPLICATES, &problem);
     if (!json_is_object(settings)) {
         /* jansson goes on to quote the text, which may be a proxy's password. */
         char *quoted = settings ? NULL : strstr(problem.text, " near ");

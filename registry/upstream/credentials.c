@@ -128,7 +128,7 @@ static bool run_helper(const char *helper, const char *host, struct deadline dea
             "the credential helper exited with status %d; to see why, run: echo %s | %s get",
             status, text_trim(input), program);
 
-    json_auto_t *answer = json_loads(text, 0, NULL);
+    json_auto_t *answer = json_decode(text, strlen(text), 0, NULL);
     const char *secret = json_member(answer, "Secret");
     if (!secret)
         return fail(err, ERR_UPSTREAM,
@@ -250,7 +250,7 @@ static bool from_docker_config(struct credentials *self, const char *name, int64
     if (!text)
         return false;
 
-    json_auto_t *root = json_loads(text, 0, &problem);
+    json_auto_t *root = json_decode(text, strlen(text), 0, &problem);
     if (!root) /* jansson's own message would quote the file */
         return fail(err, ERR_MISCONFIGURED, "%s:%d: `docker_config` is not valid JSON", path,
                     problem.line);

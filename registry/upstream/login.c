@@ -155,7 +155,7 @@ static bool fits_a_header(const char *token)
 
 static bool parse_token(const char *body, struct token *out)
 {
-    json_auto_t *root = nests_too_deep(body, strlen(body)) ? NULL : json_loads(body, 0, NULL);
+    json_auto_t *root = json_decode(body, strlen(body), 0, NULL);
     const char *value = json_member(root, "token");
     double lifetime = json_number_value(json_object_get(root, "expires_in")) * SECOND;
 

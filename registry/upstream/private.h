@@ -24,6 +24,7 @@ struct hold {
 };
 
 struct slot_waiter {
+    bool urgent;
     TAILQ_ENTRY(slot_waiter) link;
 };
 

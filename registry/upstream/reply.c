@@ -108,7 +108,7 @@ static const char *json_message(const json_t *root)
 
 static char *extract_message(const char *body)
 {
-    json_auto_t *root = nests_too_deep(body, strlen(body)) ? NULL : json_loads(body, 0, NULL);
+    json_auto_t *root = json_decode(body, strlen(body), 0, NULL);
     const char *code = strstr(body, "<Code>");
 
     if (root)

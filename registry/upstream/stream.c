@@ -16,15 +16,28 @@ struct upstream_stream {
     bool has_slot;
 };
 
-static bool take_slot(struct upstream_stream *stream, struct error *err)
+static void enqueue(struct upstream *upstream, struct slot_waiter *self)
+{
+    struct slot_waiter *other;
+
+    TAILQ_FOREACH (other, &upstream->slot_queue, link) {
+        if (self->urgent && !other->urgent) {
+            TAILQ_INSERT_BEFORE(other, self, link);
+            return;
+        }
+    }
+    TAILQ_INSERT_TAIL(&upstream->slot_queue, self, link);
+}
+
+static bool take_slot(struct upstream_stream *stream, bool urgent, struct error *err)
 {
     struct upstream *upstream = stream->upstream;
     unsigned slots = upstream->limits->upstream_connections;
-    struct slot_waiter self;
+    struct slot_waiter self = { .urgent = urgent };
     bool in_time = true;
 
     LOCKED(&upstream->lock);
-    TAILQ_INSERT_TAIL(&upstream->slot_queue, &self, link);
+    enqueue(upstream, &self);
     while (in_time &&
            (TAILQ_FIRST(&upstream->slot_queue) != &self || upstream->slots_taken >= slots))
         in_time = deadline_wait(stream->deadline, &upstream->slots_changed, &upstream->lock,
@@ -143,7 +156,8 @@ struct upstream_stream *upstream_open(struct upstream *upstream,
     stream->upstream = upstream_ref(upstream);
     stream->deadline = call.deadline;
 
-    bool admitted = health_admit(&call, err) && (!needs_slot || take_slot(stream, err));
+    bool admitted =
+        health_admit(&call, err) && (!needs_slot || take_slot(stream, request->urgent, err));
     if (admitted && (ask(stream, &call, err) || (may_refuse_only_head(&call, err) &&
                                                  ask_for_first_byte(stream, &call, err)))) {
         health_record(upstream, NULL, false);

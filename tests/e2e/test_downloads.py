@@ -256,6 +256,22 @@ def test_blob_connections_are_bounded_and_manifests_do_not_queue(origin, make_st
     assert [pull.finish() for pull in pulls] == [blob.data for blob in blobs]
 
 
+def test_new_blob_goes_ahead_of_other_downloads_later_pieces(origin, make_stowage):
+    stowage = make_stowage(origin, limits={"upstream_connections": 1})
+    first, second = large(origin, 48 * MIB), origin.add_blob("team/app")
+    gate = origin.pause_at(first, MIB)
+    pull = stowage.start_pull(first)
+    pull.await_bytes(MIB)
+    late = stowage.start_pull(second)
+    wait_until(lambda: len(stowage.get("/api/v1/status").json()["downloads"]) == 2)
+
+    gate.open()
+
+    assert late.finish() == second.data
+    pull.verify(first)
+    assert origin.log.index(origin.requests(second)[0]) <= 2
+
+
 def test_failed_download_is_taken_up_by_the_next_pull(origin, stowage):
     blob = origin.add_blob("team/app", 8 * MIB)
     gate = origin.pause_at(blob, 6 * MIB)

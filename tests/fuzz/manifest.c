@@ -1,5 +1,6 @@
 /* Manifests and media types: what is accepted is within the limits, and fit for a header. */
 #include "common/manifest.h"
+#include "common/encoding.h"
 
 #include "tests/fuzz/fuzz.h"
 
@@ -32,7 +33,7 @@ void fuzz(char *input, size_t length)
         return;
 
     assert(media_type_parse(manifest.media_type, type));
-    assert(depth_of(manifest.root) <= MANIFEST_MAX_DEPTH);
+    assert(depth_of(manifest.root) <= JSON_MAX_DEPTH);
     assert(manifest.child_count <= MANIFEST_MAX_CHILDREN + 1);
     for (size_t i = 0; i < manifest.child_count; i++) {
         const struct descriptor *child = &manifest.children[i];

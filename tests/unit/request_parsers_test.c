@@ -99,9 +99,9 @@ static void chunk_ranges(UNUSED void **state)
     FOR_EACH (row, cases) {
         uint64_t from, to;
         AUTO(drop_str)
-        char *got =
-            chunk_range_parse(row->input, &from, &to) ? xformat("%" PRIu64 " %" PRIu64, from, to)
-                                                      : NULL;
+        char *got = chunk_range_parse(row->input, &from, &to)
+                        ? xformat("%" PRIu64 " %" PRIu64, from, to)
+                        : NULL;
 
         check_text(row->input, got, row->wanted);
     }

@@ -188,8 +188,8 @@ static void diff_ids(UNUSED void **state)
         { "{'rootfs':{'diff_ids':[null]}}", "!is not a digest" },
         { "{'rootfs':7}", "!does not list 1" },
         { HEX("[[[[["), "!nests deeper" },
-        { "[", "!does not list 1" },
-        { "", "!does not list 1" },
+        { "[", "!is not JSON" },
+        { "", "!is not JSON" },
     };
 
     FOR_EACH (row, cases) {
