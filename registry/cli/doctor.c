@@ -45,6 +45,16 @@ static char *node_config_fix(const struct visit *visit)
                    visit->client.origin, visit->root);
 }
 
+/* node-config sets up only the hosts that the server has. */
+static char *mirroring_fix(const struct visit *visit)
+{
+    AUTO(drop_str) char *command = node_config_fix(visit);
+
+    if (text_equal(visit->repo.host, visit->client.url.authority))
+        return TAKE(command);
+    return xformat("with %s under the server's `upstreams`, %s", visit->repo.host, command);
+}
+
 static bool is_server(const struct visit *visit, const struct url *url)
 {
     return text_equal(url->host, visit->client.url.host) && url->port == visit->client.url.port;
@@ -108,7 +118,7 @@ static bool report_bypass(const struct visit *visit)
     AUTO(drop_str)
     char *fix =
         text_equal(asked, visit->repo.host)
-            ? xformat("with %s under the server's `upstreams`, %s", asked, command)
+            ? mirroring_fix(visit)
             : xformat("if %s is Stowage, name it with --server; otherwise %s", asked, command);
 
     if (visit->runtime == &docker_runtime && !text_equal(visit->repo.host, DOCKER_HUB)) {
@@ -122,6 +132,16 @@ static bool report_bypass(const struct visit *visit)
         "%s asks %s for this image, and not Stowage, so it depends on the node's own "
         "DNS, proxy and IPv6 route",
         visit->runtime->name, asked);
+}
+
+static bool report_problem(const struct visit *visit)
+{
+    const struct inspection *inspection = &visit->inspection;
+    AUTO(drop_str) char *usual = mirroring_fix(visit);
+
+    return step_failed(visit->findings, "node",
+                       *inspection->fix.text ? inspection->fix.text : usual, "%s",
+                       inspection->problem.text);
 }
 
 static bool check_node(struct visit *visit)
@@ -141,9 +161,7 @@ static bool check_node(struct visit *visit)
     const struct endpoint *endpoint = visit->endpoint;
 
     if (inspection->problem.kind)
-        return step_failed(visit->findings, "node",
-                           *inspection->fix.text ? inspection->fix.text : command, "%s",
-                           inspection->problem.text);
+        return report_problem(visit);
     if (!endpoint)
         return report_bypass(visit);
     if (endpoint->digests_only && !visit->reference.digest.algorithm)

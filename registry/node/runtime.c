@@ -151,9 +151,11 @@ bool inspection_trust_folder(struct inspection *inspection, struct endpoint *end
     AUTO(strings_drop) struct strings files = { 0 };
 
     root_list(inspection->root, own, "*.crt", &files);
-    for (size_t i = 0; i < files.count; i++)
+    for (size_t i = 0; i < files.count; i++) {
+        endpoint->is_ours |= text_ends_with(files.items[i], "/" CA_FILE_NAME);
         if (!inspection_trust(inspection, endpoint, files.items[i]))
             return false;
+    }
     return true;
 }
 

@@ -52,6 +52,10 @@ static bool check_dns(struct probe *probe)
     AUTO(buf_drop) struct buf list = { 0 };
     struct error err = { 0 };
 
+    if (!is_fixed && address_parse(probe->host, &(struct address){ 0 })) {
+        strings_add(&probe->addresses, probe->host);
+        return step_passed(probe->findings, "dns", "%s needs no lookup", probe->host);
+    }
     for (size_t i = 0; is_fixed && i < fixed->count; i++)
         strings_add(&probe->addresses, fixed->items[i]);
     if (!is_fixed && !resolver_find(probe->host, STEP_TIMEOUT, step_deadline(probe->upstream),

@@ -225,6 +225,7 @@ MIRROR = '[host."https://ADDRESS"]\n'
     ({CONFIG: READ, HOSTS: MIRROR + 'capabilities = ["referrers"]'}, "node", "2.2", "remove"),
     ({CONFIG: READ, HOSTS: MIRROR + 'capabilities = ["pull"]'}, "node", "digests", "resolve"),
     ({CONFIG: READ, HOSTS.replace("hosts.", "host."): MIRROR}, "node", "never read", "rename"),
+    ({CONFIG: READ, HOSTS: 'server = "http://a"'}, "node", "[host]", "origin.test under"),
     ({CONFIG: READ, HOSTS: MIRROR}, "stowage", "no CA", "`stowage"),
     ({K3S: "mirrors:\n  origin.test:\n    endpoints: [a]"}, "node", "`endpoints`", "`endpoint`"),
     ({K3S: "mirrors:\n  '*':\n    endpoint: [https://ADDRESS]"}, "stowage", "no CA", "k3s"),
@@ -318,7 +319,8 @@ def test_the_way_to_the_upstream(doctor, make_stowage, make_origin):
     with reserve_port() as closed:
         nowhere = f"http://127.0.0.1:{closed.getsockname()[1]}"
         server = make_stowage(upstreams={
-            "untrusted.test": {"url": secure.url}, "plain.test": {"url": f"http://{secure.address}"},
+            "untrusted.test": {"url": secure.url},
+            "plain.test": {"url": f"http://{secure.address}"},
             "closed.test": {"url": nowhere}, "proxied.test": secure.upstream(proxy=nowhere)})
 
         assert_broken(doctor(server, "untrusted.test/a"), "certificate", "not trusted", "ca_file")
@@ -369,6 +371,17 @@ def test_a_pushed_image(doctor, stowage):
 
     assert_well(doctor(stowage, f"{stowage.address}/own:v1"))
     assert_broken(doctor(stowage, f"{stowage.address}/own:v2"), "manifest", "v2", "push")
+
+
+@pytest.mark.parametrize("runtime", ["containerd", "podman", "docker", "k3s", "buildkit"])
+def test_a_pushed_image_under_another_name_of_the_server(doctor, make_stowage, make_origin, root,
+                                                         runtime):
+    server = make_stowage(make_origin("docker.io"), default_upstream="docker.io")
+    server.push("own", make_image(), "v1")
+    address = f"localhost:{server.port}"
+    server.command("node-config", runtime, "--address", address, "--write", root, check=True)
+
+    assert_well(doctor(server, f"{address}/own:v1", "--runtime", runtime))
 
 
 def test_a_private_image_behind_passthrough_is_not_revealed(doctor, make_stowage, origin):

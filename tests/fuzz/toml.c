@@ -10,7 +10,7 @@ void fuzz(char *input, UNUSED size_t length)
     struct error err = { 0 };
     AUTO(drop_str) char *text = block_strip(input, &err);
 
-    if (!explained(text && toml_parse(text, &toml, &err), &err))
+    if (!text || !explained(toml_parse(text, &toml, &err), &err))
         return;
     TOML_EACH (entry, &toml) {
         assert(entry->start < entry->end && entry->end <= strlen(text));
