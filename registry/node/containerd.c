@@ -58,8 +58,9 @@ static char *loose_certificates(const char *root, const char *file)
     root_list(root, folder, "*.cert", &clients);
     for (size_t i = 0; i < clients.count; i++) {
         const char *cert = clients.items[i];
-        AUTO(drop_str) char *key = xformat("%.*skey", (int)(strlen(cert) - strlen("cert")), cert);
+        AUTO(drop_str) char *key = must(xstrdup(cert));
 
+        text_copy(key + strlen(key) - strlen("cert"), sizeof "key", "key");
         buf_add_str(&lines, i ? ", [" : "client = [[");
         quote_encode(&lines, strrchr(cert, '/') + 1);
         buf_add_str(&lines, ", ");

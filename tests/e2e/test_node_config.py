@@ -289,7 +289,7 @@ def test_an_existing_config_path_and_its_folders_are_followed(make_stowage, make
     server = make_stowage(*map(make_origin, ["lan.test:5000", "loose.test", "other.test"]))
     write(root, {CONFIG: TABLE_2 + 'config_path = "/opt/hosts"\n',
                  "opt/hosts/lan.test_5000_/hosts.toml": 'server = "http://lan.test:5000"',
-                 "opt/hosts/loose.test/corp.crt": "",
+                 **{f"opt/hosts/loose.test/{name}": "" for name in ("corp.crt", "a.cert", "a.key")},
                  "opt/hosts/_default/hosts.toml": '[host."http://peer.test"]\n'})
 
     assert "No restart" in configure(server, "containerd", root).stdout
@@ -299,6 +299,7 @@ def test_an_existing_config_path_and_its_folders_are_followed(make_stowage, make
         "server": "http://lan.test:5000",
         "host": {https(server): {"capabilities": ["pull", "resolve"], "ca": "../stowage-ca.crt"}}}
     assert toml(hosts / "loose.test/hosts.toml")["ca"] == ["corp.crt"]
+    assert toml(hosts / "loose.test/hosts.toml")["client"] == [["a.cert", "a.key"]]
     assert list(toml(hosts / "_default/hosts.toml")["host"]) == [https(server), "http://peer.test"]
     assert not (hosts / "other.test").exists() and not (hosts / "lan.test:5000").exists()
 
