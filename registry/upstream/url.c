@@ -86,6 +86,13 @@ bool url_parse(const struct url *base, const char *text, struct url *out, struct
     if (!*text || (base && curl_url_set(handle, CURLUPART_URL, base->text, 0) != CURLUE_OK) ||
         curl_url_set(handle, CURLUPART_URL, text, CURLU_NON_SUPPORT_SCHEME) != CURLUE_OK)
         return fail(err, ERR_INVALID, "the URL is malformed");
+
+    /* libcurl 7.88 sees an address in an escaped host, such as 1%32, only on a second reading. */
+    AUTO(url_drop) struct url first = { 0 };
+    if (!take_apart(handle, &first, err))
+        return false;
+    if (curl_url_set(handle, CURLUPART_URL, first.text, 0) != CURLUE_OK)
+        return fail(err, ERR_INVALID, "the URL is malformed");
     if (!take_apart(handle, &url, err))
         return false;
     url_drop(out);
