@@ -153,13 +153,25 @@ def test_the_units_filters_allow_what_the_server_does(prefix, make_stowage, orig
     assert set(re.findall(r"socket(?:pair)?\((AF_\w+)", calls)) <= set(families)
 
 
-@pytest.mark.timeout(BUILD_TIME)
-def test_a_clone_and_its_package_serve_from_elsewhere(spawn, origin, new_folder, tmp_path):
-    """One test, since both use one compilation. The clone has only what is committed."""
-    clone, root = tmp_path / "a clone", tmp_path / "root"
+def test_the_image_is_given_every_folder_that_meson_reads():
+    given = re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
+    read = re.findall(r"subdir\('([^/']+)", (ROOT / "meson.build").read_text())
+    assert "registry" in read and set(read) <= set(given)
+
+
+@pytest.fixture
+def clone(tmp_path):
+    """What is committed, without changes that are not."""
     (tmp_path / "gitconfig").write_text("[safe]\ndirectory = *\n")  # root clones a user's checkout
-    run("git", "clone", "-q", f"file://{ROOT}", clone,
+    run("git", "clone", "-q", f"file://{ROOT}", tmp_path / "a clone",
         env={"GIT_CONFIG_GLOBAL": tmp_path / "gitconfig"})
+    return tmp_path / "a clone"
+
+
+@pytest.mark.timeout(BUILD_TIME)
+def test_a_clone_and_its_package_serve_from_elsewhere(clone, spawn, origin, new_folder):
+    """One test, so that both use one compilation."""
+    root = new_folder("root")
     serves_a_pull(spawn, origin, new_folder("elsewhere"), clone / "scripts/run")
 
     package = run(clone / "scripts/deb", "build", timeout=BUILD_TIME).stdout.strip()
@@ -194,10 +206,11 @@ def minimal_system(tmp_path_factory):
 
 @pytest.mark.package
 @pytest.mark.timeout(BUILD_TIME)
-def test_apt_installs_upgrades_and_purges_the_package(minimal_system, spawn, origin, tmp_path):
+def test_apt_installs_upgrades_and_purges_the_package(minimal_system, clone, spawn, origin,
+                                                      tmp_path):
     root = tmp_path / "root"
     run("cp", "-a", minimal_system, root)
-    shutil.copy(run(ROOT / "scripts/deb", timeout=BUILD_TIME).stdout.strip(), root / "stowage.deb")
+    shutil.copy(run(clone / "scripts/deb", timeout=BUILD_TIME).stdout.strip(), root / "stowage.deb")
 
     def inside(*argv):
         return run("chroot", root, *argv, timeout=BUILD_TIME,
@@ -295,3 +308,18 @@ def test_a_container_of_the_image_serves_a_pull(image_archive, make_stowage, mak
             print(docker("logs", "cache").stderr)
             docker("rm", "--force", "cache")
     assert all(origin.bytes_sent(blob) == blob.size for blob in image.blobs)
+
+    # What registry:2 leaves behind belongs to root.
+    old = docker.root / "old"
+    (old / "docker").mkdir(parents=True)
+    arguments = ("--network=none", "--env=STOWAGE_UPSTREAMS=none",
+                 f"--volume={old}:/var/lib/registry", reference)
+    refused = docker("run", "--rm", *arguments, check=False)
+    print(refused.stderr)
+    assert refused.returncode == 1 and "/var/lib/registry" in refused.stderr
+    shutil.chown(old, 65532)
+    docker("run", "--detach", "--name=cache", "--health-interval=200ms", *arguments)
+    try:
+        wait_until(lambda: inspect("State.Health.Status") == "healthy", "a healthy container")
+    finally:
+        docker("rm", "--force", "cache")
