@@ -265,6 +265,7 @@ def test_the_image_is_small_and_holds_one_program(image_archive, capsys):
     with capsys.disabled():
         print(f"\nThe image is {size / 1e6:.1f} MB unpacked.")
     assert size < 30e6
+    assert len([name for name in files if re.fullmatch(r"etc/ssl/certs/\w{8}\.0", name)]) > 100
     assert sorted(name for name in files if not re.search(r"\.so[.\d]*$|^etc/ssl/certs/", name)) \
         == ["etc/group", "etc/nsswitch.conf", "etc/passwd", "usr/bin/stowage"]
 
@@ -315,8 +316,7 @@ def test_a_container_of_the_image_serves_a_pull(image_archive, make_stowage, mak
     arguments = ("--network=none", "--env=STOWAGE_UPSTREAMS=none",
                  f"--volume={old}:/var/lib/registry", reference)
     refused = docker("run", "--rm", *arguments, check=False)
-    print(refused.stderr)
-    assert refused.returncode == 1 and "/var/lib/registry" in refused.stderr
+    assert refused.returncode == 1 and "may write: /var/lib/registry" in refused.stderr
     shutil.chown(old, 65532)
     docker("run", "--detach", "--name=cache", "--health-interval=200ms", *arguments)
     try:

@@ -8,6 +8,8 @@ server    the stowage process and its commands
 registry  distribution, as a real upstream
 runtimes  containerd, dockerd, podman, skopeo, oras and helm
 browser   headless Chromium
+launch    servers that are started as an operator would
+kubernetes  rendered manifests, and their containers in sandboxes
 certs     a test certificate authority
 netns     network namespaces
 qemu      a virtual machine with another kernel
