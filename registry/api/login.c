@@ -150,8 +150,10 @@ void login_challenge(struct request *request)
                tls ? "https" : "http", host);
     if (action)
         buf_printf(&challenge, ",scope=\"repository:%s:%s\"", request->path.name, action);
-    if (request->bad_token)
-        buf_add_str(&challenge, ",error=\"invalid_token\"");
+    /* Without an error to say that it is no use, containerd sends the same token six times. */
+    if (request->has_credentials)
+        buf_printf(&challenge, ",error=\"%s\"",
+                   request->bad_token ? "invalid_token" : "insufficient_scope");
     reply_header(request, "WWW-Authenticate", "%s", challenge.data);
 }
 

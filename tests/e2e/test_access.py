@@ -129,7 +129,8 @@ def test_challenge_leads_to_a_token(make_guarded):
     anonymous = stowage.client(token_for(stowage))
     anonymous.get("/v2/").expect(200)
     refusal = anonymous.post("/v2/team/app/blobs/uploads/").expect(401)
-    assert 'scope="repository:team/app:pull,push"' in refusal.headers["WWW-Authenticate"]
+    assert refusal.headers["WWW-Authenticate"].endswith(
+        'scope="repository:team/app:pull,push",error="insufficient_scope"')
 
     form = b"grant_type=password&username=alice&password=wonder%3Aland"
     token = stowage.post("/token", body=form).expect(200).json()["access_token"]
