@@ -6,7 +6,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/text.h"
@@ -116,20 +115,26 @@ bool file_write_at(int fd, const void *bytes, size_t length, uint64_t offset)
     return true;
 }
 
-bool file_changed(const char *path, struct file_stamp *stamp)
+struct file_stamp file_stamp_of(const struct stat *st)
 {
-    struct file_stamp now = { 0 };
+    return (struct file_stamp){
+        .device = st->st_dev,
+        .inode = st->st_ino,
+        .size = (uint64_t)st->st_size,
+        .changed_ns = (uint64_t)st->st_ctim.tv_sec * 1000000000 + (uint64_t)st->st_ctim.tv_nsec,
+    };
+}
+
+bool file_changed_at(int at, const char *path, struct file_stamp *stamp)
+{
+    struct file_stamp before = *stamp;
     struct stat st;
 
-    if (stat(path, &st) == 0)
-        now = (struct file_stamp){
-            .device = st.st_dev,
-            .inode = st.st_ino,
-            .size = (uint64_t)st.st_size,
-            .changed_ns = (uint64_t)st.st_ctim.tv_sec * 1000000000 + (uint64_t)st.st_ctim.tv_nsec,
-        };
+    *stamp = fstatat(at, path, &st, 0) == 0 ? file_stamp_of(&st) : (struct file_stamp){ 0 };
+    return memcmp(&before, stamp, sizeof before) != 0;
+}
 
-    bool changed = memcmp(&now, stamp, sizeof now) != 0;
-    *stamp = now;
-    return changed;
+bool file_changed(const char *path, struct file_stamp *stamp)
+{
+    return file_changed_at(AT_FDCWD, path, stamp);
 }

@@ -1,7 +1,7 @@
 /* Whole reads and writes, and noticing that a file changed. Threads: all are reentrant. */
 #pragma once
 
-#include <sys/types.h>
+#include <sys/stat.h>
 
 #include "common/buf.h"
 #include "common/error.h"
@@ -31,5 +31,8 @@ struct file_stamp {
     uint64_t device, inode, size, changed_ns;
 };
 
+struct file_stamp file_stamp_of(const struct stat *st);
+
 /* True if the file differs from `*stamp`, which is brought up to date. Missing is all zeros. */
 bool file_changed(const char *path, struct file_stamp *stamp);
+bool file_changed_at(int at, const char *path, struct file_stamp *stamp);

@@ -159,16 +159,14 @@ static bool look_up(struct store *store, const struct repo *repo, const struct d
 }
 
 static bool open_file(struct store *store, const struct digest *digest, uint64_t size, int *fd,
-                      struct error *err)
+                      struct stat *st, struct error *err)
 {
-    struct stat st;
-
     *fd = openat(store->folder_fd, blob_path(digest).text, O_RDONLY | O_CLOEXEC);
     if (*fd < 0 && errno == ENOENT)
         return blob_condemn(store, digest, -1, "has vanished", err);
-    if (*fd < 0 || fstat(*fd, &st) < 0)
+    if (*fd < 0 || fstat(*fd, st) < 0)
         return fail_errno(err, "opening %s", blob_path(digest).text);
-    return (uint64_t)st.st_size == size ||
+    return (uint64_t)st->st_size == size ||
            blob_condemn(store, digest, *fd, "has the wrong size", err);
 }
 
@@ -176,6 +174,7 @@ bool blob_open(struct store *store, const struct repo *repo, const struct digest
                struct blob *out, struct error *err)
 {
     struct link_record link;
+    struct stat st;
 
     /* Entered first, so that whoever removes the file from now on keeps charging for it. */
     readers_enter(store, digest);
@@ -183,7 +182,7 @@ bool blob_open(struct store *store, const struct repo *repo, const struct digest
         .fd = -1, .store = store, .digest = *digest, .activity = activity_begin(store, repo)
     };
     if (!look_up(store, repo, digest, LINK_BLOB, &link, &out->size, err) ||
-        !open_file(store, digest, out->size, &out->fd, err)) {
+        !open_file(store, digest, out->size, &out->fd, &st, err)) {
         blob_close(out);
         return false;
     }
@@ -201,23 +200,34 @@ void blob_close(struct blob *blob)
     *blob = (struct blob){ 0 };
 }
 
+static bool read_checked(struct store *store, const struct digest *digest, uint64_t size,
+                         struct buf *body, struct error *err)
+{
+    AUTO(drop_fd) int fd = -1;
+    struct stat st = { 0 };
+
+    if (!open_file(store, digest, size, &fd, &st, err))
+        return false;
+    if (!file_read_at(fd, buf_extend(body, size), size, 0))
+        return fail_errno(err, "reading %s", blob_path(digest).text);
+
+    struct digest actual = digest_of(digest->algorithm, body->data, size);
+    if (!digest_equal(&actual, digest))
+        return blob_condemn(store, digest, fd, "does not match its digest", err);
+    recent_put(store, digest, body, file_stamp_of(&st));
+    return true;
+}
+
 bool document_peek(struct store *store, const struct repo *repo, const struct digest *digest,
                    struct document *out, struct error *err)
 {
     AUTO(buf_drop) struct buf body = { 0 };
-    AUTO(drop_fd) int fd = -1;
     struct link_record link;
     uint64_t size = 0;
 
     if (!look_up(store, repo, digest, LINK_MANIFEST, &link, &size, err) ||
-        !open_file(store, digest, size, &fd, err))
+        !(recent_get(store, digest, &body) || read_checked(store, digest, size, &body, err)))
         return false;
-    if (!file_read_at(fd, buf_extend(&body, size), size, 0))
-        return fail_errno(err, "reading %s", blob_path(digest).text);
-
-    struct digest actual = digest_of(digest->algorithm, body.data, size);
-    if (!digest_equal(&actual, digest))
-        return blob_condemn(store, digest, fd, "does not match its digest", err);
 
     document_drop(out);
     out->digest = *digest;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/clock.h"
+#include "common/file.h"
 #include "common/table.h"
 #include "common/thread.h"
 #include "storage/draft.h"
@@ -43,6 +44,12 @@ struct orphan_record {
     uint64_t deleted; /* 1 if its manifest was deleted, 0 if it still waits for one */
 };
 
+struct recent_copy {
+    struct digest digest;
+    struct file_stamp stamp;
+    struct buf body;
+};
+
 struct store {
     struct store_options options;
     int folder_fd, lock_fd;
@@ -69,6 +76,11 @@ struct store {
         int64_t started;
         struct error error;
     } probe; /* under `lock` */
+
+    struct {
+        pthread_mutex_t lock; /* taken alone */
+        struct recent_copy copies[128];
+    } recent;
 
     struct latch closing;
     pthread_t threads[2];
@@ -158,6 +170,15 @@ void readers_outlive(struct store *store, const struct digest *digest, uint64_t 
  * missing. Always false, with ERR_NOT_FOUND and what the operator must know in `err`. */
 bool blob_condemn(struct store *store, const struct digest *digest, int fd, const char *symptom,
                   struct error *err);
+
+/* recent.c: manifests in memory. It is the index that says who may have them. */
+
+/* `body` must be empty, and stays so if there is no copy. */
+bool recent_get(struct store *store, const struct digest *digest, struct buf *body);
+/* `stamp` is the file's from before `body` was read from it and checked. */
+void recent_put(struct store *store, const struct digest *digest, const struct buf *body,
+                struct file_stamp stamp);
+void recent_clear(struct store *store);
 
 /* draft.c */
 

@@ -144,6 +144,7 @@ void store_drop(struct store **pointer)
     space_flush_touches(store);
 
     index_drop(&store->index);
+    recent_clear(store);
     table_clear(&store->activity, free);
     table_clear(&store->drafts, free);
     drop_fd(&store->folder_fd);

@@ -7,9 +7,8 @@
 #include "common/log.h"
 #include "registry/api/request.h"
 
-/* For headers and the pieces of an upload. It is zeroed after each request, so more is not better.
- */
-#define CONNECTION_MEMORY (128 * KIB)
+/* For headers and the pieces of an upload. libmicrohttpd zeroes all of it after each request. */
+#define CONNECTION_MEMORY (64 * KIB)
 
 /* net counts connections. Reaching libmicrohttpd's own limit deadlocks it before version 1.0. */
 #define UNREACHABLE_LIMIT (1U << 24)

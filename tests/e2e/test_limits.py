@@ -80,6 +80,8 @@ def test_url_and_header_sizes(stowage):
     stowage.get("/v2/?" + "a" * (8 * KIB - 16)).expect(200)
     assert "8.0 KiB" in stowage.get("/v2/?" + "a" * 8 * KIB).expect(414).message
     stowage.get("/v2/", headers={"X": "a" * 31 * KIB}).expect(200)
+    many = {f"X-{number}": "a" * 300 for number in range(100)}
+    stowage.get("/v2/?" + "a" * (8 * KIB - 16), headers=many).expect(200)
     assert "32.0 KiB" in stowage.get("/v2/", headers={"X": "a" * 32 * KIB}).expect(431).message
     assert "128 parameters" in stowage.get("/v2/?" + "a&" * 129).expect(400).message
 

@@ -120,6 +120,29 @@ def test_a_flipped_manifest_is_never_served(stowage, origin):
     stowage.pull(stowage.push("app", pushed, "v1"))
 
 
+@pytest.mark.parametrize("damage", [flip, *DAMAGE.values()], ids=["flipped", *DAMAGE])
+def test_damage_to_a_manifest_is_noticed_although_it_was_just_read(stowage, damage):
+    image = stowage.push("app", make_image(), "v1")
+    file = stowage.blob_file(image)
+    read_at = file.stat().st_ctime_ns
+    stowage.pull(image)
+
+    # Most kernels date a change by the timer's tick.
+    clock = stowage.folder / "clock"
+    wait_until(lambda: clock.touch() or clock.stat().st_ctime_ns > read_at)
+    damage(file)
+    assert "push it again" in stowage.get(image.tag_path).expect(404).message
+
+
+def test_a_manifest_that_was_just_read_stays_within_its_repository(stowage):
+    image = stowage.push("app", make_image(), "v1")
+    stowage.push("other", make_image(), "v1")
+    stowage.pull(image)
+    stowage.get(f"/v2/other/manifests/{image.digest}").expect(404)
+    stowage.delete(f"/v2/app/manifests/{image.digest}").expect(202)
+    stowage.get(f"/v2/app/manifests/{image.digest}").expect(404)
+
+
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_a_damaged_pushed_file_is_reported_and_a_push_mends_it(stowage, kind):
     image = stowage.push("app", make_image(), "v1")
