@@ -20,7 +20,7 @@ PEERS = ["docker-registry", "nginx"]
 SUITES = {
     "warm": Suite(warm.throughput, "throughput and server CPU, HTTP and TLS", PEERS),
     "manifests": Suite(warm.manifests, "replies a second; p99 during 8 streams", [*PEERS, "wrk"]),
-    "disk": Suite(warm.from_disk, "a blob that is not in the page cache"),
+    "disk": Suite(warm.from_disk, "a blob that is not in the page cache", ["nginx"]),
     "cold": Suite(cold.loopback, "time and upstream traffic of a miss", ["docker-registry"]),
     "memory": Suite(cold.memory, "idle; peak for the layer and for ten times its size",
                     ["docker-registry"]),

@@ -80,8 +80,11 @@ def from_disk(lab: Lab) -> None:
     verify(stowage.repository, lab.layer)
     require(stowage.process.disk_bytes_read() > 0.9 * lab.layer.size,
             "the blob stays in memory: put --work on a disk")
-    for reader in in_turn([stowage.name, "plain read"], lab.settings.rounds):
-        drop_from_page_cache(file)
-        seconds = (pull(stowage.repository, lab.layer) if reader == stowage.name
+    # A fast disk outruns the client, and then nginx shows what a server can do.
+    servers: list[Server | None] = [stowage, Nginx(lab, lab.image), None]
+    for server in in_turn(servers, 2 * lab.settings.rounds + 1):
+        drop_from_page_cache(server.file_of(lab.layer) if server else file)
+        seconds = (pull(server.repository, lab.layer) if server
                    else timed(lambda: read_through(file)))
-        lab.record("Blob not in the page cache", "GB/s", reader, lab.layer.size / 1e9 / seconds)
+        lab.record("Blob not in the page cache", "GB/s", server.name if server else "plain read",
+                   lab.layer.size / 1e9 / seconds)
