@@ -35,7 +35,8 @@ def convert(repository: Repository, image: Image, release: str) -> Descriptor:
     return Descriptor(layer["digest"], layer["size"])
 
 
-def pull_and_unpack(lab: Lab, repository: Repository, image: Image, layer: Descriptor) -> float:
+def pull_and_unpack(lab: Lab, repository: Repository, image: Image, layer: Descriptor,
+                    unpigz: bool) -> float:
     """Seconds for a new containerd, which itself checks the digest and the diff ID."""
     with ExitStack() as stack:
         root = Path(stack.enter_context(
@@ -52,7 +53,10 @@ def pull_and_unpack(lab: Lab, repository: Repository, image: Image, layer: Descr
             [grpc]
             address = "{address}"
         """)
-        daemon = Process(["containerd", "--config", config], lab.logs / "containerd.log")
+        # containerd hands gzip to the faster of these programs that the node has.
+        daemon = Process(["env", "CONTAINERD_DISABLE_IGZIP=true",
+                          f"CONTAINERD_DISABLE_PIGZ={not unpigz}", "containerd", "--config",
+                          config], lab.logs / "containerd.log")
         stack.callback(daemon.stop)
         daemon.wait_until(address.exists)
         ctr = "ctr", "--address", str(address)
@@ -81,10 +85,12 @@ def measure(lab: Lab) -> None:
     distribution = Distribution(lab)
     push_image(distribution.repository, image)
 
-    cases = [(stowage, variants[0]), (distribution, layer)]
-    for server, served in cases:
-        lab.record("Layer size as served", "MB", server.name, served.size / 1e6)
-    for server, served in in_turn(cases, lab.settings.slow_rounds):
+    lab.record("Layer size as served", "MB", stowage.name, variants[0].size / 1e6)
+    lab.record("Layer size as served", "MB", distribution.name, layer.size / 1e6)
+    cases = [(stowage, variants[0], True), (distribution, layer, True),
+             (distribution, layer, False)]
+    for server, served, unpigz in in_turn(cases, lab.settings.slow_rounds):
         verify(server.repository, served)
-        lab.record(f"Pull and unpack, containerd {release.partition('.')[0]}.x", "s", server.name,
-                   pull_and_unpack(lab, server.repository, image, served))
+        lab.record(f"Pull and unpack, containerd {release.partition('.')[0]}.x", "s",
+                   server.name if unpigz else f"{server.name}, no unpigz",
+                   pull_and_unpack(lab, server.repository, image, served, unpigz))
