@@ -50,8 +50,9 @@ def throughput(lab: Lab) -> None:
     for transport in TRANSPORTS:
         for server in servers:
             verify(server.repositories[transport], lab.layer)
-        # A lone pull is short and noisy, so it gets more rounds.
-        for clients, rounds in (1, 2 * lab.settings.rounds + 1), (8, lab.settings.rounds):
+        for clients in 1, 8:
+            # The shorter a sample is, the noisier, so all but the longest get more rounds.
+            rounds = lab.settings.rounds * (1 if (transport, clients) == ("TLS", 8) else 3)
             for server in in_turn(servers, rounds):
                 sample_pull(lab, server, transport, clients)
     for server in servers[:2]:
