@@ -20,13 +20,16 @@ def warm_servers(lab: Lab) -> list[Server]:
     # distribution serves pushed content, which spares it the bookkeeping of its cache mode.
     distribution = Distribution(lab, tls=True)
     push_image(distribution.repository, lab.image)
-    servers = [warm_stowage(lab), distribution, Nginx(lab, lab.image)]
-    for server in servers:
-        # How a file came into the page cache decides the size of its folios, and with that the
-        # cost of sending it. All three copies come in the same way.
-        file = server.file_of(lab.layer)
-        drop_from_page_cache(file)
-        read_through(file)
+    nginx = Nginx(lab, lab.image)
+    servers = [warm_stowage(lab), distribution, nginx]
+    # The size and place of a file's pages change the cost of sending it, so all three servers get
+    # the very same ones.
+    shared, copy = (server.file_of(lab.layer) for server in servers[:2])
+    for name in copy, nginx.place(nginx.repository.blob(lab.layer)):
+        name.unlink()
+        name.hardlink_to(shared)
+    drop_from_page_cache(shared)
+    read_through(shared)
     return servers
 
 
