@@ -150,7 +150,7 @@ static void reinterpret(struct request *request, struct error *err)
                         request->path.kind == PATH_MANIFEST && !request->has_credentials;
 
     /* This may be the check before a push, which any answer but yes or no would end. */
-    if (request->by_default && request->method == HEAD && !wants_secret)
+    if (target->by_default && request->method == HEAD && !wants_secret)
         err->kind = ERR_NOT_FOUND;
     /* A challenge would draw a secret that we do not use. To strangers, Docker Hub says this of a
      * mistyped name too. */

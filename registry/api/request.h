@@ -79,7 +79,6 @@ struct request {
     bool bad_token;
     struct target target;
     bool asked_upstream; /* the caller was admitted, so any refusal is the upstream's */
-    bool by_default;     /* the target is default_upstream's, for want of a local one */
     char *via;
 
     struct buf body;

@@ -140,7 +140,6 @@ static void fall_back_to_default(struct request *request)
          blob_info(request_store(request), local, &request->path.reference.digest, &info)))
         return;
     request->target = stand_in;
-    request->by_default = true;
     stand_in.upstream = NULL;
 }
 
@@ -179,7 +178,7 @@ static bool admit_pull(struct request *request, struct error *err)
         return true;
 
     request->asked_upstream = true;
-    if (request_param(request, "ns") && !request->by_default)
+    if (request_param(request, "ns") && !target->by_default)
         reply_header(request, "OCI-Namespace", "%s", target->repo.host);
     return pass_via(request, err) &&
            cache_admit(request->api->cache, target, resources[path->kind],

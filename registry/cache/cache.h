@@ -33,6 +33,7 @@ struct target {
     struct repo repo;
     struct upstream *upstream;  /* NULL for a local repository */
     struct requester requester; /* set by the caller, who keeps its strings alive */
+    bool by_default;            /* it is default_upstream's, for want of a local one */
 };
 
 /* A local repository, or one of the upstream that serves `repo->host`. */

@@ -10,8 +10,6 @@
 #include "registry/cache/backlog.h"
 #include "registry/cache/private.h"
 
-#define REVALIDATION_PATIENCE (2 * SECOND)
-
 /* During an outage, just long enough for an upstream that is back to say so. */
 #define OUTAGE_PATIENCE 100
 
@@ -239,7 +237,7 @@ static void flight_main(void *arg)
 
     /* A late answer has just marked the upstream as well, yet the next client should not wait. */
     if (flight->known.algorithm && flight->ok && !flight->fetched &&
-        clock_ms() - flight->started > REVALIDATION_PATIENCE)
+        clock_ms() - flight->started > SHORT_PATIENCE)
         mark_slow(errand);
     land(flight);
 }
@@ -335,7 +333,7 @@ static bool refresh(struct cache *cache, const struct target *target,
     upstream_health(target->upstream, &health);
 
     AUTO(flight_drop) struct flight *flight = flight_join(cache, target, reference, &out->digest);
-    if (!flight_await(flight, health.down ? OUTAGE_PATIENCE : REVALIDATION_PATIENCE)) {
+    if (!flight_await(flight, health.down ? OUTAGE_PATIENCE : SHORT_PATIENCE)) {
         if (!health.down)
             mark_slow(&flight->errand);
         return true;

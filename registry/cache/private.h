@@ -4,6 +4,9 @@
 #include "common/table.h"
 #include "registry/cache/cache.h"
 
+/* For a question whose answer the client can do without. */
+#define SHORT_PATIENCE (2 * SECOND)
+
 struct cache {
     struct store *store;
     struct backlog *backlog;

@@ -211,6 +211,7 @@ bool cache_blob_size(struct cache *cache, const struct target *target, const str
 {
     AUTO(errand_drop) struct errand errand = { 0 };
     AUTO(blob_close) struct blob blob = { 0 };
+    struct upstream_health health;
 
     if (!target->upstream)
         repository_expect_push(cache->store, &target->repo);
@@ -223,8 +224,11 @@ bool cache_blob_size(struct cache *cache, const struct target *target, const str
     }
     *outcome = OUTCOME_MISS;
     errand_init(&errand, cache, target);
-    return errand_probe_blob(&errand, digest_text(digest).text, clock_ms() + CLIENT_PATIENCE, size,
-                             err);
+    upstream_health(target->upstream, &health);
+
+    /* By default this is likely the check before a push, which an outage must not hold up. */
+    int64_t patience = target->by_default && health.down ? SHORT_PATIENCE : CLIENT_PATIENCE;
+    return errand_probe_blob(&errand, digest_text(digest).text, clock_ms() + patience, size, err);
 }
 
 uint64_t reader_size(const struct reader *reader)

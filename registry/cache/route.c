@@ -90,7 +90,8 @@ bool cache_route_default(struct cache *cache, const struct config *config, const
     struct error ignored;
     struct repo repo;
 
-    return config->default_upstream && !name_looks_hosted(local->name, host) &&
-           repo_make(config->default_upstream, local->name, &repo, &ignored) &&
-           cache_target(cache, &repo, out, &ignored);
+    out->by_default = config->default_upstream && !name_looks_hosted(local->name, host) &&
+                      repo_make(config->default_upstream, local->name, &repo, &ignored) &&
+                      cache_target(cache, &repo, out, &ignored);
+    return out->by_default;
 }

@@ -363,6 +363,18 @@ def test_outage_of_the_default_upstream_does_not_stop_a_push(origin, make_stowag
     stowage.pull(stowage.push("team/app", image, "v1"))
 
 
+def test_known_outage_of_the_default_upstream_does_not_hold_up_a_push(origin, make_stowage):
+    stowage = make_stowage(origin, default_upstream=origin.name, limits={"upstream_timeout": "1h"})
+    image = make_image().at("team/app")
+    origin.fail(503)
+    stowage.head(image.config).expect(404)
+    origin.clear_faults()
+    origin.hang()
+
+    stowage.head(image.config, timeout=10).expect(404)
+    stowage.pull(stowage.push("team/app", image, "v1"))
+
+
 def test_rate_limit_met_while_copying_from_the_default_upstream_is_reported(origin, make_stowage):
     stowage = make_stowage(origin, default_upstream=origin.name)
     image = origin.add_image("team/app")
