@@ -3,12 +3,22 @@
 #include <errno.h>
 #include <linux/ioprio.h>
 #include <openssl/crypto.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include "common/clock.h"
+
+#define HALF_CLOSE_GRACE SECOND
+#define CLIENT_CHECK_INTERVAL 500
+
+static _Thread_local struct {
+    int socket;
+    int64_t since, checked;
+    bool gone;
+} client = { .socket = -1 };
 
 pthread_mutex_t *take_lock(pthread_mutex_t *mutex)
 {
@@ -73,6 +83,35 @@ bool cond_wait_until(pthread_cond_t *cond, pthread_mutex_t *mutex, int64_t deadl
     struct timespec until = { .tv_sec = deadline / 1000, .tv_nsec = deadline % 1000 * 1000000 };
 
     return pthread_cond_clockwait(cond, mutex, CLOCK_MONOTONIC, &until) != ETIMEDOUT;
+}
+
+void thread_set_client(int socket)
+{
+    client.socket = socket;
+    client.since = clock_ms();
+    client.gone = false;
+}
+
+bool client_is_gone(void)
+{
+    struct pollfd watch = { .fd = client.socket, .events = POLLRDHUP };
+    int64_t now = clock_ms();
+
+    /* A busy download wakes its readers thousands of times a second. */
+    if (client.socket >= 0 && !client.gone && now - client.since >= HALF_CLOSE_GRACE &&
+        now - client.checked >= CLIENT_CHECK_INTERVAL / 5) {
+        client.checked = now;
+        client.gone = poll(&watch, 1, 0) > 0;
+    }
+    return client.gone;
+}
+
+bool cond_wait_for_client(pthread_cond_t *cond, pthread_mutex_t *mutex, int64_t deadline)
+{
+    int64_t until =
+        client.socket < 0 ? deadline : MIN(deadline, clock_ms() + CLIENT_CHECK_INTERVAL);
+
+    return (cond_wait_until(cond, mutex, until) || until < deadline) && !client_is_gone();
 }
 
 void latch_raise(struct latch *latch)

@@ -22,6 +22,17 @@ void thread_lower_priority(void);
 /* False once `deadline` has passed. As with any wait, check the condition in a loop. */
 bool cond_wait_until(pthread_cond_t *cond, pthread_mutex_t *mutex, int64_t deadline);
 
+/* Names the socket of the client that the calling thread works for, or -1 for none, so that the
+ * waits below the request handler can end when that client hangs up. */
+void thread_set_client(int socket);
+
+/* Whether the calling thread's client has closed its connection. A client that has only closed
+ * its sending side looks the same, so the answer is no for the first second of a request. */
+bool client_is_gone(void);
+
+/* As cond_wait_until, and false also within half a second of client_is_gone(). */
+bool cond_wait_for_client(pthread_cond_t *cond, pthread_mutex_t *mutex, int64_t deadline);
+
 /* A flag that is raised once and cuts sleeps short: how background work is told to stop.
  * Start from { 0 }. Threads: any. */
 struct latch {
