@@ -34,6 +34,7 @@ struct target {
     struct upstream *upstream;  /* NULL for a local repository */
     struct requester requester; /* set by the caller, who keeps its strings alive */
     bool by_default;            /* it is default_upstream's, for want of a local one */
+    bool background;            /* nobody is waiting for it, so it goes behind pulls */
 };
 
 /* A local repository, or one of the upstream that serves `repo->host`. */

@@ -1,11 +1,14 @@
 cache_needs = [storage, upstream, dependency('libzstd'), dependency('zlib')]
 
+subdir('download')
+
 cache = declare_dependency(
   dependencies: cache_needs,
   link_with: static_library('cache',
-    'diagnosis.c',
-    'cache.c', 'download.c', 'errand.c', 'lists.c', 'manifests.c', 'passthrough.c', 'plan.c',
-    'push.c', 'reader.c', 'route.c', 'source.c', 'transfer.c', 'upload.c', 'worker.c',
+    download_sources,
+    'cache.c', 'errand.c', 'route.c',
+    'diagnosis.c', 'lists.c', 'manifests.c', 'passthrough.c',
+    'push.c', 'upload.c',
     'backlog.c', 'convert.c', 'recompress.c', 'rewrite.c', 'variant.c',
     'audit.c', 'listing.c', 'removal.c', 'survey.c', 'warming.c',
     dependencies: cache_needs,

@@ -10,6 +10,7 @@
 struct cache {
     struct store *store;
     struct backlog *backlog;
+    struct downloads *engine;
     struct latch stopping;
     uint8_t salt[16]; /* of remembered logins; never leaves the process */
 
