@@ -24,8 +24,19 @@ static bool parse_descriptor(json_t *json, const char *where, struct descriptor 
     out->foreign = strstr(out->media_type, ".nondistributable.") ||
                    strstr(out->media_type, ".foreign.") ||
                    json_array_size(json_object_get(json, "urls")) > 0;
+    out->is_manifest = false;
     out->json = json;
     return true;
+}
+
+/* An index may list blobs: BuildKit's cache lists layers and a config. Only the type can tell them
+ * from manifests, which are JSON and may have a type of their author's own. */
+static bool is_manifest_type(const char *type)
+{
+    if (!*type || strstr(type, ".manifest.") || strstr(type, ".index."))
+        return true;
+    return text_ends_with(type, "json") && !strstr(type, "config") && !strstr(type, ".layer.") &&
+           !text_equal(type, "application/vnd.oci.empty.v1+json");
 }
 
 static bool parse_children(struct manifest *manifest, struct error *err)
@@ -45,9 +56,13 @@ static bool parse_children(struct manifest *manifest, struct error *err)
         !parse_descriptor(json_object_get(manifest->root, "config"), "config",
                           &manifest->children[manifest->child_count++], err))
         return false;
-    json_array_foreach (list, i, item)
-        if (!parse_descriptor(item, key, &manifest->children[manifest->child_count++], err))
+    json_array_foreach (list, i, item) {
+        struct descriptor *child = &manifest->children[manifest->child_count++];
+
+        if (!parse_descriptor(item, key, child, err))
             return false;
+        child->is_manifest = manifest->is_index && is_manifest_type(child->media_type);
+    }
     return true;
 }
 

@@ -23,13 +23,14 @@ struct descriptor {
     uint64_t size;
     const char *media_type; /* "" if absent */
     bool foreign;           /* a layer that registries need not hold */
+    bool is_manifest;       /* false for a blob: an image's child, or such an entry of an index */
     json_t *json;
 };
 
 struct manifest {
     json_t *root;
     const char *media_type; /* as declared, or else as the content implies */
-    bool is_index;          /* the children are manifests; otherwise the config, then layers */
+    bool is_index;          /* the children are its entries; otherwise the config, then layers */
     struct descriptor *children;
     size_t child_count;
     struct digest subject;     /* { 0 } for none */

@@ -97,6 +97,8 @@ static bool on_headers(struct request *request, const char *method, const char *
     struct error err;
 
     net_conn_enter(request->conn, NET_BUSY);
+    /* Under TLS this is the relay's socket, to which the relay passes a hang-up on. */
+    thread_set_client(request_socket(request));
     request->begun = true;
     request->method = method_named(method);
 
@@ -215,6 +217,8 @@ static void account(const struct request *request, bool sent)
 
 void request_end(struct request *request, bool sent)
 {
+    thread_set_client(-1);
+
     /* Only a PATCH can be taken up where it broke off; nobody knows the id of a POST's upload. */
     if (request->upload && request->method == POST)
         upload_cancel(request->upload);

@@ -8,8 +8,10 @@
 #define BLOB "{" DIGEST ",'size':3}"
 #define CONFIG "'config':{'mediaType':'a/config'," DIGEST ",'size':2}"
 #define V2(members) "{'schemaVersion':2," members "}"
+#define INDEX_OF(type) V2("'manifests':[{'mediaType':'" type "'," DIGEST ",'size':3}]")
 
-/* "TYPE ARTIFACT_TYPE SIZE...", with an f after each foreign size. NULL if it is refused. */
+/* "TYPE ARTIFACT_TYPE SIZE...", with f after a foreign size and m after a manifest's. NULL if it is
+ * refused. */
 static char *describe(const char *quoted, struct error *err)
 {
     AUTO(drop_str) char *json = xstrdup(quoted);
@@ -24,8 +26,9 @@ static char *describe(const char *quoted, struct error *err)
     buf_printf(&out, "%s %s", manifest.media_type,
                manifest.artifact_type ? manifest.artifact_type : "-");
     for (size_t i = 0; i < manifest.child_count; i++)
-        buf_printf(&out, " %ju%s", (uintmax_t)manifest.children[i].size,
-                   manifest.children[i].foreign ? "f" : "");
+        buf_printf(&out, " %ju%s%s", (uintmax_t)manifest.children[i].size,
+                   manifest.children[i].foreign ? "f" : "",
+                   manifest.children[i].is_manifest ? "m" : "");
     buf_add_str(&out, manifest.is_index ? " index" : "");
     buf_add_str(&out, manifest.subject.algorithm ? " subject" : "");
     return buf_take(&out);
@@ -51,7 +54,12 @@ static void manifests_and_indexes_are_understood(UNUSED void **state)
         { V2(CONFIG ",'layers':[{" DIGEST ",'size':1,'urls':['x']},{" DIGEST
                     ",'size':4,'mediaType':'a/b.foreign.c'}]"),
           MEDIA_OCI_MANIFEST " a/config 2 1f 4f" },
-        { V2("'manifests':[" BLOB "]"), MEDIA_OCI_INDEX " - 3 index" },
+        { V2("'manifests':[" BLOB "]"), MEDIA_OCI_INDEX " - 3m index" },
+        { INDEX_OF(MEDIA_DOCKER_LIST), MEDIA_OCI_INDEX " - 3m index" },
+        { INDEX_OF("application/vnd.example.bundle+json"), MEDIA_OCI_INDEX " - 3m index" },
+        { INDEX_OF("application/vnd.oci.image.layer.v1.tar+zstd"), MEDIA_OCI_INDEX " - 3 index" },
+        { INDEX_OF("application/vnd.buildkit.cacheconfig.v0"), MEDIA_OCI_INDEX " - 3 index" },
+        { INDEX_OF("application/vnd.oci.image.config.v1+json"), MEDIA_OCI_INDEX " - 3 index" },
         { V2("'mediaType':'" MEDIA_DOCKER_LIST "'"), MEDIA_DOCKER_LIST " - index" },
         { V2(CONFIG ",'x':'\\'[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[['"),
           MEDIA_OCI_MANIFEST " a/config 2" },
