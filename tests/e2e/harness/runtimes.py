@@ -6,6 +6,8 @@ whose etc/, run/ and var/lib/ parts it sees in place of the machine's. Its confi
 therefore at their usual paths under `root`, and its mounts vanish with its processes.
 
 Call a client to run its command: `podman("pull", reference)`. Keywords are those of `run`.
+
+containerd and dockerd also come in the newer versions that scripts/runtimes unpacks.
 """
 
 import json
@@ -14,9 +16,21 @@ import shutil
 import tarfile
 import tempfile
 from pathlib import Path
+from urllib.parse import unquote
 
 from .content import OCI
-from .process import Process, need, run
+from .process import ROOT, Process, clean_env, need, run
+
+# The Debian release that each version is unpacked from. None is the machine's own package.
+CONTAINERD_VERSIONS = {"1.6": None, "1.7": "trixie", "2": "forky"}
+DOCKER_VERSIONS = {"20": None, "28": "forky"}
+
+
+def release_folder(release):
+    """The folder that holds the programs of a Debian release."""
+    folder = ROOT / ".tools/runtimes" / release / "bin"
+    assert folder.is_dir(), f"{folder} is missing; run scripts/test install"
+    return folder
 
 
 def read_tree(folder):
@@ -64,21 +78,28 @@ class Tool:
     options = ()
     private = ()
 
-    def __init__(self, root):
+    def __init__(self, root, release=None):
         self.root = Path(root)
+        self.folder = release and release_folder(release)
         self.env = {"HOME": self.root / "home"} | {
             f"XDG_{kind}": self.root / "home" / kind.lower()
             for kind in ("CONFIG_HOME", "CACHE_HOME", "DATA_HOME", "RUNTIME_DIR")}
         for folder in (*self.env.values(), *(self.root / path for path in self.private)):
             folder.mkdir(parents=True, exist_ok=True)
+        if release:
+            self.env["PATH"] = f"{self.folder}:{clean_env()['PATH']}"
         mounts = [f"mkdir -p /{path} && mount -n --bind {shlex.quote(str(self.root / path))} "
                   f"/{path} && " for path in self.private]
         self.prefix = ["unshare", "--mount", "sh", "-c", "".join(mounts) + 'exec "$@"', "sh"] \
             if mounts else []
 
     def __call__(self, *arguments, env=None, **options):
-        return run(*self.prefix, need(self.program), *self.options, *arguments,
+        return run(*self.prefix, self.path_of(self.program), *self.options, *arguments,
                    env=self.env | (env or {}), **options)
+
+    def path_of(self, program):
+        """The path of a program, in this tool's version."""
+        return self.folder / program if self.folder else need(program)
 
     def write(self, path, text):
         """Writes a file under `root`."""
@@ -104,7 +125,7 @@ class Daemon(Tool):
     process = None
 
     def start(self):
-        self.process = Process([*self.prefix, need(self.daemon[0]), *self.daemon[1:]],
+        self.process = Process([*self.prefix, self.path_of(self.daemon[0]), *self.daemon[1:]],
                                self.root / "daemon.log", self.env)
         self.process.wait_for_log(self.ready)
         return self
@@ -115,7 +136,11 @@ class Daemon(Tool):
 
 
 class Containerd(Daemon):
-    """containerd without its CRI plugin, and ctr."""
+    """containerd, in a version from CONTAINERD_VERSIONS, and ctr.
+
+    Its CRI plugin is off unless `cri` is true. With it on, containerd reads config.toml, which is
+    the test's to write, and `cri_pull` pulls as a kubelet does.
+    """
 
     program = "ctr"
     private = ("etc/containerd", "run", "var/lib")
@@ -123,8 +148,11 @@ class Containerd(Daemon):
     ready = "containerd successfully booted"
     HOSTS_DIR = "/etc/containerd/certs.d"
 
-    def __init__(self, root):
-        super().__init__(root)
+    def __init__(self, root, version="1.6", cri=False):
+        if cri:
+            self.private = (*self.private, "etc/cni", "etc/docker", "opt/containerd")
+            self.daemon = ("containerd",)
+        super().__init__(root, CONTAINERD_VERSIONS[version])
         off = ["grpc.v1.cri", "internal.v1.opt", "snapshotter.v1.aufs", "snapshotter.v1.btrfs",
                "snapshotter.v1.devmapper", "snapshotter.v1.zfs"]
         names = json.dumps([f"io.containerd.{name}" for name in off])
@@ -143,6 +171,24 @@ class Containerd(Daemon):
     def pull(self, reference, *flags, **options):
         return self("images", "pull", "--hosts-dir", self.HOSTS_DIR, *flags, reference, **options)
 
+    def cri_pull(self, reference):
+        """Pulls through the CRI plugin. Returns None, or the error that a kubelet would get."""
+        def first_field(data):
+            assert len(data) < 1 << 14
+            size = [len(data)] if len(data) < 128 else [len(data) & 127 | 128, len(data) >> 7]
+            return bytes([0x0a, *size]) + data
+
+        # PullImageRequest{image: ImageSpec{image: reference}} in a gRPC frame.
+        message = first_field(first_field(reference.encode()))
+        request = self._scratch() / "request"
+        request.write_bytes(b"\0" + len(message).to_bytes(4, "big") + message)
+        printed = run(*self.prefix, need("curl"), "-sS", "--http2-prior-knowledge", "--unix-socket",
+                      "/run/containerd/containerd.sock", "-H", "Content-Type: application/grpc",
+                      "-H", "TE: trailers", "--data-binary", f"@{request}", "-D", "-", "-o",
+                      "/dev/null", "http://localhost/runtime.v1.ImageService/PullImage").stdout
+        fields = dict(line.partition(": ")[::2] for line in printed.splitlines())
+        return None if fields["grpc-status"] == "0" else unquote(fields["grpc-message"])
+
     def push(self, reference, *flags, **options):
         return self("images", "push", "--hosts-dir", self.HOSTS_DIR, *flags, reference, **options)
 
@@ -159,15 +205,24 @@ class Containerd(Daemon):
 
 
 class Docker(Daemon):
-    """dockerd and docker. `settings` go into daemon.json."""
+    """dockerd and docker, in a version from DOCKER_VERSIONS. `settings` go into daemon.json.
+
+    Version 28 has `docker buildx`, and takes "containerd" for its image `store`.
+    """
 
     program = "docker"
-    private = ("etc/docker", "run", "var/lib")
+    private = ("etc/containerd", "etc/docker", "run", "var/lib")
     daemon = ("dockerd", "--iptables=false", "--bridge=none", "--storage-driver=vfs")
     ready = "API listen on"
 
-    def __init__(self, root, settings=None):
-        super().__init__(root)
+    def __init__(self, root, settings=None, version="20", store="classic"):
+        super().__init__(root, DOCKER_VERSIONS[version])
+        if self.folder:
+            self.write("home/.docker/config.json",
+                       json.dumps({"cliPluginsExtraDirs": [str(self.folder)]}))
+        if store == "containerd":
+            self.daemon = (*self.daemon[:-1], "--storage-driver=native",
+                           "--feature=containerd-snapshotter=true")
         if settings:
             self.write("etc/docker/daemon.json", json.dumps(settings))
 
