@@ -28,6 +28,7 @@ struct config_upstream {
     char *name;      /* a host as host_normalize() spells it, or a pattern */
     bool is_pattern; /* the name holds a `*` */
     char *url;       /* without a trailing "/" or "/v2"; NULL only for a pattern */
+    char *prefix;    /* path parts that go before each name there, without outer slashes */
     char *username, *password, *password_file;
     char *docker_config;     /* path of a config.json or a mounted imagePullSecret */
     char *credential_helper; /* a path, or the X of docker-credential-X */
@@ -40,6 +41,7 @@ struct config_upstream {
     unsigned connections;
     int64_t tag_ttl;
     bool zstd;
+    bool complete_images; /* fetch the layers of a pulled platform that the client left out */
 };
 
 struct config_tls {

@@ -80,6 +80,8 @@ static const struct setting limit_settings[] = {
 
 static const struct setting upstream_settings[] = {
     { KEY(config_upstream, url, TEXT), .parse = value_url, .known_as = "|remoteurl|endpoint|" },
+    { KEY(config_upstream, prefix, TEXT), .parse = value_prefix,
+      .known_as = "|project|namespace|" },
     { KEY(config_upstream, username, TEXT), .parse = value_user, .known_as = "|user|" },
     { KEY(config_upstream, password, SECRET), .parse = value_password, .known_as = "|token|" },
     { KEY(config_upstream, password_file, PATH), .path = PATH_PASSWORD },
@@ -96,6 +98,7 @@ static const struct setting upstream_settings[] = {
     { KEY(config_upstream, connections, COUNT), "4", "1", "32" },
     { KEY(config_upstream, tag_ttl, DURATION), "0s", "0s", "365d", .known_as = "|ttl|" },
     { KEY(config_upstream, zstd, BOOL) },
+    { KEY(config_upstream, complete_images, BOOL) },
     { 0 },
 };
 

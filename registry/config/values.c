@@ -382,6 +382,19 @@ char *value_repositories(const char *text, struct error *err)
     return xstrdup(text);
 }
 
+char *value_prefix(const char *text, struct error *err)
+{
+    AUTO(drop_str) char *prefix = xstrdup(text + strspn(text, "/"));
+
+    cut_slashes(prefix);
+    if (!name_check(prefix, err))
+        return refuse(err,
+                      "\"%s\" cannot start a repository name; write lowercase path parts, like "
+                      "hub or mirrors/docker",
+                      value_shown(text).text);
+    return TAKE(prefix);
+}
+
 char *value_user(const char *text, struct error *err)
 {
     if (!*text || strchr(text, ':') || has_control(text))

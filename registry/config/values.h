@@ -34,5 +34,6 @@ char *value_proxy(const char *text, struct error *err);       /* a URL or "none"
 char *value_host(const char *text, struct error *err);        /* of a registry; may have a scheme */
 char *value_host_pattern(const char *text, struct error *err); /* the same, `*` allowed */
 char *value_repositories(const char *text, struct error *err); /* a pattern */
+char *value_prefix(const char *text, struct error *err); /* the first parts of a name */
 char *value_user(const char *text, struct error *err);
 char *value_password(const char *text, struct error *err);
