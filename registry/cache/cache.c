@@ -82,6 +82,21 @@ void cache_reconfigure(struct cache *cache, struct config *config)
     cache->config = config_ref(config);
 }
 
+void cache_observe_pulls(struct cache *cache, pull_observer *observer, void *arg)
+{
+    cache->observer = observer;
+    cache->observer_arg = arg;
+}
+
+unsigned via_hops(const char *via)
+{
+    unsigned hops = via != NULL;
+
+    for (; via && *via; via++)
+        hops += *via == ',';
+    return hops;
+}
+
 void cache_stop(struct cache *cache)
 {
     latch_raise(&cache->stopping);

@@ -35,6 +35,7 @@ struct target {
     struct requester requester; /* set by the caller, who keeps its strings alive */
     bool by_default;            /* it is default_upstream's, for want of a local one */
     bool background;            /* nobody is waiting for it, so it goes behind pulls */
+    bool may_log_in;            /* the client has shown no credentials, and could be challenged */
 };
 
 /* A local repository, or one of the upstream that serves `repo->host`. */
@@ -67,6 +68,11 @@ enum outcome { OUTCOME_LOCAL, OUTCOME_HIT, OUTCOME_MISS, OUTCOME_STALE };
 bool cache_manifest(struct cache *cache, const struct target *target,
                     const struct reference *reference, struct document *out, enum outcome *outcome,
                     struct error *err);
+
+/* Has `observer` called, on the caller's thread, with each manifest that cache_manifest gives a
+ * client from an upstream with `complete_images`. Set it once, before the first request. */
+typedef void pull_observer(void *arg, const struct target *target, const struct document *document);
+void cache_observe_pulls(struct cache *cache, pull_observer *observer, void *arg);
 
 /* A blob's size, or SIZE_UNKNOWN, without downloading it. */
 bool cache_blob_size(struct cache *cache, const struct target *target, const struct digest *digest,

@@ -4,6 +4,7 @@
 
 #include "common/encoding.h"
 #include "common/file.h"
+#include "registry/cache/pins.h"
 #include "registry/cache/private.h"
 #include "registry/upstream/probe.h"
 
@@ -36,7 +37,7 @@ static bool load_stored(const struct diagnosis *d, const struct reference *refer
     struct tag tag = { .digest = reference->digest };
 
     return (tag.digest.algorithm || repository_tag(store, repo, reference->tag, &tag, err) ||
-            repository_pinned(store, repo, reference->tag, &tag.digest)) &&
+            pins_find_tag(store, repo, reference->tag, &tag.digest)) &&
            document_peek(store, repo, &tag.digest, out, err);
 }
 

@@ -8,6 +8,7 @@
 #include "common/log.h"
 #include "common/metrics.h"
 #include "registry/cache/backlog.h"
+#include "registry/cache/pins.h"
 #include "registry/cache/private.h"
 
 /* During an outage, just long enough for an upstream that is back to say so. */
@@ -232,7 +233,7 @@ static void flight_main(void *arg)
 
     flight->ok = resolve(flight, &flight->error);
     if (flight->known.algorithm && !flight->ok && flight->error.kind == ERR_NOT_FOUND &&
-        !repository_pinned(errand->cache->store, &errand->repo, tag, &pinned))
+        !pins_find_tag(errand->cache->store, &errand->repo, tag, &pinned))
         repository_delete_tag(errand->cache->store, &errand->repo, tag, &ignored);
 
     /* A late answer has just marked the upstream as well, yet the next client should not wait. */
@@ -317,7 +318,7 @@ static bool load_pinned(struct store *store, const struct repo *repo, const char
     struct digest digest;
     struct error ignored;
 
-    return repository_pinned(store, repo, tag, &digest) &&
+    return pins_find_tag(store, repo, tag, &digest) &&
            document_load(store, repo, &digest, out, &ignored);
 }
 
@@ -378,5 +379,8 @@ bool cache_manifest(struct cache *cache, const struct target *target,
         return false;
     if (target->upstream)
         metric_add(metrics[*outcome], 1);
+    if (cache->observer && target->upstream && !target->background &&
+        upstream_config(target->upstream)->complete_images)
+        cache->observer(cache->observer_arg, target, out);
     return true;
 }

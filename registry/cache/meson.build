@@ -10,7 +10,7 @@ cache = declare_dependency(
     'diagnosis.c', 'lists.c', 'manifests.c', 'passthrough.c',
     'push.c', 'upload.c',
     'backlog.c', 'convert.c', 'recompress.c', 'rewrite.c', 'variant.c',
-    'audit.c', 'listing.c', 'removal.c', 'survey.c', 'warming.c',
+    'audit.c', 'listing.c', 'pins.c', 'removal.c', 'survey.c', 'warming.c',
     dependencies: cache_needs,
   ),
 )

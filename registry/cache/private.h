@@ -11,6 +11,8 @@ struct cache {
     struct store *store;
     struct backlog *backlog;
     struct downloads *engine;
+    pull_observer *observer;
+    void *observer_arg;
     struct latch stopping;
     uint8_t salt[16]; /* of remembered logins; never leaves the process */
 
@@ -33,6 +35,9 @@ struct config_limits cache_limits(struct cache *cache);
 
 /* Whether the operator chose this server, so that its word on what a repository has counts. */
 bool target_is_trusted(const struct target *target);
+
+/* How many servers a Via header names. Accepts NULL. */
+unsigned via_hops(const char *via);
 
 void uploads_expire(struct cache *cache, int64_t idle);
 void grants_expire(struct cache *cache);
