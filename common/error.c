@@ -25,6 +25,7 @@ void error_set(struct error *err, enum error_kind kind, const char *fmt, ...)
     describe(err, fmt, args, "");
     va_end(args);
     err->kind = kind;
+    err->upstream_status = 0;
 }
 
 void error_set_errno(struct error *err, const char *fmt, ...)
@@ -37,6 +38,7 @@ void error_set_errno(struct error *err, const char *fmt, ...)
     describe(err, fmt, args, strerror_r(code, cause, sizeof cause));
     va_end(args);
     err->kind = code == ENOSPC || code == EDQUOT ? ERR_NO_SPACE : ERR_IO;
+    err->upstream_status = 0;
     errno = code;
 }
 

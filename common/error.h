@@ -30,6 +30,7 @@ enum error_kind {
 struct error {
     enum error_kind kind;
     char text[768];
+    int upstream_status; /* of the upstream's reply that caused it, or 0 */
 };
 
 void error_set(struct error *err, enum error_kind kind, const char *fmt, ...) PRINTF(3, 4);

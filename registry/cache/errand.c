@@ -34,7 +34,8 @@ struct upstream_stream *errand_try(const struct errand *errand, struct upstream_
     request.name = errand->repo.name;
     request.requester = (struct requester){ errand->login, errand->via };
     request.deadline = request.deadline ? MIN(request.deadline, deadline) : deadline;
-    request.stop = &errand->cache->stopping;
+    if (!request.stop)
+        request.stop = &errand->cache->stopping;
     return upstream_open(errand->upstream, &request, err);
 }
 
@@ -76,7 +77,7 @@ struct upstream_stream *errand_ask(const struct errand *errand, struct upstream_
         int64_t pause = errand_pause(errand, failures, err);
         if (!errand_may_retry(err) || hopeless || failures == QUICK_ATTEMPTS ||
             pause > QUICK_PAUSE || clock_ms() + pause >= request.deadline ||
-            !latch_sleep(&errand->cache->stopping, pause))
+            !latch_sleep(request.stop ? request.stop : &errand->cache->stopping, pause))
             return NULL;
         metric_add(METRIC_RETRIES, 1);
     }

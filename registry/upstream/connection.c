@@ -1,5 +1,6 @@
 #include "registry/upstream/connection.h"
 
+#include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -12,6 +13,8 @@
 #define IDLE_LIFETIME (30 * SECOND)
 #define FAMILY_HEAD_START 200 /* before the other address family is dialled as well */
 #define DNS_PATIENCE 500      /* before the last known addresses are used instead */
+#define KEEPALIVE_INTERVAL (15 * SECOND)
+#define DEAD_PATH_TIMEOUT MINUTE
 #define ROOTS_MAX_SIZE (4 * MIB)
 
 TAILQ_HEAD(connections, connection);
@@ -227,6 +230,13 @@ static curl_socket_t open_public_socket(void *arg, UNUSED curlsocktype purpose,
     return CURL_SOCKET_BAD;
 }
 
+/* Ends a connection on which neither a request nor a keep-alive probe is acknowledged. */
+static int set_socket_options(UNUSED void *arg, curl_socket_t fd, UNUSED curlsocktype purpose)
+{
+    setsockopt(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, &(int){ DEAD_PATH_TIMEOUT }, sizeof(int));
+    return CURL_SOCKOPT_OK;
+}
+
 static struct connection *connection_new(const struct http_request *request, bool with_bundle,
                                          struct error *err)
 {
@@ -244,6 +254,9 @@ static struct connection *connection_new(const struct http_request *request, boo
     curl_easy_setopt(self->easy, CURLOPT_HTTP_CONTENT_DECODING, 0L);
     curl_easy_setopt(self->easy, CURLOPT_BUFFERSIZE, (long)RECEIVE_SIZE);
     curl_easy_setopt(self->easy, CURLOPT_TCP_KEEPALIVE, 1L);
+    curl_easy_setopt(self->easy, CURLOPT_TCP_KEEPIDLE, (long)(KEEPALIVE_INTERVAL / SECOND));
+    curl_easy_setopt(self->easy, CURLOPT_TCP_KEEPINTVL, (long)(KEEPALIVE_INTERVAL / SECOND));
+    curl_easy_setopt(self->easy, CURLOPT_SOCKOPTFUNCTION, set_socket_options);
     curl_easy_setopt(self->easy, CURLOPT_HAPPY_EYEBALLS_TIMEOUT_MS, (long)FAMILY_HEAD_START);
     set_proxy(self->easy, &route->proxy);
     if (route->public_only && !route->proxy.kind) {

@@ -1,6 +1,7 @@
 #include "registry/upstream/deadline.h"
 
 #define STOP_CHECK_INTERVAL 100
+#define CLIENT_CHECK_INTERVAL 500
 
 struct deadline deadline_within(struct deadline deadline, int64_t duration)
 {
@@ -11,7 +12,7 @@ struct deadline deadline_within(struct deadline deadline, int64_t duration)
 
 bool deadline_check(struct deadline deadline, const char *awaited, struct error *err)
 {
-    if (deadline.stop && deadline.stop->raised)
+    if ((deadline.stop && deadline.stop->raised) || client_is_gone())
         return fail(err, ERR_BUSY, "the request was cancelled");
     if (clock_ms() >= deadline.at)
         return fail(err, ERR_TIMEOUT, "timed out waiting for %s", awaited);
@@ -21,7 +22,7 @@ bool deadline_check(struct deadline deadline, const char *awaited, struct error 
 int deadline_slice(struct deadline deadline)
 {
     int64_t left = deadline.at - clock_ms();
-    int64_t longest = deadline.stop ? STOP_CHECK_INTERVAL : MINUTE;
+    int64_t longest = deadline.stop ? STOP_CHECK_INTERVAL : CLIENT_CHECK_INTERVAL;
 
     return left < 0 ? 0 : (int)MIN(left, longest);
 }

@@ -12,10 +12,11 @@ struct deadline {
 /* The same, but no more than `duration` from now. */
 struct deadline deadline_within(struct deadline deadline, int64_t duration);
 
-/* False with ERR_BUSY once stopped, or with ERR_TIMEOUT, naming `awaited`, once it has passed. */
+/* False with ERR_BUSY once `stop` is raised or the calling thread's client has hung up, or with
+ * ERR_TIMEOUT, naming `awaited`, once the deadline has passed. */
 bool deadline_check(struct deadline deadline, const char *awaited, struct error *err);
 
-/* The milliseconds that one sleep may take, so that `stop` is noticed. */
+/* The milliseconds that one sleep may take, so that `stop` or a hang-up is noticed. */
 int deadline_slice(struct deadline deadline);
 
 /* Checks the deadline, then waits on `cond` for one slice. Call it in a loop. */

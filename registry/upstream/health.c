@@ -23,6 +23,7 @@ void upstream_mark_down(struct upstream *upstream, const struct error *why)
 {
     LOCKED(&upstream->lock);
     upstream->health.down = true;
+    upstream->health.observed_at = clock_ms();
     note_error(&upstream->health, why);
 }
 
@@ -34,6 +35,8 @@ void health_record_failure(struct upstream *upstream, const struct error *failur
     LOCKED(&upstream->lock);
     upstream->health.failures++;
     upstream->health.down |= outage;
+    if (outage)
+        upstream->health.observed_at = clock_ms();
     note_error(&upstream->health, failure);
 }
 
@@ -53,6 +56,7 @@ void health_record(struct upstream *upstream, const struct error *failure, bool 
     upstream->health.contacted = true;
     upstream->health.requests++;
     upstream->health.down = outage;
+    upstream->health.observed_at = clock_ms();
 }
 
 void health_note_reply(struct upstream *upstream, const struct http_stream *reply)

@@ -14,6 +14,7 @@ struct http_stream {
     char peer[2 * sizeof(struct url_endpoint) + sizeof " through the proxy "];
     bool paused, done;
     CURLcode result;
+    int64_t connected_at; /* 0 until the request can be sent */
 
     int status;
     struct strings headers;
@@ -26,6 +27,15 @@ struct http_stream {
     struct buf spill; /* what came with the headers, or did not fit */
     size_t spill_read;
 };
+
+static int on_connected(void *arg, UNUSED char *remote, UNUSED char *local, UNUSED int remote_port,
+                        UNUSED int local_port)
+{
+    struct http_stream *stream = arg;
+
+    stream->connected_at = clock_ms();
+    return CURL_PREREQFUNC_OK;
+}
 
 static size_t on_header(char *bytes, UNUSED size_t one, size_t size, void *arg)
 {
@@ -282,6 +292,8 @@ static bool start(struct http_stream *stream, const struct http_request *request
     curl_easy_setopt(easy, CURLOPT_CUSTOMREQUEST, request->method);
     /* libcurl shares this time out among a host's addresses, so that a dead one is passed over. */
     curl_easy_setopt(easy, CURLOPT_CONNECTTIMEOUT_MS, (long)MIN(left, MINUTE));
+    curl_easy_setopt(easy, CURLOPT_PREREQFUNCTION, on_connected);
+    curl_easy_setopt(easy, CURLOPT_PREREQDATA, stream);
     curl_easy_setopt(easy, CURLOPT_HEADERFUNCTION, on_header);
     curl_easy_setopt(easy, CURLOPT_HEADERDATA, stream);
     curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, on_body);
@@ -298,9 +310,14 @@ static bool exchange(struct http_stream *stream, const struct http_request *requ
     stream->connection = connection_take(stream->pool, request, with_bundle, fault, err);
     if (!stream->connection || !start(stream, request, err))
         return false;
-    for (advance(stream); !stream->has_headers && !stream->done; advance(stream))
-        if (!await_socket(stream, request->deadline, err))
+    for (advance(stream); !stream->has_headers && !stream->done; advance(stream)) {
+        struct deadline deadline = request->deadline;
+
+        if (request->header_timeout && stream->connected_at)
+            deadline.at = stream->connected_at + request->header_timeout;
+        if (!await_socket(stream, deadline, err))
             return false;
+    }
     if (!check_proxy(stream, request, fault, err))
         return false;
     return stream->has_headers ? read_length(stream, err) : explain(stream, fault, err);

@@ -37,6 +37,9 @@ struct http_request {
     const char *body;       /* text, or NULL */
     struct http_route route;
     struct deadline deadline; /* for the reply's headers */
+    /* If not 0, the deadline covers only the connection and its handshake, and the server then has
+     * this many milliseconds to send its headers. */
+    int64_t header_timeout;
 };
 
 /* The failures for which a caller can name a setting to change. */

@@ -64,7 +64,7 @@ struct call {
     struct deadline deadline;
     struct strings secrets; /* what was sent, so that no error repeats it */
     struct url url;         /* of the last request for the resource */
-    bool redirected;
+    bool redirected, trying_shortcut;
     bool outage; /* the failure says that the upstream is down, not just that it said no */
 };
 

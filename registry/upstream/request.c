@@ -71,8 +71,16 @@ static struct http_stream *send_once(struct call *call, const char *authorizatio
 
     struct http_request hop = { .method = request->head ? "HEAD" : NULL,
                                 .url = &call->url,
-                                .headers = headers };
-    return hop_open(call, hop, err);
+                                .headers = headers,
+                                .header_timeout =
+                                    call->trying_shortcut ? 0 : request->header_timeout };
+    int64_t started = clock_ms();
+    struct http_stream *reply = hop_open(call, hop, err);
+
+    /* A late reply may be a challenge or a redirect, and the next step needs its usual time. */
+    if (hop.header_timeout)
+        call->deadline.at += clock_ms() - started;
+    return reply;
 }
 
 static struct challenge challenge_of(const struct http_stream *reply)
@@ -236,10 +244,12 @@ static struct http_stream *try_shortcut(struct call *call)
     struct error ignored;
 
     call->deadline = deadline_within(whole, (whole.at - clock_ms()) / 2);
+    call->trying_shortcut = true;
     if (url_parse(NULL, call->request->shortcut, &url, &ignored) &&
         (!hop_is_registry(call->upstream, &url) || anticipate(call, &authorization, &ignored)))
         reply = follow(call, url.text, authorization, &ignored);
     call->deadline = whole;
+    call->trying_shortcut = false;
     call->redirected = reply != NULL;
     /* Asking the registry for a new URL would only get round the pause that a 429 asks for. */
     return is_success(reply) || (reply && http_status(reply) == 429) ? TAKE(reply) : NULL;

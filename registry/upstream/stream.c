@@ -161,6 +161,7 @@ struct upstream_stream *upstream_open(struct upstream *upstream,
     if (admitted && (ask(stream, &call, err) || (may_refuse_only_head(&call, err) &&
                                                  ask_for_first_byte(stream, &call, err)))) {
         health_record(upstream, NULL, false);
+        stream->deadline = call.deadline;
         return TAKE(stream);
     }
     error_prefix(err, "upstream %s", upstream->host);

@@ -36,6 +36,8 @@ struct upstream_health {
     char host[NAME_MAX_LENGTH + 1];
     bool contacted;          /* a request has finished since the start */
     bool down;               /* the last one met an outage, or was too slow */
+    int64_t observed_at;     /* clock_ms() of the latest evidence for `down`, either way; or 0 */
+    bool login_refused;      /* the configured login was refused, and has not worked since */
     int64_t retry_at;        /* clock_ms() before which Retry-After forbids requests */
     int64_t last_error_time; /* clock_wall_ms(); 0 for none */
     struct error last_error;
@@ -74,6 +76,15 @@ struct upstream_request {
     struct requester requester;
     int64_t deadline;   /* clock_ms() by which the headers must have arrived */
     struct latch *stop; /* ends any wait within 100 ms when raised; may be NULL */
+    /* If not 0, the milliseconds that a server may take to send its headers once it has the
+     * request. `deadline` then covers only DNS, connecting, TLS, the token service and `shortcut`.
+     * TCP keep-alive ends the wait about a minute after the network path dies. */
+    int64_t header_timeout;
+    /* The caller has an older answer to serve, so a rate limit fails the request at once. */
+    bool has_fallback;
+    /* Set to 0 during each wait that is Stowage's own, such as pacing, and to clock_ms() after it,
+     * so that other threads can tell how long the upstream has been silent. May be NULL. */
+    _Atomic int64_t *asked_at;
 };
 
 /* The headers of a 200 or 206. Strings live as long as the stream, and are NULL when absent. */
