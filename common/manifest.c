@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "common/encoding.h"
+#include "common/json_limits.h"
 #include "common/text.h"
 
 static bool parse_descriptor(json_t *json, const char *where, struct descriptor *out,
@@ -123,7 +124,10 @@ bool manifest_parse(const void *bytes, size_t length, struct manifest *out, stru
         return fail(err, ERR_TOO_LARGE, "the manifest is larger than the limit of %s",
                     human_size(MANIFEST_MAX_SIZE).text);
 
-    manifest.root = json_decode(bytes, length, JSON_REJECT_DUPLICATES, &why);
+    manifest.root =
+        json_decode_reserved(bytes, length, JSON_REJECT_DUPLICATES, &manifest.memory, &why);
+    if (!manifest.root && json_was_too_large(&why))
+        return fail(err, ERR_TOO_LARGE, "the manifest is too large: %s", why.text);
     if (!manifest.root)
         return fail(err, ERR_INVALID, "the manifest is not JSON: line %d: %s", why.line, why.text);
     if (!parse_fields(&manifest, err))
@@ -138,6 +142,7 @@ void manifest_drop(struct manifest *manifest)
 {
     json_decref(manifest->root);
     drop_mem(&manifest->children);
+    reservation_drop(&manifest->memory);
     *manifest = (struct manifest){ 0 };
 }
 

@@ -6,6 +6,7 @@
 
 #include <jansson.h>
 
+#include "common/budget.h"
 #include "common/digest.h"
 
 #define MANIFEST_MAX_SIZE ((uint64_t)4393216) /* containerd's own limit */
@@ -35,6 +36,7 @@ struct manifest {
     size_t child_count;
     struct digest subject;     /* { 0 } for none */
     const char *artifact_type; /* as the referrers API reports it, or NULL */
+    struct reservation memory; /* of `root` */
 };
 
 /* ERR_INVALID or ERR_TOO_LARGE. `out` is set only on success; start it from { 0 } for AUTO. */

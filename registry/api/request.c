@@ -92,6 +92,19 @@ static bool check_body_size(const struct request *request, uint64_t size, struct
                 human_size(limit).text);
 }
 
+/* All at once, so that no two requests each hold a part and wait for the rest. */
+static bool reserve_body(struct request *request, struct error *err)
+{
+    size_t limit = request->route->body_limit;
+
+    if (!limit || request->memory.size || request->received <= BUDGET_UNCOUNTED)
+        return true;
+    return budget_try_reserve(BUDGET_REQUESTS, MIN(request->body_length, limit),
+                              clock_ms() + CLIENT_PATIENCE, &request->memory) ||
+           fail(err, ERR_BUSY, "other large manifests fill the limit of %s at once; try again",
+                human_size(BUDGET_SIZE).text);
+}
+
 static bool on_headers(struct request *request, const char *method, const char *version)
 {
     struct error err;
@@ -123,8 +136,9 @@ static bool on_body(struct request *request, const char *bytes, size_t length)
     request->received += length;
     if (request->response)
         return true;
-    if (request->upload ? !upload_write(request->upload, bytes, length, &err)
-                        : !check_body_size(request, request->received, &err)) {
+    if (request->upload
+            ? !upload_write(request->upload, bytes, length, &err)
+            : !check_body_size(request, request->received, &err) || !reserve_body(request, &err)) {
         reply_interrupt(request, &err);
         return false;
     }
@@ -237,6 +251,7 @@ void request_end(struct request *request, bool sent)
     if (request->body.data)
         explicit_bzero(request->body.data, request->body.length);
     buf_drop(&request->body);
+    reservation_drop(&request->memory);
     strings_drop(&request->headers);
     params_drop(&request->params);
     claims_drop(&request->caller);

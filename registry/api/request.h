@@ -82,6 +82,7 @@ struct request {
     char *via;
 
     struct buf body;
+    struct reservation memory; /* of a large manifest, in the request or in the reply */
     uint64_t received;
     bool body_pending; /* some of it has not been read */
     struct upload *upload;

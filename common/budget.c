@@ -1,0 +1,74 @@
+#include "common/budget.h"
+
+#include "common/clock.h"
+#include "common/thread.h"
+
+#define STANDSTILL (2 * SECOND)
+
+static const size_t uncounted[] = {
+    [BUDGET_REQUESTS] = BUDGET_UNCOUNTED,
+    [BUDGET_DOCUMENTS] = BUDGET_UNCOUNTED,
+    [BUDGET_PARSED] = 4 * BUDGET_UNCOUNTED,
+};
+
+static struct pool_state {
+    pthread_mutex_t lock;
+    pthread_cond_t freed;
+    size_t used;
+    int64_t moved; /* when a reservation was last made or dropped */
+} pools[LENGTH(uncounted)];
+
+static bool has_room(const struct pool_state *state, size_t size)
+{
+    return state->used == 0 || state->used + size <= BUDGET_SIZE;
+}
+
+static struct reservation grant(enum budget_pool pool, size_t size)
+{
+    pools[pool].used += size;
+    pools[pool].moved = clock_ms();
+    return (struct reservation){ pool, size };
+}
+
+struct reservation budget_reserve(enum budget_pool pool, size_t size)
+{
+    struct pool_state *state = &pools[pool];
+
+    if (size <= uncounted[pool])
+        return (struct reservation){ 0 };
+
+    LOCKED(&state->lock);
+    while (!has_room(state, size) && clock_ms() < state->moved + STANDSTILL)
+        cond_wait_until(&state->freed, &state->lock, state->moved + STANDSTILL);
+    return grant(pool, size);
+}
+
+bool budget_try_reserve(enum budget_pool pool, size_t size, int64_t deadline,
+                        struct reservation *out)
+{
+    struct pool_state *state = &pools[pool];
+
+    if (size <= uncounted[pool])
+        return true;
+
+    LOCKED(&state->lock);
+    while (!has_room(state, size))
+        if (!cond_wait_for_client(&state->freed, &state->lock, deadline))
+            return false;
+    *out = grant(pool, size);
+    return true;
+}
+
+void reservation_drop(struct reservation *reservation)
+{
+    struct pool_state *state = &pools[reservation->pool];
+
+    if (!reservation->size)
+        return;
+
+    LOCKED(&state->lock);
+    state->used -= reservation->size;
+    state->moved = clock_ms();
+    pthread_cond_broadcast(&state->freed);
+    *reservation = (struct reservation){ 0 };
+}
