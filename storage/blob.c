@@ -147,10 +147,12 @@ static bool look_up(struct store *store, const struct repo *repo, const struct d
 {
     AUTO(txn_drop) struct txn txn = { 0 };
     struct blob_record record;
+    bool shared = kind == LINK_BLOB && deferred_find(store, DEFERRED_LINK, repo, digest, NULL);
+    bool going = repo_is_local(repo) && is_being_collected(store, repo, digest);
 
     txn_read(store->index, &txn);
-    if (!link_get(&txn, repo, digest, link) || !(link->flags & kind) ||
-        !record_get(&txn, digest, &record))
+    link_get(&txn, repo, digest, link);
+    if (going || !(shared || (link->flags & kind)) || !record_get(&txn, digest, &record))
         return txn_ok(&txn, err) &&
                fail(err, ERR_NOT_FOUND, "%s has no %s %s", repo_text(repo).text,
                     kind == LINK_BLOB ? "blob" : "manifest", digest_text(digest).text);
@@ -258,9 +260,11 @@ bool blob_info(struct store *store, const struct repo *repo, const struct digest
     AUTO(txn_drop) struct txn txn = { 0 };
     struct blob_record record;
     struct link_record link;
+    bool shared = repo && deferred_find(store, DEFERRED_LINK, repo, digest, NULL);
 
     txn_read(store->index, &txn);
-    if ((repo && !link_get(&txn, repo, digest, &link)) || !record_get(&txn, digest, &record))
+    if ((repo && !shared && !link_get(&txn, repo, digest, &link)) ||
+        !record_get(&txn, digest, &record))
         return false;
 
     LOCKED(&store->lock);

@@ -1,8 +1,7 @@
 /* Garbage collection in local repositories.
  *
- * Content that no manifest names is an orphan. It goes once it is due and its repository is quiet,
- * because a client may be halfway through pulling the image that named it, or may have been told
- * that it is there and be about to name it in a new manifest. */
+ * Content that no manifest names is an orphan. It goes once it is due, no push holds it, and nobody
+ * is pulling from its repository, since a client may be halfway through the image that named it. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -10,13 +9,13 @@
 #include "storage/private.h"
 
 #define DELETE_GRACE (5 * SECOND) /* also the longest pause between the requests of one pull */
-#define PUSH_GRACE (15 * MINUTE)  /* from a client's check for a blob to its manifest */
+#define UPLOAD_PAUSE MINUTE       /* the longest pause in an upload that still counts as running */
 #define MAX_DELAY (6 * HOUR)      /* for a repository that is never quiet */
 #define BATCH 64
 
 struct activity {
     unsigned transfers;
-    int64_t last_transfer, push_expected_until;
+    int64_t last_transfer, last_upload;
 };
 
 /* Needs `lock`. */
@@ -52,40 +51,35 @@ void activity_end(struct store *store, struct activity *activity)
     activity->last_transfer = clock_ms();
 }
 
-void activity_expect_push(struct store *store, const struct repo *repo, bool expected)
+void activity_note_upload(struct store *store, const struct repo *repo)
 {
     LOCKED(&store->lock);
-    activity_of(store, repo)->push_expected_until = expected ? clock_ms() + PUSH_GRACE : 0;
+    activity_of(store, repo)->last_upload = clock_ms();
 }
 
-void repository_expect_push(struct store *store, const struct repo *repo)
+static bool is_pulled_from(const struct activity *activity)
 {
-    /* Only a repository with content has any to lose, which bounds the table. */
-    AUTO(txn_drop) struct txn txn = { 0 };
-
-    txn_read(store->index, &txn);
-    bool has_content = txn_any(&txn, T_LINKS, key_repo(NULL, repo));
-    txn_drop(&txn);
-    if (!has_content)
-        return;
-
-    /* Waits out a collection that has looked at the activity and not yet committed. */
-    LOCKED(&store->writing);
-    activity_expect_push(store, repo, true);
+    return activity->transfers > 0 || clock_ms() < activity->last_transfer + DELETE_GRACE;
 }
 
-static bool is_busy(const struct activity *activity, int64_t grace)
+static bool is_pushed_to(const struct store *store, const struct activity *activity)
 {
-    return activity->transfers > 0 || clock_ms() < activity->push_expected_until ||
-           clock_ms() < activity->last_transfer + grace;
+    return activity->last_upload &&
+           clock_ms() < activity->last_upload + MIN(store->options.upload_timeout, UPLOAD_PAUSE);
 }
 
-static bool keep_if_busy(UNUSED const char *name, void *activity, UNUSED void *arg)
+static bool keep_if_busy(UNUSED const char *name, void *activity, void *store)
 {
-    if (is_busy(activity, DELETE_GRACE))
+    if (is_pulled_from(activity) || is_pushed_to(store, activity))
         return true;
     free(activity);
     return false;
+}
+
+bool is_being_collected(struct store *store, const struct repo *repo, const struct digest *digest)
+{
+    LOCKED(&store->lock);
+    return store->collecting.count && table_get(&store->collecting, link_name(repo, digest).text);
 }
 
 void orphan_put(struct change *change, const struct repo *repo, const struct digest *digest,
@@ -96,6 +90,11 @@ void orphan_put(struct change *change, const struct repo *repo, const struct dig
         .due = clock_wall_ms() + (deleted ? DELETE_GRACE : store->options.upload_timeout),
         .deleted = deleted,
     };
+
+    /* This makes a hold last through a kill. */
+    pthread_mutex_lock(&store->lock);
+    orphan.due = MAX(orphan.due, hold_until(store, repo, digest));
+    pthread_mutex_unlock(&store->lock);
 
     txn_put(&change->txn, T_ORPHANS, link_key(repo, digest), &orphan, sizeof orphan);
     store->next_orphan_due = MIN(store->next_orphan_due, orphan.due);
@@ -128,24 +127,23 @@ void manifest_remove(struct change *change, const struct repo *repo, const struc
     link_put(change, repo, digest, &(struct link_record){ .flags = link.flags & LINK_BLOB });
 }
 
-/* Under pressure only reads hold an orphan back: whoever needs the room is an upload itself. */
+/* Needs `lock`. A shortage of room ends the wait for pulls, but never a push's grace period. */
 static bool may_go(struct store *store, const struct repo *repo, const struct digest *digest,
                    const struct orphan_record *orphan, bool urgent)
 {
-    int64_t overdue = clock_wall_ms() - orphan->due;
-
-    if (readers_present(store, digest))
-        return false;
-    if (urgent)
-        return orphan->deleted || overdue >= 0;
-
-    LOCKED(&store->lock);
     const struct activity *activity = table_get(&store->activity, repo->name);
-    if (overdue < 0 || !activity)
-        return overdue >= 0;
-    /* A blob that never got its manifest has had its time; only a running transfer saves it. */
-    return overdue > MAX_DELAY ||
-           (orphan->deleted ? !is_busy(activity, DELETE_GRACE) : activity->transfers == 0);
+    int64_t held_until = hold_until(store, repo, digest), now = clock_wall_ms();
+    int64_t due = MAX(orphan->due - (urgent && orphan->deleted ? DELETE_GRACE : 0), held_until);
+
+    if (now < due || table_get(&store->readers, digest_text(digest).text))
+        return false;
+    if (!activity || now > due + MAX_DELAY)
+        return true;
+
+    /* The push that wants it may be taking long over another layer. */
+    if ((held_until || !orphan->deleted) && is_pushed_to(store, activity))
+        return false;
+    return urgent || !orphan->deleted || !is_pulled_from(activity);
 }
 
 static void remove_orphan(struct change *change, const struct repo *repo,
@@ -170,44 +168,108 @@ static void remove_orphan(struct change *change, const struct repo *repo,
     link_put(change, repo, digest, &(struct link_record){ 0 });
 }
 
-bool collect_garbage(struct store *store, bool urgent)
+/* Whether the orphan under `key` may go. If it may and `claim` is set, lookups miss it from now on,
+ * so that no client is told about it while its removal is being committed. */
+static bool judge(struct store *store, struct txn *txn, const struct key *key, bool urgent,
+                  bool claim, int64_t *next_due)
+{
+    struct orphan_record orphan;
+    struct digest digest;
+    struct repo repo;
+
+    if (!txn_get_record(txn, T_ORPHANS, *key, &orphan, sizeof orphan))
+        return false;
+    key_read_digest(key, key_read_repo(key, 0, &repo), &digest);
+
+    /* A manifest that has a tag or a referrer is looked at, but stays. */
+    claim = claim && !txn_any(txn, T_TAGGED, *key) && !txn_any(txn, T_REFERRERS, *key);
+
+    LOCKED(&store->lock);
+    if (!may_go(store, &repo, &digest, &orphan, urgent)) {
+        *next_due = MIN(*next_due, orphan.due);
+        return false;
+    }
+    if (claim)
+        table_put(&store->collecting, link_name(&repo, &digest).text, store);
+    return true;
+}
+
+/* One pass over T_ORPHANS. It searches without holding up writers, and removes in batches. */
+struct collection {
+    bool urgent;
+    struct key at;
+    int64_t next_due;
+    struct key batch[BATCH];
+    size_t count;
+};
+
+static bool find_batch(struct store *store, struct collection *pass, struct error *err)
+{
+    AUTO(txn_drop) struct txn txn = { 0 };
+
+    txn_read(store->index, &txn);
+    pass->count = 0;
+    while (pass->count < BATCH && txn_next(&txn, T_ORPHANS, (struct key){ 0 }, &pass->at, NULL))
+        if (judge(store, &txn, &pass->at, pass->urgent, false, &pass->next_due))
+            pass->batch[pass->count++] = pass->at;
+    return txn_ok(&txn, err);
+}
+
+static bool remove_batch(struct store *store, struct collection *pass, struct error *err)
 {
     AUTO(change_drop) struct change change = { 0 };
-    struct key at = { 0 };
-    struct value value;
-    struct error err;
-    size_t removed = 0;
+    struct digest digest;
+    struct repo repo;
 
-    if (!urgent) {
-        LOCKED(&store->lock);
-        table_filter(&store->activity, keep_if_busy, NULL);
+    change_begin(store, &change);
+    for (const struct key *key = pass->batch; key < pass->batch + pass->count; key++) {
+        key_read_digest(key, key_read_repo(key, 0, &repo), &digest);
+        if (judge(store, &change.txn, key, pass->urgent, true, &pass->next_due))
+            remove_orphan(&change, &repo, &digest);
     }
+
+    bool ok = change_commit(&change, err);
+    LOCKED(&store->lock);
+    table_clear(&store->collecting, NULL);
+    return ok;
+}
+
+void collect_expire(struct store *store)
+{
+    pthread_mutex_lock(&store->lock);
+    table_filter(&store->activity, keep_if_busy, store);
+    pthread_mutex_unlock(&store->lock);
+
+    /* A hold that has run out still counts while an upload to its repository is running. */
+    holds_expire(store, clock_wall_ms() - MAX_DELAY);
+}
+
+bool collect_garbage(struct store *store, bool urgent)
+{
+    LOCKED(&store->collection);
     if (store->next_orphan_due > clock_wall_ms() + (urgent ? DELETE_GRACE : 0))
         return false;
 
-    change_begin(store, &change);
-    store->next_orphan_due = INT64_MAX;
-    while (removed < BATCH && txn_next(&change.txn, T_ORPHANS, (struct key){ 0 }, &at, &value)) {
-        struct orphan_record orphan = { 0 };
-        struct digest digest;
-        struct repo repo;
+    AUTO(drop_mem) struct collection *pass = xalloc(sizeof *pass);
+    bool ok, removed = false;
+    struct error err;
 
-        memcpy(&orphan, value.bytes, MIN(value.length, sizeof orphan));
-        key_read_digest(&at, key_read_repo(&at, 0, &repo), &digest);
-        if (may_go(store, &repo, &digest, &orphan, urgent)) {
-            remove_orphan(&change, &repo, &digest);
-            removed++;
-        } else {
-            store->next_orphan_due = MIN(store->next_orphan_due, orphan.due);
-        }
-    }
+    /* Under `writing`, so that the search sees every orphan whose time is being forgotten here. */
+    pthread_mutex_lock(&store->writing);
+    store->next_orphan_due = pass->next_due = INT64_MAX;
+    pthread_mutex_unlock(&store->writing);
 
-    bool ok = removed ? change_commit(&change, &err) : txn_ok(&change.txn, &err);
+    pass->urgent = urgent;
+    while ((ok = find_batch(store, pass, &err)) && pass->count && !store->closing.raised &&
+           (ok = remove_batch(store, pass, &err)))
+        removed = true;
     if (!ok) {
         log_event(LOG_WARN, "collecting garbage failed", LOG_STR("error", err.text));
-        store->next_orphan_due = clock_wall_ms() + MINUTE;
-    } else if (removed == BATCH) {
-        store->next_orphan_due = 0;
+        pass->next_due = clock_wall_ms() + MINUTE;
     }
-    return ok && removed > 0;
+
+    pthread_mutex_lock(&store->writing);
+    store->next_orphan_due = MIN(store->next_orphan_due, pass->next_due);
+    pthread_mutex_unlock(&store->writing);
+    return ok && removed;
 }

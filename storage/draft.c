@@ -38,7 +38,7 @@ struct resumable {
 
 struct draft {
     struct store *store;
-    struct activity *activity;
+    struct repo repo; /* the local repository that it is being pushed to, or { 0 } */
     char name[NAME_SIZE];
     int fd, mark_fd;
     bool resumable;
@@ -104,8 +104,8 @@ struct draft *draft_new(struct store *store, const struct repo *repo, struct err
     hex_encode(name, id, sizeof id);
 
     struct draft *draft = open_draft(store, name, 0, err);
-    if (draft && repo)
-        draft->activity = activity_begin(store, repo);
+    if (draft && repo && repo_is_local(repo))
+        draft->repo = *repo;
     return draft;
 }
 
@@ -211,6 +211,8 @@ bool draft_trim(struct draft *draft, uint64_t size, struct error *err)
 bool draft_write(struct draft *draft, const void *bytes, size_t length, uint64_t offset,
                  struct error *err)
 {
+    if (*draft->repo.name)
+        activity_note_upload(draft->store, &draft->repo);
     return file_write_at(draft->fd, bytes, length, offset) ||
            fail_errno(err, "writing to %s", draft->store->options.path);
 }
@@ -398,7 +400,6 @@ void draft_drop(struct draft **pointer)
     }
     if (draft->digest.algorithm)
         readers_leave(draft->store, &draft->digest);
-    activity_end(draft->store, draft->activity);
 }
 
 bool drafts_adopt(struct store *store, const char *file)

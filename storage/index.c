@@ -1,6 +1,5 @@
 #include "storage/index.h"
 
-#include <assert.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <lmdb.h>
@@ -25,78 +24,20 @@
 #define MAX_GROWTH (16 * MIB)
 
 static const char *const table_names[T_COUNT] = {
-    "meta",   "blobs", "lru",       "links",   "holders", "repos",    "tags",
-    "tagged", "needs", "referrers", "orphans", "pins",    "variants", "sources",
+    "meta",     "blobs",     "lru",       "links",        "holders", "repos",    "tags",
+    "tagged",   "needs",     "referrers", "orphans",      "pins",    "variants", "sources",
+    "children", "backlinks", "answers",   "answer_order", "holds",
 };
 
 struct index {
     char *folder;
+    index_migration *migrate;
+    void *migrate_arg;
     pthread_rwlock_t reopening; /* every transaction holds it for reading */
     MDB_env *env;
     MDB_dbi tables[T_COUNT];
     _Atomic uint64_t size;
 };
-
-struct key key_bytes(const struct key *key, const void *bytes, size_t length)
-{
-    struct key out;
-
-    out.length = key ? key->length : 0;
-    assert(out.length + length <= sizeof out.bytes);
-    if (key)
-        memcpy(out.bytes, key->bytes, key->length);
-    memcpy(out.bytes + out.length, bytes, length);
-    out.length += length;
-    return out;
-}
-
-struct key key_text(const struct key *key, const char *text)
-{
-    return key_bytes(key, text, strlen(text));
-}
-
-struct key key_repo(const struct key *key, const struct repo *repo)
-{
-    char text[sizeof *repo];
-    const char *end = stpcpy(stpcpy(stpcpy(text, repo->host), "/"), repo->name);
-
-    return key_bytes(key, text, (size_t)(end - text) + 1);
-}
-
-struct key key_digest(const struct key *key, const struct digest *digest)
-{
-    return key_bytes(key, digest, 1 + digest_size(digest->algorithm));
-}
-
-void key_read_text(const struct key *key, size_t offset, char *out, size_t size)
-{
-    size_t length = offset < key->length ? MIN(key->length - offset, size - 1) : 0;
-
-    if (length)
-        memcpy(out, key->bytes + offset, length);
-    out[length] = '\0';
-}
-
-size_t key_read_repo(const struct key *key, size_t offset, struct repo *out)
-{
-    char text[sizeof *out];
-
-    key_read_text(key, offset, text, sizeof text);
-    size_t slash = strcspn(text, "/");
-    text_copy(out->host, MIN(slash + 1, sizeof out->host), text);
-    TEXT_COPY(out->name, text + slash + (text[slash] == '/'));
-    return offset + strlen(text) + 1;
-}
-
-size_t key_read_digest(const struct key *key, size_t offset, struct digest *out)
-{
-    size_t length = offset < key->length ? 1 + digest_size(key->bytes[offset]) : 0;
-
-    *out = (struct digest){ 0 };
-    if (length > 1 && offset + length <= key->length)
-        memcpy(out, key->bytes + offset, length);
-    return offset + length;
-}
 
 static bool fail_lmdb(struct error *err, const char *doing, int code)
 {
@@ -121,23 +62,40 @@ static void measure(struct index *index)
     index->size = size;
 }
 
+static void update_checksum(struct txn *txn)
+{
+    struct key key = key_text(NULL, "checksum");
+    uint64_t checksum = 0;
+
+    if (!txn->sum)
+        return;
+    txn_get_record(txn, T_META, key, &checksum, sizeof checksum);
+    checksum += txn->sum;
+    txn_put(txn, T_META, key, &checksum, sizeof checksum);
+}
+
+/* Adds the tables that are missing and migrates the others, all in one transaction. */
 static int open_tables(struct index *index)
 {
-    uint32_t format = INDEX_FORMAT;
-    MDB_val key = { sizeof "format" - 1, (char[]){ "format" } }, value = { sizeof format, &format };
-    MDB_txn *txn;
-    int code = mdb_txn_begin(index->env, NULL, 0, &txn);
+    struct key key = key_text(NULL, "format");
+    struct txn txn = { .index = index };
+    uint32_t found = 0, format = INDEX_FORMAT;
 
-    if (code)
-        return code;
-    for (size_t i = 0; i < T_COUNT && !code; i++)
-        code = mdb_dbi_open(txn, table_names[i], MDB_CREATE, &index->tables[i]);
-    if (!code)
-        code = mdb_put(txn, index->tables[T_META], &key, &value, MDB_NOOVERWRITE);
-    if (!code || code == MDB_KEYEXIST)
-        return mdb_txn_commit(txn);
-    mdb_txn_abort(txn);
-    return code;
+    txn.failure = mdb_txn_begin(index->env, NULL, 0, &txn.handle);
+    for (size_t i = 0; i < T_COUNT && !txn.failure; i++)
+        txn.failure = mdb_dbi_open(txn.handle, table_names[i], MDB_CREATE, &index->tables[i]);
+    if (txn_get_record(&txn, T_META, key, &found, sizeof found) && found < format)
+        index->migrate(&txn, found, index->migrate_arg);
+    update_checksum(&txn);
+
+    /* The version is not part of the checksum. */
+    if (found != format)
+        txn_put(&txn, T_META, key, &format, sizeof format);
+    if (!txn.failure)
+        return mdb_txn_commit(txn.handle);
+    if (txn.handle)
+        mdb_txn_abort(txn.handle);
+    return txn.failure;
 }
 
 /* LMDB would map a sparse file, and writing to a hole on a full disk is SIGBUS. */
@@ -181,11 +139,13 @@ static int open_env(struct index *index)
     return 0;
 }
 
-struct index *index_open(const char *folder, struct error *err)
+struct index *index_open(const char *folder, index_migration *migrate, void *arg, struct error *err)
 {
     AUTO(index_drop) struct index *index = xalloc(sizeof *index);
 
     index->folder = xstrdup(folder);
+    index->migrate = migrate;
+    index->migrate_arg = arg;
     pthread_rwlock_init(&index->reopening, NULL);
 
     int code = open_env(index);
@@ -278,20 +238,9 @@ bool txn_ok(const struct txn *txn, struct error *err)
     return !txn->failure || fail_lmdb(err, "using the index", txn->failure);
 }
 
-static void update_checksum(struct txn *txn)
-{
-    struct key key = key_text(NULL, "checksum");
-    uint64_t checksum = 0;
-
-    txn_get_record(txn, T_META, key, &checksum, sizeof checksum);
-    checksum += txn->sum;
-    txn_put(txn, T_META, key, &checksum, sizeof checksum);
-}
-
 bool txn_commit(struct txn *txn, struct error *err)
 {
-    if (txn->sum)
-        update_checksum(txn);
+    update_checksum(txn);
     if (!txn->failure)
         txn->failure = mdb_txn_commit(TAKE(txn->handle));
     if (!txn->failure)
@@ -329,9 +278,10 @@ bool txn_get_record(struct txn *txn, enum index_table table, struct key key, voi
 {
     struct value value;
 
-    if (!txn_get(txn, table, key, &value) || !found(txn, value.length == size ? 0 : MDB_CORRUPTED))
+    if (!txn_get(txn, table, key, &value))
         return false;
-    memcpy(out, value.bytes, size);
+    memset(out, 0, size);
+    memcpy(out, value.bytes, MIN(value.length, size));
     return true;
 }
 
@@ -400,4 +350,15 @@ bool txn_next(struct txn *txn, enum index_table table, struct key prefix, struct
 bool txn_any(struct txn *txn, enum index_table table, struct key prefix)
 {
     return txn_next(txn, table, prefix, &(struct key){ 0 }, NULL);
+}
+
+struct digest *digests_get(struct txn *txn, enum index_table table, struct key key, size_t *count)
+{
+    struct value value;
+
+    *count = 0;
+    if (!txn_get(txn, table, key, &value) || value.length < sizeof(struct digest))
+        return NULL;
+    *count = value.length / sizeof(struct digest);
+    return memcpy(xalloc(value.length), value.bytes, value.length);
 }

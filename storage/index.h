@@ -7,24 +7,34 @@
 
 #include "common/reference.h"
 
-#define INDEX_FORMAT 1
+/* A format may gain tables, entries of T_META and fields at the end of a record without a new
+ * version. It needs one, and a step in migrate.c, when existing entries have to be rewritten. */
+#define INDEX_FORMAT 2
+
+/* Including those that a later release may add. */
+#define INDEX_MAX_TABLES 64
 
 /* A repo is "host/name\0", a digest its algorithm byte and its bytes. See docs/storage.md. */
 enum index_table {
-    T_META,      /* name                 -> format, checksum, totals, scrub position */
-    T_BLOBS,     /* digest               -> blob_record */
-    T_LRU,       /* last use, digest     -> nothing; evictable blobs only */
-    T_LINKS,     /* repo, digest         -> link_record */
-    T_HOLDERS,   /* digest, repo         -> nothing */
-    T_REPOS,     /* repo                 -> count of manifests */
-    T_TAGS,      /* repo, tag            -> tag_record */
-    T_TAGGED,    /* repo, digest, tag    -> nothing */
-    T_NEEDS,     /* repo, digest         -> a pushed manifest's subject, then what it names */
-    T_REFERRERS, /* repo, subject, digest -> descriptor as JSON */
-    T_ORPHANS,   /* repo, digest         -> orphan_record */
-    T_PINS,      /* repo, name           -> digests */
-    T_VARIANTS,  /* source, repo         -> digest of the latest that was derived from it */
-    T_SOURCES,   /* repo, digest, source -> the derived parts of what was derived */
+    T_META,         /* name                 -> format, checksum, totals, scrub position */
+    T_BLOBS,        /* digest               -> blob_record */
+    T_LRU,          /* last use, digest     -> nothing; evictable blobs only */
+    T_LINKS,        /* repo, digest         -> link_record */
+    T_HOLDERS,      /* digest, repo         -> nothing */
+    T_REPOS,        /* repo                 -> count of manifests */
+    T_TAGS,         /* repo, tag            -> tag_record */
+    T_TAGGED,       /* repo, digest, tag    -> nothing */
+    T_NEEDS,        /* repo, digest         -> a pushed manifest's subject, then what it names */
+    T_REFERRERS,    /* repo, subject, digest -> descriptor as JSON */
+    T_ORPHANS,      /* repo, digest         -> orphan_record */
+    T_PINS,         /* repo, name           -> digests */
+    T_VARIANTS,     /* source, repo         -> digest of the latest that was derived from it */
+    T_SOURCES,      /* repo, digest, source -> the derived parts of what was derived */
+    T_CHILDREN,     /* repo, digest         -> what a cached manifest names */
+    T_BACKLINKS,    /* repo, digest, kind, digest -> see graph.h */
+    T_ANSWERS,      /* repo, hash of a key  -> answer_record, body */
+    T_ANSWER_ORDER, /* position, key in T_ANSWERS -> nothing */
+    T_HOLDS,        /* repo, digest         -> hold, as of the last orderly stop */
     T_COUNT,
 };
 
@@ -44,15 +54,23 @@ struct key key_text(const struct key *key, const char *text);
 struct key key_repo(const struct key *key, const struct repo *repo);
 struct key key_digest(const struct key *key, const struct digest *digest);
 
+struct key link_key(const struct repo *repo, const struct digest *digest);
+struct key name_key(const struct repo *repo, const char *name);
+
 /* Each reads the part at `offset`, and returns the offset of the next. */
 size_t key_read_repo(const struct key *key, size_t offset, struct repo *out);
 size_t key_read_digest(const struct key *key, size_t offset, struct digest *out);
 void key_read_text(const struct key *key, size_t offset, char *out, size_t size); /* the rest */
 
 struct index;
+struct txn;
 
-/* Creates it if it is missing. */
-struct index *index_open(const char *folder, struct error *err);
+/* Rewrites the entries of format `from`, in the transaction that sets the new version. */
+typedef void index_migration(struct txn *txn, uint32_t from, void *arg);
+
+/* Creates it if it is missing, and migrates it if it is old. */
+struct index *index_open(const char *folder, index_migration *migrate, void *arg,
+                         struct error *err);
 void index_drop(struct index **index);
 
 /* Reads every page in a child process, since LMDB trusts its file and crashes on a damaged one.
@@ -89,7 +107,7 @@ void txn_put(struct txn *txn, enum index_table table, struct key key, const void
              size_t length);
 bool txn_delete(struct txn *txn, enum index_table table, struct key key); /* true if it was there */
 
-/* Copies out a value of exactly `size` bytes. */
+/* Copies out a record. Fields that the stored one lacks are zero, and extra ones are ignored. */
 bool txn_get_record(struct txn *txn, enum index_table table, struct key key, void *out,
                     size_t size);
 
@@ -100,3 +118,6 @@ bool txn_next(struct txn *txn, enum index_table table, struct key prefix, struct
 
 /* Whether any key starts with `prefix`. */
 bool txn_any(struct txn *txn, enum index_table table, struct key prefix);
+
+/* A copy of a value that is a row of digests, for the caller to free; NULL if there is none. */
+struct digest *digests_get(struct txn *txn, enum index_table table, struct key key, size_t *count);

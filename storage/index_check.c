@@ -87,12 +87,11 @@ static bool tables_are_sound(MDB_txn *txn, MDB_dbi catalog)
     MDB_cursor *cursor;
     MDB_val key, value;
     uint64_t balance = 0;
-    size_t count = 0;
 
     if (!table_is_sound(txn, free_pages, NULL, NULL) || !table_is_sound(txn, catalog, NULL, NULL) ||
         mdb_cursor_open(txn, catalog, &cursor))
         return false;
-    for (; mdb_cursor_get(cursor, &key, &value, MDB_NEXT) == 0; count++) {
+    while (mdb_cursor_get(cursor, &key, &value, MDB_NEXT) == 0) {
         char name[32] = "";
         MDB_dbi table;
 
@@ -100,7 +99,7 @@ static bool tables_are_sound(MDB_txn *txn, MDB_dbi catalog)
         if (mdb_dbi_open(txn, name, 0, &table) || !table_is_sound(txn, table, name, &balance))
             return false;
     }
-    return count == T_COUNT && balance == 0;
+    return balance == 0;
 }
 
 /* Runs in the child, which exits without freeing anything. */
@@ -113,7 +112,7 @@ static int judge(const char *folder)
     MDB_env *env;
     MDB_txn *txn;
 
-    if (mdb_env_create(&env) || mdb_env_set_maxdbs(env, 2 * T_COUNT))
+    if (mdb_env_create(&env) || mdb_env_set_maxdbs(env, INDEX_MAX_TABLES))
         return VERDICT_DAMAGED;
     /* LMDB raises this to what the file uses, where it would otherwise take the writer's word. */
     mdb_env_set_mapsize(env, SMALLEST_INDEX);
@@ -130,8 +129,7 @@ static int judge(const char *folder)
     memcpy(&format, value.mv_data, sizeof format);
     if (format > INDEX_FORMAT)
         return VERDICT_NEWER + (int)MIN(format, 250);
-    return format == INDEX_FORMAT && tables_are_sound(txn, catalog) ? VERDICT_SOUND
-                                                                    : VERDICT_DAMAGED;
+    return format > 0 && tables_are_sound(txn, catalog) ? VERDICT_SOUND : VERDICT_DAMAGED;
 }
 
 static bool judge_in_child(const char *folder, int *verdict, struct error *err)

@@ -58,21 +58,46 @@ bool inventory_pins(struct store *store, const struct repo *repo, struct stored_
     return txn_ok(&txn, err);
 }
 
+bool inventory_in_use(struct store *store, const struct repo *repo, const struct digest *digest)
+{
+    AUTO(txn_drop) struct txn txn = { 0 };
+    struct link_record link;
+
+    txn_read(store->index, &txn);
+    return link_get(&txn, repo, digest, &link) && link.uses > 0;
+}
+
 bool inventory_has(struct store *store, const struct repo *repo, const struct digest *digest,
                    struct blob_info *out)
 {
     return blob_info(store, repo, digest, out) && blob_file_is_whole(store, digest, out->size);
 }
 
-static void remove_part(struct change *change, const struct repo *repo, const struct digest *digest)
+static bool has_cached_parent(struct txn *txn, const struct repo *repo, const struct digest *digest)
 {
-    struct link_record link;
+    return backlink_exists(txn, repo, digest, BACKLINK_BLOB) ||
+           backlink_exists(txn, repo, digest, BACKLINK_OTHER);
+}
 
-    if (!link_get(&change->txn, repo, digest, &link) || link.uses > 0 ||
-        txn_any(&change->txn, T_TAGGED, link_key(repo, digest)))
-        return;
-    manifest_remove(change, repo, digest); /* for a layer, that is only its variant */
-    link_put(change, repo, digest, &(struct link_record){ 0 });
+/* Removes a manifest and, if it is cached, all below it that has no other parent, tag or pin. */
+static void remove_tree(struct change *change, const struct repo *repo, const struct digest *digest,
+                        unsigned depth)
+{
+    struct txn *txn = &change->txn;
+    struct link_record link;
+    size_t count;
+    AUTO(drop_mem)
+    struct digest *parts = digests_get(txn, T_CHILDREN, link_key(repo, digest), &count);
+
+    manifest_remove(change, repo, digest); /* for a layer, that removes only its variant */
+    for (size_t i = 0; i < count && depth <= MANIFEST_MAX_NESTING; i++) {
+        if (!link_get(txn, repo, &parts[i], &link) || link.uses > 0 ||
+            txn_any(txn, T_TAGGED, link_key(repo, &parts[i])) ||
+            has_cached_parent(txn, repo, &parts[i]))
+            continue;
+        remove_tree(change, repo, &parts[i], depth + 1);
+        link_put(change, repo, &parts[i], &(struct link_record){ 0 });
+    }
 }
 
 static bool remove_tag(struct change *change, const struct repo *repo, const struct purge *purge)
@@ -90,13 +115,14 @@ bool inventory_purge(struct store *store, const struct repo *repo, const struct 
     AUTO(change_drop) struct change change = { 0 };
     struct link_record link;
 
+    deferred_flush(store);
     change_begin(store, &change);
     if (!link_get(&change.txn, repo, &purge->manifest, &link) ||
         (purge->tag && !remove_tag(&change, repo, purge)))
         return txn_ok(&change.txn, err) &&
                fail(err, ERR_NOT_FOUND, "it was changed or removed a moment ago");
 
-    bool needed = purge->keep_manifest || link.uses > 0;
+    bool needed = link.uses > 0 || has_cached_parent(&change.txn, repo, &purge->manifest);
     if (needed && !purge->tag)
         return fail(err, ERR_IN_USE, "it is part of another image; remove that one");
 
@@ -104,9 +130,7 @@ bool inventory_purge(struct store *store, const struct repo *repo, const struct 
     bool tagged = purge->tag && txn_any(&change.txn, T_TAGGED, link_key(repo, &purge->manifest));
     *out = (struct purge_result){ .removed = !needed && !tagged };
     if (out->removed)
-        manifest_remove(&change, repo, &purge->manifest);
-    for (size_t i = 0; i < purge->part_count && out->removed; i++)
-        remove_part(&change, repo, &purge->parts[i]);
+        remove_tree(&change, repo, &purge->manifest, 0);
     for (size_t i = 0; i < change.removal_count; i++)
         out->freed += change.removals[i].size;
     return change_commit(&change, err);

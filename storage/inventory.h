@@ -23,6 +23,9 @@ struct stored_pin {
 bool inventory_pins(struct store *store, const struct repo *repo, struct stored_pin **out,
                     size_t *count, struct error *err);
 
+/* Whether a pin, or in a local repository a manifest, needs this content. */
+bool inventory_in_use(struct store *store, const struct repo *repo, const struct digest *digest);
+
 /* As blob_info, and false also if the file is missing or cut. */
 bool inventory_has(struct store *store, const struct repo *repo, const struct digest *digest,
                    struct blob_info *out);
@@ -30,9 +33,6 @@ bool inventory_has(struct store *store, const struct repo *repo, const struct di
 struct purge {
     const char *tag; /* NULL takes the manifest with all its tags */
     struct digest manifest;
-    bool keep_manifest;
-    const struct digest *parts; /* to go with an upstream's manifest, unless they are pinned */
-    size_t part_count;
 };
 
 struct purge_result {
@@ -40,6 +40,7 @@ struct purge_result {
     uint64_t freed; /* what a pushed manifest needed is collected later, and not counted */
 };
 
-/* ERR_IN_USE if there is no tag and the manifest has to stay. */
+/* An upstream's image takes along the parts that nothing else in its repository needs.
+ * ERR_IN_USE if there is no tag and the manifest has to stay. */
 bool inventory_purge(struct store *store, const struct repo *repo, const struct purge *purge,
                      struct purge_result *out, struct error *err);

@@ -1,22 +1,18 @@
 #include <endian.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "storage/private.h"
 
 #define LINK_HEAD offsetof(struct link_record, media_type)
 
-struct key link_key(const struct repo *repo, const struct digest *digest)
+struct link_name link_name(const struct repo *repo, const struct digest *digest)
 {
-    struct key key = key_repo(NULL, repo);
+    struct link_name name;
 
-    return key_digest(&key, digest);
-}
-
-struct key name_key(const struct repo *repo, const char *name)
-{
-    struct key key = key_repo(NULL, repo);
-
-    return key_text(&key, name);
+    snprintf(name.text, sizeof name.text, "%s/%s@%s", repo->host, repo->name,
+             digest_text(digest).text);
+    return name;
 }
 
 static struct key holder_key(const struct digest *digest, const struct repo *repo)
@@ -154,14 +150,17 @@ void link_put(struct change *change, const struct repo *repo, const struct diges
         txn_delete(txn, T_LINKS, link_key(repo, digest));
         txn_delete(txn, T_HOLDERS, holder_key(digest, repo));
         txn_delete(txn, T_ORPHANS, link_key(repo, digest));
-        derived_forget(txn, repo, digest);
+        derivations_forget(txn, repo, digest);
+        hold_release(change->store, repo, digest, true);
     }
     if (link->flags && !old.flags)
         txn_put(txn, T_HOLDERS, holder_key(digest, repo), NULL, 0);
     if (is_own_manifest(link) != is_own_manifest(&old))
         count_manifest(txn, repo, is_own_manifest(link));
-    if (old.flags & ~link->flags & LINK_MANIFEST)
+    if (old.flags & ~link->flags & LINK_MANIFEST) {
         remove_tags(change, repo, digest);
+        children_forget(txn, repo, digest);
+    }
 
     after = before;
     after.links += (uint32_t)((link->flags != 0) - (old.flags != 0));
@@ -179,7 +178,8 @@ void link_add_blob(struct change *change, const struct repo *repo, const struct 
     link_put(change, repo, digest, &link);
     if (!repo_is_local(repo))
         return;
-    activity_expect_push(change->store, repo, true);
+    hold_add(change->store, repo, digest, MIN(change->store->options.upload_timeout, PUSH_GRACE),
+             true);
     if (!link.uses && link.flags == LINK_BLOB)
         orphan_put(change, repo, digest, false);
 }
@@ -202,15 +202,4 @@ bool tag_remove(struct change *change, const struct repo *repo, const char *name
         return false;
     txn_delete(&change->txn, T_TAGGED, tagged_key(repo, &record.digest, name));
     return txn_delete(&change->txn, T_TAGS, name_key(repo, name));
-}
-
-struct digest *digests_get(struct txn *txn, enum index_table table, struct key key, size_t *count)
-{
-    struct value value;
-
-    *count = 0;
-    if (!txn_get(txn, table, key, &value) || value.length < sizeof(struct digest))
-        return NULL;
-    *count = value.length / sizeof(struct digest);
-    return memcpy(xalloc(value.length), value.bytes, value.length);
 }

@@ -25,6 +25,7 @@ bool repository_pin(struct store *store, const struct repo *repo, const char *na
     AUTO(change_drop) struct change change = { 0 };
     struct link_record link;
 
+    deferred_flush(store); /* shared blobs and answers of the image must last as the pin does */
     if (!change_begin_growing(store, &change, err))
         return false;
     release(&change, repo, name);

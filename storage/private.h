@@ -9,7 +9,7 @@
 #include "common/table.h"
 #include "common/thread.h"
 #include "storage/draft.h"
-#include "storage/index.h"
+#include "storage/graph.h"
 #include "storage/repository.h"
 
 /* Records, as stored: little-endian and without padding. */
@@ -55,20 +55,30 @@ struct store {
     int folder_fd, lock_fd;
     struct index *index;
 
+    pthread_mutex_t collection; /* held for a pass of garbage collection, before `writing` */
     pthread_mutex_t writing;
     _Atomic int64_t writing_since;   /* 0 while nobody writes */
     _Atomic int64_t next_orphan_due; /* written under `writing` */
 
     pthread_mutex_t lock;
     struct totals totals;
-    uint64_t reserved;     /* drafts, parked drafts, and removed blobs that are still open */
-    uint64_t overhead;     /* folders, keys and files set aside */
-    int64_t disk_headroom; /* what the filesystem could still give when last asked */
-    struct table readers;  /* digest -> struct readers */
-    struct table touches;  /* digest -> int64_t, uses that the index has not seen */
-    struct table activity; /* local repository -> struct activity */
-    struct table drafts;   /* file name -> struct resumable */
+    uint64_t reserved;       /* drafts, parked drafts, and removed blobs that are still open */
+    uint64_t overhead;       /* folders, keys and files set aside */
+    int64_t disk_headroom;   /* what the filesystem could still give when last asked */
+    struct table readers;    /* digest -> struct readers */
+    struct table touches;    /* digest -> int64_t, uses that the index has not seen */
+    struct table activity;   /* local repository -> struct activity */
+    struct table drafts;     /* file name -> struct resumable */
+    struct table holds;      /* link_name -> struct held_link */
+    struct table collecting; /* link_name -> anything: garbage whose removal is being committed */
+    bool holds_saved;        /* T_HOLDS has entries */
     pthread_cond_t draft_closed;
+
+    struct {
+        pthread_mutex_t flushing;    /* taken before `writing` */
+        struct table queued, saving; /* under `lock`; `saving` changes only under `flushing` too */
+        uint64_t bytes;              /* of `queued` */
+    } deferred;
 
     struct {
         pthread_cond_t done;
@@ -127,8 +137,12 @@ void marker_clear(struct store *store, const struct digest *digest);
 
 /* links.c: blob and link records, and the counts and tables that must agree with them. */
 
-struct key link_key(const struct repo *repo, const struct digest *digest);
-struct key name_key(const struct repo *repo, const char *name);
+/* Identifies a link in the tables that are in memory. By value: link_name(repo, digest).text. */
+struct link_name {
+    char text[sizeof(struct repo_text) + sizeof(struct digest_text)];
+};
+
+struct link_name link_name(const struct repo *repo, const struct digest *digest);
 
 bool record_get(struct txn *txn, const struct digest *digest, struct blob_record *out);
 /* Either record may be NULL, to create or to remove. */
@@ -149,8 +163,50 @@ void tag_put(struct change *change, const struct repo *repo, const char *name,
              const struct digest *digest);
 bool tag_remove(struct change *change, const struct repo *repo, const char *name);
 
-/* A copy of a value that is a row of digests, for the caller to free; NULL if there is none. */
-struct digest *digests_get(struct txn *txn, enum index_table table, struct key key, size_t *count);
+/* deferred.c */
+
+enum deferred_kind { DEFERRED_LINK, DEFERRED_ANSWER, DEFERRED_DAMAGE };
+
+/* Replaces a queued write of the same kind, repository and digest. */
+struct deferred_write {
+    enum deferred_kind kind;
+    struct repo repo;
+    struct digest digest;
+    void (*apply)(struct change *change, struct deferred_write *write);
+    uint64_t growth; /* how much it may add to the index */
+    struct buf data;
+};
+
+/* Copies `write` and takes its data. False if the queue is full. */
+bool deferred_add(struct store *store, struct deferred_write *write);
+/* Appends the write's data to `data`, which may be NULL. Call it before reading the index, since a
+ * write leaves the queue only after its commit. */
+bool deferred_find(struct store *store, enum deferred_kind kind, const struct repo *repo,
+                   const struct digest *digest, struct buf *data);
+/* Commits all that is queued. Not within a change. */
+void deferred_flush(struct store *store);
+
+/* holds.c */
+
+/* From a client's check for a blob to its manifest. */
+#define PUSH_GRACE (15 * MINUTE)
+
+/* Without `new_push`, a hold that exists is only extended. */
+void hold_add(struct store *store, const struct repo *repo, const struct digest *digest,
+              int64_t period, bool new_push);
+/* Ends the hold of one push, or of `all`. */
+void hold_release(struct store *store, const struct repo *repo, const struct digest *digest,
+                  bool all);
+/* On clock_wall_ms(), and possibly past; 0 if there is no hold. Needs `lock`. */
+int64_t hold_until(struct store *store, const struct repo *repo, const struct digest *digest);
+void holds_expire(struct store *store, int64_t before);
+/* Both only while no other thread uses the store. */
+void holds_load(struct store *store);
+void holds_save(struct store *store);
+
+/* migrate.c */
+
+index_migration migrate;
 
 /* blob.c */
 
@@ -206,19 +262,21 @@ void space_enforce(struct store *store); /* evicts until the cap holds, or nothi
 
 struct activity *activity_begin(struct store *store, const struct repo *repo); /* NULL if cached */
 void activity_end(struct store *store, struct activity *activity);
-void activity_expect_push(struct store *store, const struct repo *repo, bool expected);
+/* Says that bytes of an upload have just arrived. */
+void activity_note_upload(struct store *store, const struct repo *repo);
+bool is_being_collected(struct store *store, const struct repo *repo, const struct digest *digest);
 
 void orphan_put(struct change *change, const struct repo *repo, const struct digest *digest,
                 bool deleted);
 /* Drops a manifest's tags and its claims on what it names, then the manifest. */
 void manifest_remove(struct change *change, const struct repo *repo, const struct digest *digest);
-/* One batch; true if anything went. `urgent` cuts short the grace after a delete. */
+/* One pass over all garbage; true if any went. `urgent` cuts short the grace after a delete. */
 bool collect_garbage(struct store *store, bool urgent);
+/* Forgets idle repositories and old holds. */
+void collect_expire(struct store *store);
 
 /* variants.c */
 
-/* For a link that is being removed: drops what says that it was derived. */
-void derived_forget(struct txn *txn, const struct repo *repo, const struct digest *digest);
 /* What was derived from deleted content must not outlive it in that repository. */
 void derived_remove(struct change *change, const struct repo *repo, const struct digest *source);
 

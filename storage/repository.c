@@ -5,6 +5,9 @@
 #include "common/encoding.h"
 #include "storage/private.h"
 
+/* What recording one reference to a digest may add to the index, with pages half full. */
+#define INDEX_ENTRY_SIZE 512
+
 bool repository_exists(struct store *store, const struct repo *repo)
 {
     AUTO(txn_drop) struct txn txn = { 0 };
@@ -141,30 +144,87 @@ bool repository_link(struct store *store, const struct repo *repo, const struct 
     return change_commit(&change, err);
 }
 
+static void apply_share(struct change *change, struct deferred_write *write)
+{
+    link_add_blob(change, &write->repo, &write->digest);
+}
+
+bool repository_share(struct store *store, const struct repo *repo, const struct digest *digest,
+                      struct error *err)
+{
+    struct deferred_write write = { DEFERRED_LINK, *repo, *digest, apply_share, INDEX_ENTRY_SIZE };
+    struct blob_info info;
+
+    if (!blob_info(store, NULL, digest, &info) || !blob_file_is_whole(store, digest, info.size))
+        return fail(err, ERR_NOT_FOUND, "%s is not stored", digest_text(digest).text);
+    return deferred_add(store, &write) ||
+           fail(err, ERR_BUSY, "too many changes are waiting for the disk; try again");
+}
+
+bool repository_names_blob(struct store *store, const struct repo *repo,
+                           const struct digest *digest, uint64_t *size)
+{
+    AUTO(txn_drop) struct txn txn = { 0 };
+    struct key at = { 0 };
+
+    txn_read(store->index, &txn);
+    return txn_next(&txn, T_BACKLINKS, backlink_prefix(repo, digest, BACKLINK_BLOB), &at, NULL) &&
+           (!size || txn_get_record(&txn, T_BACKLINKS, at, size, sizeof *size));
+}
+
+void repository_hold(struct store *store, const struct repo *repo, const struct digest *digest)
+{
+    AUTO(txn_drop) struct txn txn = { 0 };
+    struct link_record link;
+
+    txn_read(store->index, &txn);
+    if (!repo_is_local(repo) || !link_get(&txn, repo, digest, &link))
+        return;
+
+    /* Clients check a blob that they have just uploaded, which is not a second push. */
+    hold_add(store, repo, digest, PUSH_GRACE, link.uses > 0);
+    if (link.flags & LINK_DERIVED)
+        blob_lease(store, digest);
+}
+
+void repository_expect_push(struct store *store, const struct repo *repo)
+{
+    struct key prefix = key_repo(NULL, repo), at = { 0 };
+    AUTO(txn_drop) struct txn txn = { 0 };
+    struct digest digest;
+
+    txn_read(store->index, &txn);
+    while (txn_next(&txn, T_LINKS, prefix, &at, NULL)) {
+        key_read_digest(&at, prefix.length, &digest);
+        hold_add(store, repo, &digest, PUSH_GRACE, false);
+    }
+}
+
 struct new_manifest {
     const struct repo *repo;
     const struct document *document;
     const struct manifest *pushed; /* NULL for an upstream's */
     const char *const *tags;
     size_t tag_count;
+    const struct manifest *cached; /* NULL for a pushed one; empty if it cannot be parsed */
 };
 
 /* Checks that the repository has what a descriptor names, and gives its link. */
 static bool find_child(struct change *change, const struct new_manifest *new,
                        const struct descriptor *child, struct link_record *link, struct error *err)
 {
-    bool is_index = new->pushed->is_index;
+    bool is_manifest = child->is_manifest;
     struct digest_text name = digest_text(&child->digest);
     struct blob_record record;
 
     if (!link_get(&change->txn, new->repo, &child->digest, link) ||
-        !(link->flags & (is_index ? LINK_MANIFEST : LINK_BLOB)) ||
+        !(link->flags & (is_manifest ? LINK_MANIFEST : LINK_BLOB)) ||
         !record_get(&change->txn, &child->digest, &record) ||
         !blob_file_is_whole(change->store, &child->digest, record.size))
         return txn_ok(&change->txn, err) &&
                fail(err, ERR_INCOMPLETE, "the manifest names %s, which %s lacks; push that first",
                     name.text, new->repo->name);
-    if (is_index && (link->flags & LINK_DERIVED))
+    if (is_manifest && (link->flags & LINK_DERIVED))
         return fail(
             err, ERR_INCOMPLETE,
             "the index names %s, which is a zstd variant; push it first, or name its source",
@@ -173,7 +233,7 @@ static bool find_child(struct change *change, const struct new_manifest *new,
         return fail(err, ERR_INVALID,
                     "the manifest gives %s a size of %" PRIu64 ", but it has %" PRIu64 " bytes",
                     name.text, child->size, record.size);
-    if (is_index && link->depth >= MANIFEST_MAX_NESTING)
+    if (is_manifest && link->depth >= MANIFEST_MAX_NESTING)
         return fail(err, ERR_INVALID, "indexes nest deeper than the limit of %d",
                     MANIFEST_MAX_NESTING);
     return true;
@@ -196,7 +256,7 @@ static bool claim_children(struct change *change, const struct new_manifest *new
                 continue;
             return false;
         }
-        if (manifest->is_index)
+        if (child->is_manifest)
             *depth = MAX(*depth, link.depth + 1);
         if (!fresh)
             continue;
@@ -210,6 +270,30 @@ static bool claim_children(struct change *change, const struct new_manifest *new
         txn_put(&change->txn, T_NEEDS, link_key(new->repo, &new->document->digest), needs.data,
                 needs.length);
     return true;
+}
+
+/* A push has uploaded, mounted or checked every part, and its manifest ends those holds. A client
+ * that only adds a tag has done none of that, and must not end another client's. */
+static void release_holds(struct change *change, const struct new_manifest *new, bool fresh)
+{
+    const struct manifest *manifest = new->pushed;
+    struct store *store = change->store;
+    struct link_record link;
+    bool all_held = true;
+
+    pthread_mutex_lock(&store->lock);
+    for (size_t i = 0; i < manifest->child_count; i++)
+        all_held &= manifest->children[i].foreign ||
+                    hold_until(store, new->repo, &manifest->children[i].digest) > 0;
+    pthread_mutex_unlock(&store->lock);
+
+    for (size_t i = 0; i < manifest->child_count; i++) {
+        const struct digest *child = &manifest->children[i].digest;
+
+        if (all_held ||
+            (link_get(&change->txn, new->repo, child, &link) && link.uses <= 1 && fresh))
+            hold_release(store, new->repo, child, false);
+    }
 }
 
 static void enter_referrer(struct change *change, const struct new_manifest *new)
@@ -243,6 +327,13 @@ static bool enter_manifest(struct change *change, const void *arg, struct error 
         if (new->pushed->subject.algorithm)
             enter_referrer(change, new);
         txn_delete(&change->txn, T_ORPHANS, link_key(new->repo, digest));
+        release_holds(change, new, fresh);
+
+        /* Without a tag, it may be one platform of an index that is still to come. */
+        if (!new->tag_count)
+            hold_add(change->store, new->repo, digest, PUSH_GRACE, true);
+    } else {
+        children_put(&change->txn, new->repo, digest, new->cached);
     }
     link.flags = (link.flags & LINK_BLOB) | LINK_MANIFEST;
     TEXT_COPY(link.media_type, new->document->media_type);
@@ -252,7 +343,7 @@ static bool enter_manifest(struct change *change, const void *arg, struct error 
     return true;
 }
 
-static bool store_manifest(struct store *store, const struct new_manifest *new, struct error *err)
+static bool write_manifest(struct store *store, const struct new_manifest *new, struct error *err)
 {
     const struct buf *body = &new->document->body;
     AUTO(draft_drop) struct draft *draft = draft_new(store, new->repo, err);
@@ -262,11 +353,27 @@ static bool store_manifest(struct store *store, const struct new_manifest *new, 
            draft_commit(draft, &new->document->digest, body->length, enter_manifest, new, err);
 }
 
+/* `growth` is what it adds to the index beyond an ordinary change. */
+static bool store_manifest(struct store *store, const struct new_manifest *new, uint64_t growth,
+                           struct error *err)
+{
+    if (!space_reserve(store, growth, err))
+        return false;
+
+    bool ok = write_manifest(store, new, err);
+    space_release(store, growth);
+    return ok;
+}
+
 bool repository_cache_manifest(struct store *store, const struct repo *repo,
                                const struct document *document, const char *tag, struct error *err)
 {
-    return store_manifest(store, &(struct new_manifest){ repo, document, NULL, &tag, tag != NULL },
-                          err);
+    AUTO(manifest_drop) struct manifest manifest = { 0 };
+    struct new_manifest new = { repo, document, NULL, &tag, tag != NULL, &manifest };
+    struct error ignored; /* one of an unknown kind is cached too, and names nothing */
+
+    manifest_parse(document->body.data, document->body.length, &manifest, &ignored);
+    return store_manifest(store, &new, manifest.child_count * INDEX_ENTRY_SIZE, err);
 }
 
 bool repository_push_manifest(struct store *store, const struct repo *repo,
@@ -275,16 +382,10 @@ bool repository_push_manifest(struct store *store, const struct repo *repo,
 {
     struct new_manifest new = { repo, document, manifest, (const char *const *)tags->items,
                                 tags->count };
-    /* A referrer's annotations are copied into the index, and may be as large as the manifest. */
-    uint64_t copy = manifest->subject.algorithm ? space_charge(document->body.length) : 0;
 
-    if (!space_reserve(store, copy, err))
-        return false;
-    bool ok = store_manifest(store, &new, err);
-    space_release(store, copy);
-    if (ok)
-        activity_expect_push(store, repo, false);
-    return ok;
+    /* A referrer's annotations are copied into the index, and may be as large as the manifest. */
+    return store_manifest(
+        store, &new, manifest->subject.algorithm ? space_charge(document->body.length) : 0, err);
 }
 
 static bool find_unused(struct change *change, const struct repo *repo, const struct digest *digest,

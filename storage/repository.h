@@ -20,8 +20,22 @@ bool repository_list(struct store *store, const char *host, const char *after, s
 bool repository_link(struct store *store, const struct repo *repo, const struct digest *digest,
                      struct error *err);
 
-/* Tells garbage collection that a client may be about to name this repository's blobs in a
- * manifest. Call it before telling the client that one is there. */
+/* The same for an upstream's repository, with effect at once and on disk about a second later.
+ * It never waits for the disk to write. */
+bool repository_share(struct store *store, const struct repo *repo, const struct digest *digest,
+                      struct error *err);
+
+/* Whether a cached manifest of this repository names the blob as its config or as a layer.
+ * `size`, which may be NULL, receives what that manifest claims. */
+bool repository_names_blob(struct store *store, const struct repo *repo,
+                           const struct digest *digest, uint64_t *size);
+
+/* Keeps a blob or manifest of a local repository from garbage collection, because a client may be
+ * about to name it in a manifest. Call it before looking the content up for that client. It never
+ * waits for the disk to write. */
+void repository_hold(struct store *store, const struct repo *repo, const struct digest *digest);
+
+/* Holds every blob of the repository. Use repository_hold where the digest is known. */
 void repository_expect_push(struct store *store, const struct repo *repo);
 
 /* Stores an upstream's verified manifest and, unless `tag` is NULL, points that at it. */

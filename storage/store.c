@@ -28,10 +28,11 @@ static void janitor_main(void *arg)
         if (clock_ms() - flushed > TOUCH_INTERVAL || touches_pile_up(store)) {
             space_flush_touches(store);
             index_release_stale_readers(store->index);
+            collect_expire(store);
             flushed = clock_ms();
         }
-        while (!store->closing.raised && collect_garbage(store, false))
-            continue;
+        deferred_flush(store);
+        collect_garbage(store, false);
         drafts_discard_parked(store, PARKED_LIFETIME);
         space_enforce(store);
     }
@@ -88,7 +89,7 @@ static bool open_index(struct store *store, struct error *err)
     /* A first start may have died halfway through creating it. */
     if (!exists)
         unlinkat(store->folder_fd, "index/data.mdb", 0);
-    store->index = index_open(folder, err);
+    store->index = index_open(folder, migrate, store, err);
     if (!store->index)
         return false;
 
@@ -120,6 +121,7 @@ struct store *store_open(const struct store_options *options, struct error *err)
         !recover_files(store, err))
         return NULL;
 
+    holds_load(store);
     space_enforce(store);
     struct error full;
     if (!space_reserve(store, 0, &full))
@@ -141,12 +143,17 @@ void store_drop(struct store **pointer)
     for (size_t i = 0; i < store->thread_count; i++)
         pthread_join(store->threads[i], NULL);
     probe_await(store);
-    space_flush_touches(store);
+    if (store->thread_count) {
+        deferred_flush(store);
+        space_flush_touches(store);
+        holds_save(store);
+    }
 
     index_drop(&store->index);
     recent_clear(store);
     table_clear(&store->activity, free);
     table_clear(&store->drafts, free);
+    table_clear(&store->holds, free);
     drop_fd(&store->folder_fd);
     drop_fd(&store->lock_fd);
     drop_mem(&store->options.path);

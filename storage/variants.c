@@ -5,31 +5,20 @@
 
 #include "storage/private.h"
 
-static struct key variant_key(const struct digest *source, const struct repo *repo)
-{
-    struct key key = key_digest(NULL, source);
-
-    return key_repo(&key, repo);
-}
-
-static bool latest_get(struct txn *txn, const struct repo *repo, const struct digest *source,
-                       struct digest *out)
-{
-    return txn_get_record(txn, T_VARIANTS, variant_key(source, repo), out, sizeof *out);
-}
-
 /* Appends `digest` and all its derived parts, at any depth, to a row of digests. */
 static void gather(struct txn *txn, const struct repo *repo, const struct digest *digest,
                    struct buf *out)
 {
     struct key at = { 0 };
-    struct value parts;
+    size_t count;
 
     buf_add(out, digest, sizeof *digest);
-    if (!txn_next(txn, T_SOURCES, link_key(repo, digest), &at, &parts))
+    if (!txn_next(txn, T_SOURCES, link_key(repo, digest), &at, NULL))
         return;
-    for (size_t i = 0; i < parts.length / sizeof *digest; i++)
-        gather(txn, repo, (const struct digest *)parts.bytes + i, out);
+
+    AUTO(drop_mem) struct digest *parts = digests_get(txn, T_SOURCES, at, &count);
+    for (size_t i = 0; i < count; i++)
+        gather(txn, repo, &parts[i], out);
 }
 
 static const struct digest *row_item(const struct buf *row, size_t i)
@@ -47,7 +36,7 @@ bool derived_find(struct store *store, const struct repo *repo, const struct dig
     struct digest latest;
 
     txn_read(store->index, &txn);
-    if (!latest_get(&txn, repo, source, &latest) || !record_get(&txn, &latest, &record))
+    if (!variant_get(&txn, repo, source, &latest) || !record_get(&txn, &latest, &record))
         return false;
     gather(&txn, repo, &latest, &all);
     for (size_t i = 0; row_item(&all, i); i++)
@@ -95,7 +84,6 @@ struct entry {
 static bool enter(struct change *change, const void *arg, struct error *err)
 {
     const struct entry *entry = arg;
-    struct key key = link_key(entry->repo, entry->digest);
     struct txn *txn = &change->txn;
     struct link_record link;
 
@@ -110,8 +98,8 @@ static bool enter(struct change *change, const void *arg, struct error *err)
     if (entry->media_type)
         TEXT_COPY(link.media_type, entry->media_type);
     link_put(change, entry->repo, entry->digest, &link);
-    txn_put(txn, T_SOURCES, key_digest(&key, entry->source), entry->parts.data,
-            entry->parts.length);
+    derivation_put(txn, entry->repo, entry->digest, entry->source,
+                   (struct value){ entry->parts.data, entry->parts.length });
     txn_put(txn, T_VARIANTS, variant_key(entry->source, entry->repo), entry->digest,
             sizeof *entry->digest);
     return true;
@@ -128,7 +116,7 @@ static bool find_any_layer(struct txn *txn, const struct digest *source, struct 
 
     while (txn_next(txn, T_VARIANTS, prefix, &at, NULL)) {
         key_read_repo(&at, prefix.length, &holder);
-        if (latest_get(txn, &holder, source, &latest) && link_get(txn, &holder, &latest, &link) &&
+        if (variant_get(txn, &holder, source, &latest) && link_get(txn, &holder, &latest, &link) &&
             !(link.flags & LINK_MANIFEST) && record_get(txn, &latest, &record)) {
             *out = (struct derived){ latest, record.size };
             return true;
@@ -143,6 +131,7 @@ bool derived_share_layer(struct store *store, const struct repo *repo, const str
     AUTO(change_drop) struct change change = { 0 };
     struct derived layer;
 
+    deferred_flush(store); /* the source may have been shared a moment ago */
     if (!change_begin_growing(store, &change, err))
         return false;
     if (!find_any_layer(&change.txn, source, &layer) ||
@@ -181,45 +170,19 @@ bool derived_publish_manifest(struct store *store, const struct repo *repo,
                &(struct entry){ repo, source, &document->digest, document->media_type, row }, err);
 }
 
-static void forget_source(struct txn *txn, const struct repo *repo, const struct digest *digest,
-                          const struct digest *source)
-{
-    struct key key = link_key(repo, digest);
-    struct digest latest;
-
-    txn_delete(txn, T_SOURCES, key_digest(&key, source));
-    if (latest_get(txn, repo, source, &latest) && digest_equal(&latest, digest))
-        txn_delete(txn, T_VARIANTS, variant_key(source, repo));
-}
-
-void derived_forget(struct txn *txn, const struct repo *repo, const struct digest *digest)
+/* Whether the repository holds a source of `digest`, or something derived that names it. */
+static bool is_wanted(struct txn *txn, const struct repo *repo, const struct digest *digest)
 {
     struct key prefix = link_key(repo, digest), at = { 0 };
+    struct link_record link;
     struct digest source;
 
     while (txn_next(txn, T_SOURCES, prefix, &at, NULL)) {
         key_read_digest(&at, prefix.length, &source);
-        forget_source(txn, repo, digest, &source);
-    }
-}
-
-/* Whether the repository holds a source of `digest`, or something derived that names it. */
-static bool is_wanted(struct txn *txn, const struct repo *repo, const struct digest *digest)
-{
-    struct key prefix = key_repo(NULL, repo), at = { 0 };
-    struct digest derived, source;
-    struct link_record link;
-    struct value parts;
-
-    while (txn_next(txn, T_SOURCES, prefix, &at, &parts)) {
-        for (size_t i = 0; i < parts.length / sizeof *digest; i++)
-            if (digest_equal((const struct digest *)parts.bytes + i, digest))
-                return true;
-        key_read_digest(&at, key_read_digest(&at, prefix.length, &derived), &source);
-        if (digest_equal(&derived, digest) && link_get(txn, repo, &source, &link))
+        if (link_get(txn, repo, &source, &link))
             return true;
     }
-    return false;
+    return backlink_exists(txn, repo, digest, BACKLINK_PART);
 }
 
 static void unlink_if_derived(struct change *change, const struct repo *repo,
@@ -238,7 +201,7 @@ static void remove_one(struct change *change, const struct repo *repo, const str
     struct txn *txn = &change->txn;
 
     gather(txn, repo, digest, &all);
-    forget_source(txn, repo, digest, source);
+    derivation_forget(txn, repo, digest, source);
 
     /* Two compressions of one tar file share a variant. */
     if (txn_any(txn, T_SOURCES, link_key(repo, digest)))
@@ -253,14 +216,13 @@ static void remove_one(struct change *change, const struct repo *repo, const str
 
 void derived_remove(struct change *change, const struct repo *repo, const struct digest *source)
 {
-    struct key prefix = key_repo(NULL, repo), at = { 0 };
-    struct digest digest, its_source;
+    struct key prefix = backlink_prefix(repo, source, BACKLINK_VARIANT), at = { 0 };
+    struct digest digest;
 
     /* An index has one variant for each set of platforms that was ever complete. */
-    while (txn_next(&change->txn, T_SOURCES, prefix, &at, NULL)) {
-        key_read_digest(&at, key_read_digest(&at, prefix.length, &digest), &its_source);
-        if (digest_equal(&its_source, source))
-            remove_one(change, repo, &digest, source);
+    while (txn_next(&change->txn, T_BACKLINKS, prefix, &at, NULL)) {
+        key_read_digest(&at, prefix.length, &digest);
+        remove_one(change, repo, &digest, source);
     }
 }
 

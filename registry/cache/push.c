@@ -70,9 +70,9 @@ static bool adopt_children(struct cache *cache, const struct push *push,
         if (child->foreign || blob_info(cache->store, &push->repo, &child->digest, &info))
             continue;
         if (cache_admit(cache, push->stand_in,
-                        manifest->is_index ? UPSTREAM_MANIFEST : UPSTREAM_BLOB,
+                        child->is_manifest ? UPSTREAM_MANIFEST : UPSTREAM_BLOB,
                         digest_text(&child->digest).text, err) &&
-            (manifest->is_index
+            (child->is_manifest
                  ? adopt_manifest(cache, push, &child->digest, depth, err)
                  : adopt_blob(cache, &push->repo, push->stand_in, &child->digest, err)))
             continue;

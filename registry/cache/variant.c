@@ -99,7 +99,8 @@ bool variant_adopt(struct cache *cache, const struct repo *repo, const struct ma
         AUTO(manifest_drop) struct manifest child = { 0 };
         struct digest source;
 
-        if (!derived_source(cache->store, repo, digest, &source))
+        if (!pushed->children[i].is_manifest ||
+            !derived_source(cache->store, repo, digest, &source))
             continue;
         if (!document_peek(cache->store, repo, digest, &document, err) ||
             !manifest_parse(document.body.data, document.body.length, &child, err) ||

@@ -142,7 +142,8 @@ class Volume:
 
 class _Orders(ctypes.Structure):
     _fields_ = [*((name, ctypes.c_int32) for name in
-                  ("countdown", "hits", "error", "lasting", "filesystem", "hurry")),
+                  ("countdown", "hits", "error", "lasting", "filesystem", "hurry",
+                   "sync_ms", "write_ms", "delayed")),
                 ("call", ctypes.c_char * 20)]
 
 
@@ -171,6 +172,22 @@ class FaultyDisk:
         """The `nth` such call from now fails; if `lasting`, so does all writing after it."""
         self.orders.call, self.orders.error, self.orders.lasting = call.encode(), error, lasting
         self.orders.countdown = nth
+
+    @contextlib.contextmanager
+    def slow(self, sync=0, write=0):
+        """Each sync, and each other call that changes the folder, takes this many seconds.
+
+        Leaving the context frees the calls that are still waiting.
+        """
+        self.orders.sync_ms, self.orders.write_ms = int(sync * 1000), int(write * 1000)
+        try:
+            yield
+        finally:
+            self.orders.sync_ms = self.orders.write_ms = 0
+
+    def await_delay(self):
+        """Waits until the server is inside a slowed call."""
+        wait_until(lambda: self.orders.delayed > 0, "a slow call")
 
     def mend(self):
         """Returns how many calls have failed."""

@@ -1,4 +1,4 @@
-/* Preloaded into the server, this fails a chosen system call on files in its data folder.
+/* Preloaded into the server, this fails or slows chosen system calls on files in its data folder.
  * disk.py sets the orders in a file that both map. */
 #include <dlfcn.h>
 #include <errno.h>
@@ -23,6 +23,8 @@ struct orders {
     int32_t lasting;    /* after the first hit, everything that writes fails */
     int32_t filesystem; /* what statfs reports, unless it is 0 */
     int32_t hurry;      /* waits of many minutes, such as the scrub's, end after a moment */
+    _Atomic int32_t sync_ms, write_ms; /* how long each sync, and each other change, takes */
+    _Atomic int32_t delayed;           /* how many calls are being delayed */
     char call[20];
 };
 
@@ -49,8 +51,23 @@ static bool is_in_folder(int fd)
     return readlink(link, path, sizeof path - 1) > 0 && strncmp(path, folder, strlen(folder)) == 0;
 }
 
+/* In steps, so that lowering the delay also frees the calls that are waiting. */
+static void delay(const char *call, int fd)
+{
+    _Atomic int32_t *duration = strstr(call, "sync") ? &orders->sync_ms : &orders->write_ms;
+
+    if (!*duration || !is_in_folder(fd))
+        return;
+    orders->delayed++;
+    for (int waited = 0; waited < *duration; waited += 5)
+        usleep(5000);
+    orders->delayed--;
+}
+
 static bool fails(const char *call, int fd, bool writes)
 {
+    if (orders && writes)
+        delay(call, fd);
     if (!orders || orders->countdown + orders->hits == 0 || !is_in_folder(fd))
         return false;
 
@@ -82,6 +99,7 @@ HOOK(ssize_t, pwrite64, "write", true, (fd, p, n, at), const void *p, size_t n, 
 HOOK(ssize_t, writev, "write", true, (fd, parts, n), const struct iovec *parts, int n)
 HOOK(int, fsync, "fsync", true, (fd))
 HOOK(int, fdatasync, "fdatasync", true, (fd))
+HOOK(int, sync_file_range, "sync_range", true, (fd, at, n, how), off_t at, off_t n, unsigned how)
 HOOK(int, fallocate64, "allocate", true, (fd, mode, at, n), int mode, off_t at, off_t n)
 HOOK(int, ftruncate64, "truncate", true, (fd, n), off_t n)
 HOOK(int, mkdirat, "mkdir", true, (fd, path, mode), const char *path, mode_t mode)

@@ -1,0 +1,121 @@
+#include "storage/graph.h"
+
+#include "common/buf.h"
+
+struct key backlink_prefix(const struct repo *repo, const struct digest *from, enum backlink kind)
+{
+    struct key key = link_key(repo, from);
+
+    return key_bytes(&key, &(uint8_t){ kind }, 1);
+}
+
+void backlink_put(struct txn *txn, const struct repo *repo, const struct digest *from,
+                  enum backlink kind, const struct digest *to)
+{
+    struct key prefix = backlink_prefix(repo, from, kind);
+
+    txn_put(txn, T_BACKLINKS, key_digest(&prefix, to), NULL, 0);
+}
+
+void backlink_delete(struct txn *txn, const struct repo *repo, const struct digest *from,
+                     enum backlink kind, const struct digest *to)
+{
+    struct key prefix = backlink_prefix(repo, from, kind);
+
+    txn_delete(txn, T_BACKLINKS, key_digest(&prefix, to));
+}
+
+bool backlink_exists(struct txn *txn, const struct repo *repo, const struct digest *from,
+                     enum backlink kind)
+{
+    return txn_any(txn, T_BACKLINKS, backlink_prefix(repo, from, kind));
+}
+
+void children_put(struct txn *txn, const struct repo *repo, const struct digest *digest,
+                  const struct manifest *manifest)
+{
+    AUTO(buf_drop) struct buf row = { 0 };
+
+    for (size_t i = 0; i < manifest->child_count; i++) {
+        const struct descriptor *child = &manifest->children[i];
+        struct key as_blob = backlink_prefix(repo, &child->digest, BACKLINK_BLOB);
+
+        if (child->is_manifest || child->foreign)
+            backlink_put(txn, repo, &child->digest, BACKLINK_OTHER, digest);
+        else
+            txn_put(txn, T_BACKLINKS, key_digest(&as_blob, digest), &child->size,
+                    sizeof child->size);
+        buf_add(&row, &child->digest, sizeof child->digest);
+    }
+    if (row.length)
+        txn_put(txn, T_CHILDREN, link_key(repo, digest), row.data, row.length);
+}
+
+void children_forget(struct txn *txn, const struct repo *repo, const struct digest *digest)
+{
+    size_t count;
+    AUTO(drop_mem)
+    struct digest *row = digests_get(txn, T_CHILDREN, link_key(repo, digest), &count);
+
+    for (size_t i = 0; i < count; i++) {
+        backlink_delete(txn, repo, &row[i], BACKLINK_BLOB, digest);
+        backlink_delete(txn, repo, &row[i], BACKLINK_OTHER, digest);
+    }
+    txn_delete(txn, T_CHILDREN, link_key(repo, digest));
+}
+
+struct key variant_key(const struct digest *source, const struct repo *repo)
+{
+    struct key key = key_digest(NULL, source);
+
+    return key_repo(&key, repo);
+}
+
+bool variant_get(struct txn *txn, const struct repo *repo, const struct digest *source,
+                 struct digest *out)
+{
+    return txn_get_record(txn, T_VARIANTS, variant_key(source, repo), out, sizeof *out);
+}
+
+void derivation_put(struct txn *txn, const struct repo *repo, const struct digest *digest,
+                    const struct digest *source, struct value parts)
+{
+    struct key key = link_key(repo, digest);
+
+    txn_put(txn, T_SOURCES, key_digest(&key, source), parts.bytes, parts.length);
+    backlink_put(txn, repo, source, BACKLINK_VARIANT, digest);
+    for (size_t i = 0; i < parts.length / sizeof *digest; i++)
+        backlink_put(txn, repo, (const struct digest *)parts.bytes + i, BACKLINK_PART, digest);
+}
+
+void derivation_forget(struct txn *txn, const struct repo *repo, const struct digest *digest,
+                       const struct digest *source)
+{
+    struct key key = link_key(repo, digest);
+    struct digest latest;
+    size_t count;
+    AUTO(drop_mem)
+    struct digest *parts = digests_get(txn, T_SOURCES, key_digest(&key, source), &count);
+
+    txn_delete(txn, T_SOURCES, key_digest(&key, source));
+    backlink_delete(txn, repo, source, BACKLINK_VARIANT, digest);
+    if (variant_get(txn, repo, source, &latest) && digest_equal(&latest, digest))
+        txn_delete(txn, T_VARIANTS, variant_key(source, repo));
+
+    /* The same variant can come from two sources, and then keeps its parts. */
+    if (txn_any(txn, T_SOURCES, key))
+        return;
+    for (size_t i = 0; i < count; i++)
+        backlink_delete(txn, repo, &parts[i], BACKLINK_PART, digest);
+}
+
+void derivations_forget(struct txn *txn, const struct repo *repo, const struct digest *digest)
+{
+    struct key prefix = link_key(repo, digest), at = { 0 };
+    struct digest source;
+
+    while (txn_next(txn, T_SOURCES, prefix, &at, NULL)) {
+        key_read_digest(&at, prefix.length, &source);
+        derivation_forget(txn, repo, digest, &source);
+    }
+}

@@ -1,0 +1,39 @@
+/* Which content refers to which, in both directions, so that no lookup has to scan a repository.
+ * Private to storage/. It uses nothing but the index. */
+#pragma once
+
+#include "common/manifest.h"
+#include "storage/index.h"
+
+/* The values are part of the index format. */
+enum backlink {
+    BACKLINK_BLOB = 1,    /* from a layer or config to a cached manifest; holds the size it gives */
+    BACKLINK_OTHER = 2,   /* the same from a manifest, or from a layer that is hosted elsewhere */
+    BACKLINK_VARIANT = 3, /* from a source to what was derived from it */
+    BACKLINK_PART = 4,    /* from a derived part to a derived manifest that names it */
+};
+
+struct key backlink_prefix(const struct repo *repo, const struct digest *from, enum backlink kind);
+void backlink_put(struct txn *txn, const struct repo *repo, const struct digest *from,
+                  enum backlink kind, const struct digest *to);
+void backlink_delete(struct txn *txn, const struct repo *repo, const struct digest *from,
+                     enum backlink kind, const struct digest *to);
+bool backlink_exists(struct txn *txn, const struct repo *repo, const struct digest *from,
+                     enum backlink kind);
+
+/* Records what a cached manifest names, whether or not that is stored. */
+void children_put(struct txn *txn, const struct repo *repo, const struct digest *digest,
+                  const struct manifest *manifest);
+void children_forget(struct txn *txn, const struct repo *repo, const struct digest *digest);
+
+/* Records that `digest` was derived from `source`, with a row of digests as its `parts`. */
+void derivation_put(struct txn *txn, const struct repo *repo, const struct digest *digest,
+                    const struct digest *source, struct value parts);
+void derivation_forget(struct txn *txn, const struct repo *repo, const struct digest *digest,
+                       const struct digest *source);
+void derivations_forget(struct txn *txn, const struct repo *repo, const struct digest *digest);
+
+/* The key in T_VARIANTS, and the digest that was last derived from `source`. */
+struct key variant_key(const struct digest *source, const struct repo *repo);
+bool variant_get(struct txn *txn, const struct repo *repo, const struct digest *source,
+                 struct digest *out);
