@@ -89,6 +89,15 @@ char *text_trim(char *text)
     return text;
 }
 
+const char *text_non_ascii_note(const char *text)
+{
+    for (; *text; text++)
+        if ((unsigned char)*text > 0x7f)
+            return ". It has a character that is not ASCII, such as a full-width letter, a long "
+                   "dash or an invisible space; retype it";
+    return "";
+}
+
 bool text_scan_number(const char **cursor, uint64_t *out)
 {
     const char *at = *cursor;

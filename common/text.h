@@ -28,6 +28,10 @@ bool text_copy(char *out, size_t size, const char *text);
 void text_lower(char *text);
 char *text_trim(char *text); /* in place; returns the new start */
 
+/* For the end of a message that refuses `text`: "" if it is all ASCII, otherwise a sentence that
+ * says so, since such characters look like others or cannot be seen. */
+const char *text_non_ascii_note(const char *text);
+
 /* Reads decimal digits at `*cursor` and steps past them. False for none, or above INT64_MAX. */
 bool text_scan_number(const char **cursor, uint64_t *out);
 bool text_to_number(const char *text, uint64_t *out); /* nothing may follow */

@@ -72,6 +72,18 @@ struct config_limits {
     uint64_t scrub_rate;           /* bytes per second; 0 turns the background scrub off */
 };
 
+struct config_preload {
+    char *image;              /* as it was written; image_parse() accepts it */
+    struct strings platforms; /* as platform_parse() spells them; empty for this machine's */
+};
+
+struct config_kubernetes {
+    bool keep_pod_images;
+    int64_t interval;
+    char *url; /* of the API server; NULL for the cluster that this process runs in */
+    char *token_file, *ca_file;
+};
+
 struct config {
     _Atomic unsigned references;
     char *path;           /* of the file, if there is one */
@@ -88,6 +100,10 @@ struct config {
     char *default_upstream;
     struct config_upstream *upstreams;
     size_t upstream_count;
+    struct config_preload *preload;
+    size_t preload_count;
+    int64_t preload_interval;
+    struct config_kubernetes kubernetes;
     struct strings warnings; /* for the caller to log; they hold no secret */
 };
 

@@ -109,8 +109,10 @@ static bool read_scalar(struct reader *reader, const struct setting *setting, st
                        "%s takes plain text here, not %s; write it on the same line, in quotes if "
                        "it has brackets, braces or colons",
                        setting->key, node->kind == NODE_LIST ? "a list" : "keys of its own");
-    return parse_text(reader, setting, node, field) ||
-           fail_at(reader->err, node, "%s: %s", setting->key, reader->err->text);
+    if (parse_text(reader, setting, node, field))
+        return true;
+    return fail_at(reader->err, node, "%s: %s%s", setting->key, reader->err->text,
+                   setting->type == SETTING_PATH ? "" : text_non_ascii_note(node->text));
 }
 
 static bool read_list(struct reader *reader, const struct setting *setting, struct node *node,
@@ -132,6 +134,25 @@ static bool read_list(struct reader *reader, const struct setting *setting, stru
 
 static bool read_section(struct reader *reader, const struct section *section, struct node *node,
                          void *target);
+
+/* Templates write an unset value as nothing or as "". */
+static bool is_unset(const struct node *node)
+{
+    return !node || node->kind == NODE_EMPTY ||
+           (node->kind == NODE_TEXT && !node->text[strspn(node->text, " \t\r\n")]);
+}
+
+static bool check_has_keys(struct reader *reader, const struct section *section,
+                           const struct node *node)
+{
+    if (node->kind != NODE_MAP && !is_unset(node))
+        return fail_at(reader->err, node,
+                       "expected keys %s, not %s; write them like \"%s: ...\", with a space "
+                       "after the colon",
+                       section->name, node->kind == NODE_LIST ? "a list" : "plain text",
+                       section->settings->key);
+    return true;
+}
 
 static size_t count_children(const struct node *node)
 {
@@ -156,6 +177,44 @@ static bool read_rules(struct reader *reader, const struct section *section, str
         if (!read_section(reader, section, item, &auth->rules[auth->rule_count++]))
             return false;
     return true;
+}
+
+static bool read_preload(struct reader *reader, const struct section *section, struct node *node,
+                         struct config *config)
+{
+    node_split(reader->tree, node);
+    if (node->kind != NODE_LIST)
+        return fail_at(reader->err, node, "preload takes a list; start each image with \"- \"");
+    if (count_children(node) > CONFIG_MAX_PRELOAD)
+        return fail_at(reader->err, node, "there are more than the limit of %d images to preload",
+                       CONFIG_MAX_PRELOAD);
+
+    config->preload = xalloc(count_children(node) * sizeof *config->preload);
+    for (struct node *item = node->first; item; item = item->next) {
+        if (item->kind == NODE_TEXT) {
+            struct node *name = node_new(reader->tree, item->origin, item->text);
+
+            name->line = item->line;
+            node_set(reader->tree, item, "image", name);
+        }
+        if (!read_section(reader, section, item, &config->preload[config->preload_count++]))
+            return false;
+    }
+    return true;
+}
+
+struct node *reader_find_host(const struct node *upstreams, const char *written)
+{
+    struct error ignored; /* reported when the entry is read */
+    AUTO(drop_str) char *host = value_host_pattern(written, &ignored);
+
+    for (struct node *entry = upstreams->first; host && entry; entry = entry->next) {
+        AUTO(drop_str) char *name = value_host_pattern(entry->key, &ignored);
+
+        if (text_equal(name, host))
+            return entry;
+    }
+    return NULL;
 }
 
 bool reader_map_hosts(struct reader *reader, struct node *upstreams)
@@ -189,8 +248,8 @@ static bool read_upstream(struct reader *reader, struct node *node)
 
     AUTO(drop_str) char *name = value_host_pattern(node->key, reader->err);
     if (!name)
-        return fail_at(reader->err, node, "upstream \"%s\": %s", value_shown(node->key).text,
-                       reader->err->text);
+        return fail_at(reader->err, node, "upstream \"%s\": %s%s", value_shown(node->key).text,
+                       reader->err->text, text_non_ascii_note(node->key));
     for (size_t i = 0; i < config->upstream_count; i++)
         if (text_equal(config->upstreams[i].name, name))
             return fail_at(reader->err, node,
@@ -203,31 +262,59 @@ static bool read_upstream(struct reader *reader, struct node *node)
     return read_section(reader, &schema_upstream, node, upstream);
 }
 
+static bool check_upstream_count(struct reader *reader, const struct node *node)
+{
+    return count_children(node) <= CONFIG_MAX_UPSTREAMS ||
+           fail_at(reader->err, node, "there are more than the limit of %d upstreams; use patterns",
+                   CONFIG_MAX_UPSTREAMS);
+}
+
+/* A host that is listed already keeps the settings that `extra` does not give, so that adding a
+ * login cannot drop its url and send that login elsewhere. */
+static bool merge_upstreams(struct reader *reader, struct node *upstreams, struct node *extra)
+{
+    if (!reader_map_hosts(reader, extra) || !check_upstream_count(reader, extra))
+        return false;
+
+    for (struct node *entry = extra->first, *next; entry; entry = next) {
+        struct node *known = reader_find_host(upstreams, entry->key);
+
+        next = entry->next;
+        if (!known) {
+            node_append(upstreams, entry);
+            continue;
+        }
+        if (!check_has_keys(reader, &schema_upstream, known) ||
+            !check_has_keys(reader, &schema_upstream, entry))
+            return false;
+        if (strstr(entry->key, "://"))
+            known->key = entry->key;
+        for (struct node *member = entry->first, *after; member; member = after) {
+            after = member->next;
+            node_set(reader->tree, known, member->key, member);
+        }
+    }
+    extra->first = extra->last = NULL;
+    return check_upstream_count(reader, upstreams);
+}
+
 static bool read_upstreams(struct reader *reader, struct node *node)
 {
-    if (node->kind == NODE_EMPTY)
+    struct node *extra = node_get(reader->tree->root, "extra_upstreams");
+
+    if (node->kind == NODE_EMPTY && is_unset(extra))
         reader_warn(reader, node,
                     "upstreams is empty, so nothing is cached; remove the key for the default "
                     "list, or write {} to mean none");
-    if (!reader_map_hosts(reader, node))
+    if (!reader_map_hosts(reader, node) || !check_upstream_count(reader, node) ||
+        (!is_unset(extra) && !merge_upstreams(reader, node, extra)))
         return false;
-    if (count_children(node) > CONFIG_MAX_UPSTREAMS)
-        return fail_at(reader->err, node,
-                       "there are more than the limit of %d upstreams; use patterns",
-                       CONFIG_MAX_UPSTREAMS);
 
     reader->config->upstreams = xalloc(count_children(node) * sizeof(struct config_upstream));
     for (struct node *entry = node->first; entry; entry = entry->next)
         if (!read_upstream(reader, entry))
             return false;
     return true;
-}
-
-/* Templates write an unset value as nothing or as "". */
-static bool is_unset(const struct node *node)
-{
-    return !node || node->kind == NODE_EMPTY ||
-           (node->kind == NODE_TEXT && !node->text[strspn(node->text, " \t\r\n")]);
 }
 
 static bool read_setting(struct reader *reader, const struct setting *setting, struct node *node,
@@ -245,6 +332,10 @@ static bool read_setting(struct reader *reader, const struct setting *setting, s
         return read_section(reader, setting->section, node, field);
     case SETTING_UPSTREAMS:
         return read_upstreams(reader, node);
+    case SETTING_MORE_UPSTREAMS:
+        return true;
+    case SETTING_PRELOAD:
+        return read_preload(reader, setting->section, node, field);
     case SETTING_RULES:
         return read_rules(reader, setting->section, node, field);
     case SETTING_LIST:
@@ -258,13 +349,8 @@ static bool read_setting(struct reader *reader, const struct setting *setting, s
 static bool read_section(struct reader *reader, const struct section *section, struct node *node,
                          void *target)
 {
-    if (node->kind != NODE_MAP && !is_unset(node))
-        return fail_at(reader->err, node,
-                       "expected keys %s, not %s; write them like \"%s: ...\", with a space "
-                       "after the colon",
-                       section->name, node->kind == NODE_LIST ? "a list" : "plain text",
-                       section->settings->key);
-
+    if (!check_has_keys(reader, section, node))
+        return false;
     for (const struct node *member = node->first; member; member = member->next)
         if (!schema_find(section, member->key))
             return suggest_key(section, node, member, reader->err);

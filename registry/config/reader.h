@@ -21,3 +21,6 @@ void reader_warn(struct reader *reader, const struct node *node, const char *mes
 
 /* Gives the value of `upstreams`, which may be one host or a list of them, the form of a map. */
 bool reader_map_hosts(struct reader *reader, struct node *upstreams);
+
+/* The entry of a map of upstreams that is for the same host as `written`, or NULL. */
+struct node *reader_find_host(const struct node *upstreams, const char *written);

@@ -102,6 +102,23 @@ static const struct setting upstream_settings[] = {
     { 0 },
 };
 
+static const struct setting preload_settings[] = {
+    { KEY(config_preload, image, TEXT), .parse = value_image, .known_as = "|name|" },
+    { KEY(config_preload, platforms, LIST), .parse = value_platform },
+    { 0 },
+};
+
+static const struct setting kubernetes_settings[] = {
+    { KEY(config_kubernetes, keep_pod_images, BOOL) },
+    { KEY(config_kubernetes, interval, DURATION), "1m", "100ms", "24h" },
+    { KEY(config_kubernetes, url, TEXT), .parse = value_url },
+    { KEY(config_kubernetes, token_file, PATH) },
+    { KEY(config_kubernetes, ca_file, PATH) },
+    { 0 },
+};
+
+static const struct section preload = { "in an item of preload", preload_settings, finish_preload };
+static const struct section kubernetes = { "under kubernetes", kubernetes_settings };
 static const struct section logging = { "under log", log_settings };
 static const struct section tls = { "under tls", tls_settings, finish_tls };
 static const struct section auth = { "under auth", auth_settings, finish_auth };
@@ -124,6 +141,10 @@ static const struct setting root_settings[] = {
       DOCKER_HUB ", ghcr.io, quay.io, registry.k8s.io, nvcr.io, gcr.io, public.ecr.aws, "
                  "mcr.microsoft.com",
       .section = &schema_upstream, .known_as = "|mirrors|registries|remotes|" },
+    { "extra_upstreams", SETTING_MORE_UPSTREAMS, .section = &schema_upstream },
+    { "preload", SETTING_PRELOAD, .section = &preload, .known_as = "|images|prefetch|warm|pin|" },
+    { KEY(config, preload_interval, DURATION), "5m", "100ms", "24h" },
+    { KEY(config, kubernetes, SECTION), .section = &kubernetes },
     { 0 },
 };
 
@@ -153,6 +174,13 @@ static void release_rules(struct config_auth *owner)
     drop_mem(&owner->rules);
 }
 
+static void release_preload(struct config *config)
+{
+    for (size_t i = 0; i < config->preload_count; i++)
+        schema_release(&preload, &config->preload[i]);
+    drop_mem(&config->preload);
+}
+
 void schema_release(const struct section *section, void *target)
 {
     for (const struct setting *setting = section->settings; setting->key; setting++) {
@@ -175,6 +203,9 @@ void schema_release(const struct section *section, void *target)
             break;
         case SETTING_UPSTREAMS:
             release_upstreams(field);
+            break;
+        case SETTING_PRELOAD:
+            release_preload(field);
             break;
         case SETTING_RULES:
             release_rules(field);

@@ -6,22 +6,25 @@
 
 #define CONFIG_MAX_UPSTREAMS 256
 #define CONFIG_MAX_RULES 1024
+#define CONFIG_MAX_PRELOAD 1024
 
 enum setting_type {
-    SETTING_TEXT,      /* char *, through `parse` */
-    SETTING_SECRET,    /* the same, with its spaces kept */
-    SETTING_LIST,      /* struct strings, each through `parse` */
-    SETTING_PATH,      /* char *, made absolute; see `path` */
-    SETTING_BOOL,      /* bool */
-    SETTING_COUNT,     /* unsigned */
-    SETTING_SIZE,      /* uint64_t */
-    SETTING_DURATION,  /* int64_t */
-    SETTING_CHOICE,    /* an enum, from `choices` */
-    SETTING_CHOICES,   /* unsigned, a set of `choices` */
-    SETTING_LISTEN,    /* listen_host and listen_port */
-    SETTING_SECTION,   /* a struct, described by `section` */
-    SETTING_UPSTREAMS, /* upstreams and upstream_count, each a `section` */
-    SETTING_RULES,     /* rules and rule_count, each a `section` */
+    SETTING_TEXT,           /* char *, through `parse` */
+    SETTING_SECRET,         /* the same, with its spaces kept */
+    SETTING_LIST,           /* struct strings, each through `parse` */
+    SETTING_PATH,           /* char *, made absolute; see `path` */
+    SETTING_BOOL,           /* bool */
+    SETTING_COUNT,          /* unsigned */
+    SETTING_SIZE,           /* uint64_t */
+    SETTING_DURATION,       /* int64_t */
+    SETTING_CHOICE,         /* an enum, from `choices` */
+    SETTING_CHOICES,        /* unsigned, a set of `choices` */
+    SETTING_LISTEN,         /* listen_host and listen_port */
+    SETTING_SECTION,        /* a struct, described by `section` */
+    SETTING_UPSTREAMS,      /* upstreams and upstream_count, each a `section` */
+    SETTING_MORE_UPSTREAMS, /* nothing: the reader merges it into SETTING_UPSTREAMS */
+    SETTING_PRELOAD,        /* preload and preload_count, each a name or a `section` */
+    SETTING_RULES,          /* rules and rule_count, each a `section` */
 };
 
 enum path_type {

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "common/platform.h"
 #include "common/reference.h"
 #include "registry/config/paths.h"
 #include "registry/config/values.h"
@@ -162,6 +163,31 @@ bool finish_upstream(struct reader *reader, const struct node *node, void *targe
     if (!upstream->url)
         upstream->url = value_url(node->key, reader->err);
     return upstream->url;
+}
+
+bool finish_preload(struct reader *reader, const struct node *node, void *target)
+{
+    const struct config_preload *item = target;
+    struct reference reference;
+    struct repo repo;
+
+    if (!item->image)
+        return fail_at(reader->err, node,
+                       "an item of preload has no image; name one, or remove it");
+    if (item->platforms.count > PLATFORM_MAX_COUNT)
+        return fail_at(reader->err, node, "name at most %d platforms, or all", PLATFORM_MAX_COUNT);
+    if (!image_parse(item->image, &repo, &reference, reader->err))
+        return false;
+
+    /* Only a warning, since one image is no reason to leave a cluster without its cache. */
+    if (!config_find_upstream(reader->config, repo.host)) {
+        AUTO(drop_str)
+        char *warning =
+            xformat("%s cannot be preloaded; add %s to extra_upstreams", item->image, repo.host);
+
+        reader_warn(reader, node, warning);
+    }
+    return true;
 }
 
 bool finish_root(struct reader *reader, const struct node *node, void *target)

@@ -8,4 +8,5 @@ bool finish_tls(struct reader *reader, const struct node *node, void *target);
 bool finish_rule(struct reader *reader, const struct node *node, void *target);
 bool finish_auth(struct reader *reader, const struct node *node, void *target);
 bool finish_upstream(struct reader *reader, const struct node *node, void *target);
+bool finish_preload(struct reader *reader, const struct node *node, void *target);
 bool finish_root(struct reader *reader, const struct node *node, void *target);

@@ -123,8 +123,9 @@ bool suggest_key(const struct section *section, const struct node *map, const st
 
     for (const struct setting *setting = section->settings; setting->key; setting++)
         buf_printf(&valid, "%s%s", valid.length ? ", " : "", setting->key);
-    return fail_at(err, member, "unknown key \"%s\" %s; the nearest is \"%s\" (valid: %s)",
-                   key.text, section->name, guess.setting->key, valid.data);
+    return fail_at(err, member, "unknown key \"%s\" %s; the nearest is \"%s\" (valid: %s)%s",
+                   key.text, section->name, guess.setting->key, valid.data,
+                   text_non_ascii_note(word));
 }
 
 bool suggest_check_product(const struct node *root, struct error *err)

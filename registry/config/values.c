@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "common/clock.h"
+#include "common/platform.h"
 #include "common/reference.h"
 #include "common/text.h"
 
@@ -393,6 +394,26 @@ char *value_prefix(const char *text, struct error *err)
                       "hub or mirrors/docker",
                       value_shown(text).text);
     return TAKE(prefix);
+}
+
+char *value_image(const char *text, struct error *err)
+{
+    const char *at = strchr(text, '@');
+    struct reference reference;
+    struct repo repo;
+
+    /* image_parse() quotes its text, so what may hold a password must not reach it. */
+    if ((at && !text_after(at, "@sha")) || !made_of(text, LOWER UPPER DIGITS "._-/:@[]"))
+        return refuse(err, "\"%s\" is not one image's name; write it like ghcr.io/team/app:v2",
+                      value_shown(text).text);
+    return image_parse(text, &repo, &reference, err) ? xstrdup(text) : NULL;
+}
+
+char *value_platform(const char *text, struct error *err)
+{
+    struct platform platform;
+
+    return platform_parse(value_shown(text).text, &platform, err) ? xstrdup(platform.text) : NULL;
 }
 
 char *value_user(const char *text, struct error *err)

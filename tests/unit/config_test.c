@@ -76,6 +76,7 @@ static void add_upstream(struct buf *out, const struct config_upstream *upstream
 {
     buf_printf(out, " [%s", upstream->name);
     add_text(out, "url", upstream->url);
+    add_text(out, "prefix", upstream->prefix);
     add_text(out, "user", upstream->username);
     add_text(out, "password", upstream->password);
     add_text(out, "file", upstream->password_file);
@@ -108,6 +109,10 @@ static char *describe(const struct config *config)
         buf_printf(&out, " allow=%u", config->auth.rules[i].allow);
     }
     add_text(&out, "default", config->default_upstream);
+    for (size_t i = 0; i < config->preload_count; i++) {
+        add_text(&out, "preload", config->preload[i].image);
+        add_list(&out, "platform", &config->preload[i].platforms);
+    }
     buf_add_str(&out, " {");
     for (size_t i = 0; i < config->upstream_count; i++)
         add_upstream(&out, &config->upstreams[i]);
@@ -213,6 +218,58 @@ static void files_are_read_as_people_write_them(UNUSED void **state)
         check_case(row);
 }
 
+static void a_prefix_is_path_parts(UNUSED void **state)
+{
+    static const struct config_case cases[] = {
+        { HOST("prefix: hub"), "prefix=hub x4" },
+        { HOST("prefix: /mirrors/hub/"), "prefix=mirrors/hub x4" },
+        { HOST("prefix: Hub"), "!cannot start a repository name" },
+        { HOST("prefix: a/../b"), "!cannot start a repository name" },
+        { HOST("prefix: /"), "!cannot start a repository name" },
+    };
+
+    FOR_EACH (row, cases)
+        check_case(row);
+}
+
+static void extra_upstreams_add_to_the_others(UNUSED void **state)
+{
+    static const struct config_case cases[] = {
+        { "extra_upstreams: [a.test]", "mcr.microsoft.com x4] [a.test url=https://a.test x4] }." },
+        { "extra_upstreams: {index.docker.io: {username: me, password: pw}}",
+          "user=me password=pw x4] [ghcr.io " },
+        { HOST("url: b.test, connections: 2") "\nextra_upstreams: {a.test: {connections: 3}}",
+          "{ [a.test url=https://b.test x3] }." },
+        { HOST("") "\nextra_upstreams: [\"http://a.test\"]", "{ [a.test url=http://a.test x4] }." },
+        { "upstreams:\nextra_upstreams: a.test", "{ [a.test url=https://a.test x4] }." },
+        { "\nextra_upstreams: {ghcr.io: {username: me}}", "!c.yaml:2: username needs password" },
+        { "extra_upstreams: {ghcr.io: yes}", "!expected keys under a host" },
+    };
+
+    FOR_EACH (row, cases)
+        check_case(row);
+}
+
+static void preload_takes_names_and_platforms(UNUSED void **state)
+{
+    static const struct config_case cases[] = {
+        { "preload: [ubuntu:24.04, ghcr.io/a/b]", "preload=ubuntu:24.04 preload=ghcr.io/a/b {" },
+        { "preload: a, b", "preload=a preload=b {" },
+        { "preload:\n- image: a\n  platforms: x86_64, linux/arm/v7",
+          "preload=a platform=linux/amd64 platform=linux/arm/v7 {" },
+        { "\npreload: [a.test/app]", "warning=etc/c.yaml:2: a.test/app cannot be preloaded" },
+        { "preload:\n- a\n- Team/app", "!c.yaml:3: image: repository name" },
+        { "preload:\n- team/app v2", "!not one image's name" },
+        { "preload: [\"me:s3cret@a.test/app\"]", "!not one image's name" },
+        { "preload: [{platforms: all}]", "!has no image" },
+        { "preload: [{image: a, platforms: linux/}]", "!not a platform" },
+        { "preload: {image: a}", "!preload takes a list" },
+    };
+
+    FOR_EACH (row, cases)
+        check_case(row);
+}
+
 static void utf16_is_read_in_either_order(UNUSED void **state)
 {
     for (int form = 0; form < 4; form++) {
@@ -289,6 +346,7 @@ static void bad_values_name_their_key(UNUSED void **state)
         { "limits: {uploads: -1}", "!not a count" },
         { "limits: {idle_timeout: 0}", "!too small" },
         { "log: {level: loud}", "!use one of debug, info, warn, error" },
+        { "log: {level: \uff49nfo}", "!not ASCII" },
         { "listen: [80]", "!listen takes plain text here, not a list" },
         { "tls: true", "!expected keys under tls" },
         { "- listen: 80", "!expected keys at the top level, not a list" },
@@ -510,7 +568,8 @@ static void the_commented_examples_load_too(UNUSED void **state)
     AUTO(drop_str) char *with_ca = uncomment(": server.");
 
     check_case(&(struct config_case){ with_certificate, "cert=etc/server.crt" });
-    check_case(&(struct config_case){ with_ca, "[harbor.lan url=https://harbor.lan x4] }." });
+    check_case(
+        &(struct config_case){ with_ca, "[harbor.lan url=https://harbor.lan prefix=hub x4] }." });
 }
 
 static void check_documented(const struct section *section)
@@ -572,6 +631,9 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(defaults_are_as_documented),
         cmocka_unit_test(files_are_read_as_people_write_them),
+        cmocka_unit_test(a_prefix_is_path_parts),
+        cmocka_unit_test(extra_upstreams_add_to_the_others),
+        cmocka_unit_test(preload_takes_names_and_platforms),
         cmocka_unit_test(utf16_is_read_in_either_order),
         cmocka_unit_test(syntax_errors_give_the_line_and_the_fix),
         cmocka_unit_test(unknown_keys_get_a_suggestion),
