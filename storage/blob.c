@@ -223,19 +223,21 @@ static bool read_checked(struct store *store, const struct digest *digest, uint6
 bool document_peek(struct store *store, const struct repo *repo, const struct digest *digest,
                    struct document *out, struct error *err)
 {
-    AUTO(buf_drop) struct buf body = { 0 };
+    AUTO(document_drop) struct document document = { .digest = *digest };
     struct link_record link;
     uint64_t size = 0;
 
-    if (!look_up(store, repo, digest, LINK_MANIFEST, &link, &size, err) ||
-        !(recent_get(store, digest, &body) || read_checked(store, digest, size, &body, err)))
+    if (!look_up(store, repo, digest, LINK_MANIFEST, &link, &size, err))
         return false;
+    document.memory = budget_reserve(BUDGET_DOCUMENTS, size);
+    if (!recent_get(store, digest, &document.body) &&
+        !read_checked(store, digest, size, &document.body, err))
+        return false;
+    TEXT_COPY(document.media_type, link.media_type);
 
     document_drop(out);
-    out->digest = *digest;
-    out->body = body;
-    body = (struct buf){ 0 };
-    TEXT_COPY(out->media_type, link.media_type);
+    *out = document;
+    document = (struct document){ 0 };
     return true;
 }
 
@@ -249,8 +251,18 @@ bool document_load(struct store *store, const struct repo *repo, const struct di
     return true;
 }
 
+void document_copy(struct document *out, const struct document *document)
+{
+    document_drop(out);
+    *out = *document;
+    out->memory = budget_reserve(BUDGET_DOCUMENTS, document->body.length);
+    out->body = (struct buf){ 0 };
+    buf_add(&out->body, document->body.data, document->body.length);
+}
+
 void document_drop(struct document *document)
 {
+    reservation_drop(&document->memory);
     buf_drop(&document->body);
 }
 

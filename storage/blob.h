@@ -4,6 +4,7 @@
  * the cap until it is closed. Threads: any function, any thread; a blob belongs to one. */
 #pragma once
 
+#include "common/budget.h"
 #include "common/buf.h"
 #include "common/manifest.h"
 #include "storage/store.h"
@@ -29,6 +30,7 @@ struct document {
     struct digest digest;
     char media_type[MEDIA_TYPE_MAX_LENGTH + 1];
     struct buf body;
+    struct reservation memory; /* of a large body */
 };
 
 /* Counts as a use, and checks the bytes against the digest. */
@@ -38,6 +40,8 @@ bool document_load(struct store *store, const struct repo *repo, const struct di
 /* The same for housekeeping, which must not look like use. */
 bool document_peek(struct store *store, const struct repo *repo, const struct digest *digest,
                    struct document *out, struct error *err);
+/* Replaces `out` with a copy that has a body and a reservation of its own. */
+void document_copy(struct document *out, const struct document *document);
 void document_drop(struct document *document);
 
 struct blob_info {
