@@ -130,32 +130,11 @@ void quote_encode(struct buf *out, const char *text)
     buf_add_str(out, quoted);
 }
 
-static bool nests_too_deep(const char *text, size_t length)
-{
-    bool quoted = false;
-    int depth = 0;
-
-    for (size_t i = 0; i < length && depth <= JSON_MAX_DEPTH; i++) {
-        if (text[i] == '"')
-            quoted = !quoted;
-        else if (quoted)
-            i += text[i] == '\\';
-        else
-            depth += (text[i] == '{' || text[i] == '[') - (text[i] == '}' || text[i] == ']');
-    }
-    return depth > JSON_MAX_DEPTH;
-}
-
 json_t *json_decode(const void *bytes, size_t length, size_t flags, json_error_t *why)
 {
-    if (!nests_too_deep(bytes, length))
-        return json_loadb(length ? bytes : "", length, flags, why);
-    if (why) {
-        *why = (json_error_t){ .line = 1 };
-        snprintf(why->text, sizeof why->text, "it nests deeper than the limit of %d levels",
-                 JSON_MAX_DEPTH);
-    }
-    return NULL;
+    AUTO(reservation_drop) struct reservation memory = { 0 };
+
+    return json_decode_reserved(bytes, length, flags, &memory, why);
 }
 
 const char *json_member(const json_t *object, const char *key)

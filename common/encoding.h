@@ -4,6 +4,7 @@
 #include <jansson.h>
 
 #include "common/buf.h"
+#include "common/json_limits.h"
 
 /* Writes 2 * length lowercase digits and a NUL. */
 void hex_encode(char *out, const void *bytes, size_t length);
@@ -28,9 +29,8 @@ void quote_encode(struct buf *out, const char *text);
 /* The same as a jansson value; JSON null for NULL. */
 json_t *json_text(const char *text);
 
-/* json_loadb with a limit on nesting, which all JSON must go through: jansson alone recurses to a
- * depth of 2048, more than a thread's stack holds. `why` may be NULL. */
-#define JSON_MAX_DEPTH 32
+/* json_decode_reserved for a tree that is soon freed. All JSON from the network goes through one
+ * of the two. `why` may be NULL. */
 json_t *json_decode(const void *bytes, size_t length, size_t flags, json_error_t *why);
 
 /* The string member `key`, or NULL. Accepts NULL and values that are not objects. */
