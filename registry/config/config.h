@@ -86,9 +86,12 @@ struct config_kubernetes {
 
 struct config {
     _Atomic unsigned references;
-    char *path;           /* of the file, if there is one */
-    char *listen_host;    /* a name or an address without brackets; NULL for all addresses */
-    uint16_t listen_port; /* 0 lets the kernel choose */
+    char *path;               /* of the file, if there is one */
+    char *listen_host;        /* a name or an address without brackets; NULL for all addresses */
+    uint16_t listen_port;     /* 0 lets the kernel choose */
+    char *external_url;       /* how clients reach this server through a proxy; no trailing "/" */
+    char *path_prefix;        /* such as "/registry", under which every route also answers, or "" */
+    unsigned withheld_rights; /* from everyone, by registry:2's variables; there is no key */
     char *data_dir;
     uint64_t max_size; /* 0: grow while 10% of the filesystem stays free */
     enum log_format log_format;

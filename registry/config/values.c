@@ -396,6 +396,21 @@ char *value_prefix(const char *text, struct error *err)
     return TAKE(prefix);
 }
 
+char *value_path_prefix(const char *text, struct error *err)
+{
+    AUTO(drop_str)
+    char *path =
+        xformat("%s%s%s", *text == '/' ? "" : "/", text, text_ends_with(text, "/") ? "" : "/");
+
+    if (strlen(path) > NAME_MAX_LENGTH + 1 || !made_of(path, LOWER UPPER DIGITS "-._~/") ||
+        strstr(path, "//") || strstr(path, "/./") || strstr(path, "/../"))
+        return refuse(err,
+                      "\"%s\" is not a plain path of at most %d bytes; write it like /registry",
+                      value_shown(text).text, NAME_MAX_LENGTH);
+    cut_slashes(path);
+    return TAKE(path);
+}
+
 char *value_image(const char *text, struct error *err)
 {
     const char *at = strchr(text, '@');

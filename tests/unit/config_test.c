@@ -98,6 +98,7 @@ static char *describe(const struct config *config)
                config->listen_host ? config->listen_host : "", config->listen_port,
                config->max_size, config->log_format, config->log_level);
     add_text(&out, "data", config->data_dir);
+    add_text(&out, "path", config->path_prefix);
     add_text(&out, "cert", config->tls.cert);
     add_text(&out, "key", config->tls.key);
     add_list(&out, "name", &config->tls.names);
@@ -225,6 +226,10 @@ static void a_prefix_is_path_parts(UNUSED void **state)
         { HOST("prefix: /mirrors/hub/"), "prefix=mirrors/hub x4" },
         { HOST("prefix: Hub"), "!cannot start a repository name" },
         { HOST("prefix: a/../b"), "!cannot start a repository name" },
+        { "path_prefix: a/B/", "path=/a/B " },
+        { "path_prefix: /", "path= " },
+        { "path_prefix: /a/..", "!not a plain path" },
+        { "path_prefix: /a?b", "!not a plain path" },
         { HOST("prefix: /"), "!cannot start a repository name" },
     };
 
