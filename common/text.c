@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 #include <fnmatch.h>
+#include <iconv.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -87,6 +88,26 @@ char *text_trim(char *text)
     for (size_t n = strlen(text); n > 0 && isspace((unsigned char)text[n - 1]); n--)
         text[n - 1] = '\0';
     return text;
+}
+
+char *text_decode(const char *bytes, size_t length)
+{
+    bool little = length >= 2 && memcmp(bytes, "\xff\xfe", 2) == 0;
+
+    if (!little && (length < 2 || memcmp(bytes, "\xfe\xff", 2) != 0))
+        return memchr(bytes, '\0', length) ? NULL : must(strndup(bytes, length));
+
+    /* glibc has UCS-2 built in, where UTF-16 is a module that small images lack. */
+    iconv_t converter = iconv_open("UTF-8", little ? "UCS-2LE" : "UCS-2BE");
+    size_t room = 2 * length;
+    AUTO(drop_str) char *text = xalloc(room + 1);
+    char *in = (char *)bytes, *out = text;
+
+    if ((intptr_t)converter == -1)
+        return NULL;
+    iconv(converter, &in, &length, &out, &room);
+    iconv_close(converter);
+    return length == 0 && strchr(text, '\0') == out ? TAKE(text) : NULL;
 }
 
 const char *text_non_ascii_note(const char *text)

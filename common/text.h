@@ -28,6 +28,10 @@ bool text_copy(char *out, size_t size, const char *text);
 void text_lower(char *text);
 char *text_trim(char *text); /* in place; returns the new start */
 
+/* A file's bytes as a string for the caller to free: UTF-16, if a byte order mark says so, becomes
+ * UTF-8. NULL if that fails, or if there is a NUL. */
+char *text_decode(const char *bytes, size_t length);
+
 /* For the end of a message that refuses `text`: "" if it is all ASCII, otherwise a sentence that
  * says so, since such characters look like others or cannot be seen. */
 const char *text_non_ascii_note(const char *text);

@@ -4,6 +4,8 @@
 targets = {
   'config_file': [],
   'config_value': [],
+  'image_list': ['images/compose.c', 'images/image_list.c', 'images/workload.c',
+    'images/yaml_json.c'],
   'manifest': [],
   'path': ['api/path.c', 'api/params.c'],
   'plan': ['cache/plan.c'],
