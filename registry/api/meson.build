@@ -13,7 +13,7 @@ api = declare_dependency(
   dependencies: api_needs,
   link_with: static_library('api',
     'doctor.c',
-    'access.c', 'framing.c', 'health.c', 'htpasswd.c', 'lists.c', 'login.c', 'params.c', 'path.c',
+    'access.c', 'body.c', 'framing.c', 'health.c', 'htpasswd.c', 'lists.c', 'login.c', 'params.c', 'path.c',
     'pull.c', 'push.c', 'range.c', 'reply.c', 'request.c', 'routes.c', 'server.c', 'throttle.c',
     'token.c',
     'images.c', 'info.c', 'jobs.c', 'metrics.c', 'operator.c', 'status.c',

@@ -169,6 +169,7 @@ static void merge_health(struct upstream_health *sum, const struct upstream_heal
     if (one->contacted || one->down)
         sum->down = one->down && (sum->down || !sum->contacted);
     sum->contacted |= one->contacted || one->down;
+    sum->login_refused |= one->login_refused;
     sum->requests += one->requests;
     sum->failures += one->failures;
     sum->retry_at = MAX(sum->retry_at, one->retry_at);

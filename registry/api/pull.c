@@ -1,15 +1,13 @@
 /* Manifests and blobs, by GET and HEAD. */
-#include <fcntl.h>
 #include <inttypes.h>
 #include <string.h>
 
-#include "registry/api/range.h"
+#include "common/encoding.h"
 #include "registry/api/request.h"
 #include "registry/cache/variant.h"
 #include "storage/variants.h"
 
-/* Per client of a download; a stored blob needs no buffer. */
-#define STREAM_BUFFER (128 * KIB)
+#define TYPE_BLOB "application/octet-stream"
 
 static void describe_content(struct request *request, const struct digest *digest)
 {
@@ -53,9 +51,13 @@ static void consider_variant(struct request *request, struct document *document)
 
 bool serve_manifest(struct request *request, struct error *err)
 {
+    const struct digest *digest = &request->path.reference.digest;
     AUTO(document_drop) struct document document = { 0 };
     enum outcome outcome;
 
+    /* A client that is told that a platform's manifest exists goes on to push only the index. */
+    if (request->method == HEAD && !request->target.upstream && digest->algorithm)
+        repository_hold(request_store(request), &request->target.repo, digest);
     if (!cache_manifest(request->api->cache, &request->target, &request->path.reference, &document,
                         &outcome, err))
         return false;
@@ -68,41 +70,21 @@ bool serve_manifest(struct request *request, struct error *err)
     if (!text_after(document.media_type, "application/vnd.") ||
         !text_ends_with(document.media_type, "+json"))
         reply_header(request, "Content-Security-Policy", "sandbox");
+
+    /* The bytes stay in memory until they have been sent. */
+    request->memory = document.memory;
+    document.memory = (struct reservation){ 0 };
     return reply_buf(request,
                      client_has(request, &document.digest) ? MHD_HTTP_NOT_MODIFIED : MHD_HTTP_OK,
                      document.media_type, &document.body);
 }
 
-static ssize_t stream_blob(void *arg, UNUSED uint64_t position, char *bytes, size_t size)
-{
-    struct request *request = arg;
-    int64_t since = clock_ms();
-    struct error err;
-    ssize_t got = reader_read(request->reader, bytes, size, &err);
-
-    request_forgive_wait(request, since);
-    if (got < 0) {
-        request->error = err;
-        return MHD_CONTENT_READER_END_WITH_ERROR;
-    }
-    request->streamed += (uint64_t)got;
-    return got ? got : MHD_CONTENT_READER_END_OF_STREAM;
-}
-
-static ssize_t never_read(UNUSED void *arg, UNUSED uint64_t position, UNUSED char *bytes,
-                          UNUSED size_t size)
-{
-    return MHD_CONTENT_READER_END_WITH_ERROR;
-}
-
-static bool reply_blob(struct request *request, unsigned status, struct MHD_Response *response,
-                       uint64_t length)
+static void describe_blob(struct request *request, const char *type)
 {
     describe_content(request, &request->path.reference.digest);
-    reply_header(request, "Content-Type", "application/octet-stream");
+    reply_header(request, "Content-Type", "%s", type);
     reply_header(request, "Accept-Ranges", "bytes");
     reply_header(request, "Cache-Control", "private, max-age=31536000");
-    return reply_with(request, status, response, length);
 }
 
 bool serve_blob_head(struct request *request, struct error *err)
@@ -114,10 +96,9 @@ bool serve_blob_head(struct request *request, struct error *err)
     if (!cache_blob_size(request->api->cache, &request->target, digest, &size, &outcome, err))
         return false;
     request->outcome = outcome;
-
-    /* The only way to give a Content-Length without a body. */
-    return reply_blob(request, client_has(request, digest) ? MHD_HTTP_NOT_MODIFIED : MHD_HTTP_OK,
-                      MHD_create_response_from_callback(size, 1, never_read, NULL, NULL), size);
+    describe_blob(request, TYPE_BLOB);
+    return reply_without_body(
+        request, client_has(request, digest) ? MHD_HTTP_NOT_MODIFIED : MHD_HTTP_OK, size);
 }
 
 static const char *wanted_range(const struct request *request)
@@ -129,37 +110,82 @@ static const char *wanted_range(const struct request *request)
     return request_header(request, "Range");
 }
 
+static char *content_range(struct byte_range range, uint64_t size)
+{
+    return xformat("bytes %" PRIu64 "-%" PRIu64 "/%" PRIu64, range.from, range.to - 1, size);
+}
+
+static bool reply_whole(struct request *request, uint64_t size)
+{
+    /* ollama reads from this header where to fetch the blob's ranges, whatever the status. */
+    reply_header(request, "Location", "/v2/%s/blobs/%s", request->path.name,
+                 digest_text(&request->path.reference.digest).text);
+    describe_blob(request, TYPE_BLOB);
+    body_add_range(&request->reply_body, (struct byte_range){ 0, size });
+    return reply_with_body(request, MHD_HTTP_OK);
+}
+
+static bool reply_range(struct request *request, struct byte_range range, uint64_t size)
+{
+    AUTO(drop_str) char *span = content_range(range, size);
+
+    reply_header(request, "Content-Range", "%s", span);
+    describe_blob(request, TYPE_BLOB);
+    body_add_range(&request->reply_body, range);
+    return reply_with_body(request, MHD_HTTP_PARTIAL_CONTENT);
+}
+
+static bool reply_ranges(struct request *request, const struct byte_ranges *ranges, uint64_t size)
+{
+    struct reply_body *body = &request->reply_body;
+    uint8_t random[16];
+    char boundary[2 * sizeof random + 1];
+
+    /* Random, so that no blob can be made to contain it. */
+    random_bytes(random, sizeof random);
+    hex_encode(boundary, random, sizeof random);
+    for (size_t i = 0; i < ranges->count; i++) {
+        AUTO(drop_str) char *span = content_range(ranges->items[i], size);
+        AUTO(drop_str)
+        char *head = xformat("%s--%s\r\nContent-Type: " TYPE_BLOB "\r\nContent-Range: %s\r\n\r\n",
+                             i ? "\r\n" : "", boundary, span);
+
+        body_add_text(body, head);
+        body_add_range(body, ranges->items[i]);
+    }
+
+    AUTO(drop_str) char *end = xformat("\r\n--%s--\r\n", boundary);
+    AUTO(drop_str) char *type = xformat("multipart/byteranges; boundary=%s", boundary);
+
+    body_add_text(body, end);
+    describe_blob(request, type);
+    return reply_with_body(request, MHD_HTTP_PARTIAL_CONTENT);
+}
+
 bool serve_blob(struct request *request, struct error *err)
 {
     const struct digest *digest = &request->path.reference.digest;
-    uint64_t from, to;
 
     if (client_has(request, digest))
         return serve_blob_head(request, err);
-    request->reader = reader_open(request->api->cache, &request->target, digest, err);
-    if (!request->reader)
+
+    struct reader *reader = reader_open(request->api->cache, &request->target, digest, err);
+    if (!reader)
         return false;
-    request->outcome = reader_outcome(request->reader);
+    body_open(&request->reply_body, reader);
+    request->outcome = reader_outcome(reader);
 
-    uint64_t size = reader_size(request->reader);
-    enum range_answer range = range_parse(wanted_range(request), size, &from, &to);
+    /* On the stack it would push every later call onto pages that are otherwise never touched. */
+    AUTO(drop_mem) struct byte_ranges *ranges = xresize(NULL, 1, sizeof *ranges);
+    uint64_t size = reader_size(reader);
+    enum range_answer answer = range_parse(wanted_range(request), size, ranges);
 
-    if (range == RANGE_UNSATISFIABLE) {
+    if (answer == RANGE_UNSATISFIABLE) {
         reply_header(request, "Content-Range", "bytes */%" PRIu64, size);
         return fail(err, ERR_RANGE, "the Range does not fit the blob's %" PRIu64 " bytes", size);
     }
-    if (range == RANGE_PART)
-        reply_header(request, "Content-Range", "bytes %" PRIu64 "-%" PRIu64 "/%" PRIu64, from,
-                     to - 1, size);
-
-    int fd = reader_take_file(request->reader);
-    /* Doubles the read-ahead, for a blob that is not in the page cache. */
-    if (fd >= 0 && to - from > MIB)
-        posix_fadvise(fd, 0, 0, POSIX_FADV_SEQUENTIAL);
-    reader_select(request->reader, from, to);
-    return reply_blob(request, range == RANGE_PART ? MHD_HTTP_PARTIAL_CONTENT : MHD_HTTP_OK,
-                      fd >= 0 ? MHD_create_response_from_fd_at_offset64(to - from, fd, from)
-                              : MHD_create_response_from_callback(to - from, STREAM_BUFFER,
-                                                                  stream_blob, request, NULL),
-                      to - from);
+    if (answer == RANGE_WHOLE)
+        return reply_whole(request, size);
+    return ranges->count == 1 ? reply_range(request, ranges->items[0], size)
+                              : reply_ranges(request, ranges, size);
 }

@@ -16,27 +16,51 @@ static bool scan_position(const char **at, uint64_t *out)
     return digits > 0;
 }
 
-enum range_answer range_parse(const char *header, uint64_t size, uint64_t *from, uint64_t *to)
+/* One element of the list. A range that lies outside the content comes out empty. */
+static bool scan_range(const char **at, uint64_t size, struct byte_range *out)
+{
+    uint64_t first = 0, last = INT64_MAX;
+    bool has_first = scan_position(at, &first);
+
+    if (**at != '-')
+        return false;
+    ++*at;
+
+    bool has_last = scan_position(at, &last);
+    *at += strspn(*at, " \t");
+    out->from = has_first ? MIN(first, size) : size - MIN(last, size);
+    out->to = has_first ? MIN(last + 1, size) : size;
+    return (has_first || has_last) && first <= last && (!**at || **at == ',');
+}
+
+static enum range_answer whole(uint64_t size, struct byte_ranges *out)
+{
+    out->count = 1;
+    out->items[0] = (struct byte_range){ 0, size };
+    return RANGE_WHOLE;
+}
+
+enum range_answer range_parse(const char *header, uint64_t size, struct byte_ranges *out)
 {
     const char *at = header ? text_after_nocase(header, "bytes=") : NULL;
-    uint64_t first = 0, last = INT64_MAX;
+    uint64_t total = 0;
 
-    *from = 0;
-    *to = size;
-    if (!at || strchr(at, ',') || size == SIZE_UNKNOWN || size == 0)
-        return RANGE_WHOLE;
+    if (!at || size == SIZE_UNKNOWN || size == 0)
+        return whole(size, out);
 
-    at += strspn(at, " \t");
-    bool has_first = scan_position(&at, &first);
-    if (*at++ != '-')
-        return RANGE_UNSATISFIABLE;
-    bool has_last = scan_position(&at, &last);
-    if (at[strspn(at, " \t")] || (!has_first && !has_last))
-        return RANGE_UNSATISFIABLE;
+    for (out->count = 0; *(at += strspn(at, " \t,"));) {
+        struct byte_range range;
 
-    *from = has_first ? first : size - MIN(last, size);
-    *to = has_first ? MIN(last + 1, size) : size;
-    return *from < *to ? RANGE_PART : RANGE_UNSATISFIABLE;
+        if (!scan_range(&at, size, &range))
+            return RANGE_UNSATISFIABLE;
+        if (range.from == range.to)
+            continue;
+        total += range.to - range.from;
+        if (out->count == MAX_RANGES || total > size)
+            return whole(size, out);
+        out->items[out->count++] = range;
+    }
+    return out->count ? RANGE_PART : RANGE_UNSATISFIABLE;
 }
 
 bool chunk_range_parse(const char *header, uint64_t *from, uint64_t *to)

@@ -1,4 +1,6 @@
 /* Replies, and the one place where an error becomes a status and a body. */
+#include <ctype.h>
+#include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -6,6 +8,8 @@
 
 #include "common/encoding.h"
 #include "registry/api/request.h"
+
+#define MAX_REASON_LENGTH 400
 
 void reply_header(struct request *request, const char *name, const char *fmt, ...)
 {
@@ -72,6 +76,49 @@ bool reply_json(struct request *request, unsigned status, const char *type, json
     return reply_buf(request, status, type, &body);
 }
 
+static enum MHD_Result write_header(void *reply, UNUSED enum MHD_ValueKind kind, const char *name,
+                                    const char *value)
+{
+    buf_printf(reply, "%s: %s\r\n", name, value);
+    return MHD_YES;
+}
+
+/* Writes the reply past libmicrohttpd, after which the connection must end. */
+static void send_directly(const struct request *request, const char *reason, const char *body)
+{
+    AUTO(buf_drop) struct buf reply = { 0 };
+
+    buf_printf(&reply, "HTTP/1.1 %u %s\r\n", request->status, reason);
+    MHD_get_response_headers(request->response, write_header, &reply);
+    buf_printf(&reply, "Content-Length: %" PRIu64 "\r\nConnection: close\r\n\r\n%s",
+               request->length, body);
+    /* Nothing else is on its way out, so this fits the socket's buffer. */
+    send(request_socket(request), reply.data, reply.length, MSG_NOSIGNAL);
+}
+
+/* containerd resolves a tag by HEAD, whose reply has no body. Of that reply, only the status line
+ * reaches the pod's events, and only if the status is neither 401 nor 404. */
+static bool needs_reason_in_status_line(const struct request *request)
+{
+    unsigned status = request->status;
+
+    return request->method == HEAD && request->path.kind == PATH_MANIFEST && request->error.kind &&
+           (status >= MHD_HTTP_INTERNAL_SERVER_ERROR || status == MHD_HTTP_FORBIDDEN ||
+            status == MHD_HTTP_TOO_MANY_REQUESTS);
+}
+
+static void send_with_reason(const struct request *request)
+{
+    AUTO(drop_str)
+    char *reason = xformat("%s (Stowage: %.*s)", MHD_get_reason_phrase_for(request->status),
+                           MAX_REASON_LENGTH, request->error.text);
+
+    for (char *at = reason; *at; at++)
+        if (!isascii(*at) || !isprint((unsigned char)*at))
+            *at = '?';
+    send_directly(request, reason, "");
+}
+
 bool reply_send(struct request *request)
 {
     const struct strings *headers = &request->headers;
@@ -82,6 +129,10 @@ bool reply_send(struct request *request)
     MHD_add_response_header(request->response, "Docker-Distribution-API-Version", "registry/2.0");
     /* A browser must never take pushed content for a page of ours. */
     MHD_add_response_header(request->response, "X-Content-Type-Options", "nosniff");
+    if (needs_reason_in_status_line(request)) {
+        send_with_reason(request);
+        return false;
+    }
     return MHD_queue_response(request->connection, request->status, request->response) == MHD_YES;
 }
 
@@ -188,6 +239,7 @@ static struct buf describe(struct request *request, const struct error *cause)
     struct error *err = &request->error;
 
     *err = *cause;
+    request->abandoned = client_is_gone();
     if (request->asked_upstream)
         reinterpret(request, err);
     else if (err->kind == ERR_NOT_FOUND)
@@ -211,13 +263,11 @@ void reply_error(struct request *request, const struct error *err)
 
 void reply_interrupt(struct request *request, const struct error *err)
 {
-    AUTO(buf_drop) struct buf body = describe(request, err);
-    AUTO(drop_str)
-    char *reply = xformat("HTTP/1.1 %u %s\r\nContent-Type: " TYPE_JSON
-                          "\r\nContent-Length: %zu\r\nConnection: close\r\n\r\n%s",
-                          request->status, MHD_get_reason_phrase_for(request->status), body.length,
-                          body.data);
+    struct buf body = describe(request, err);
+    AUTO(drop_str) char *text = xstrdup(body.data);
 
-    /* Nothing else is on its way out, so this fits the socket's buffer. */
-    send(request_socket(request), reply, strlen(reply), MSG_NOSIGNAL);
+    reply_buf(request, request->status, TYPE_JSON, &body);
+    if (request->status == MHD_HTTP_TOO_MANY_REQUESTS)
+        MHD_add_response_header(request->response, "Retry-After", "2");
+    send_directly(request, MHD_get_reason_phrase_for(request->status), text);
 }

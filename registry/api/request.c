@@ -231,6 +231,12 @@ static void account(const struct request *request, bool sent)
 
 void request_end(struct request *request, bool sent)
 {
+    /* A wait that ended for this reason has failed with an error that is nobody's fault. */
+    if (request->error.kind && request->abandoned) {
+        request->error.kind = 0;
+        request->status = request->status < MHD_HTTP_BAD_REQUEST ? request->status : 0;
+        sent = false;
+    }
     thread_set_client(-1);
 
     /* Only a PATCH can be taken up where it broke off; nobody knows the id of a POST's upload. */
@@ -239,7 +245,7 @@ void request_end(struct request *request, bool sent)
     else if (request->upload && request->body_pending)
         upload_interrupt(request->upload, request->method != PATCH);
     upload_release(&request->upload);
-    reader_close(&request->reader);
+    body_close(request, sent);
 
     account(request, sent);
     if (request->body_pending && request->status)

@@ -7,6 +7,7 @@
 #include <microhttpd.h>
 
 #include "registry/api/api.h"
+#include "registry/api/body.h"
 #include "registry/api/htpasswd.h"
 #include "registry/api/params.h"
 #include "registry/api/path.h"
@@ -86,13 +87,14 @@ struct request {
     uint64_t received;
     bool body_pending; /* some of it has not been read */
     struct upload *upload;
-    struct reader *reader;
 
     unsigned status;
     struct MHD_Response *response;
+    struct reply_body reply_body;
     struct strings headers; /* name, value, name, ... */
     uint64_t length;        /* of the reply's body, or SIZE_UNKNOWN */
     uint64_t streamed;      /* how much of it a callback has supplied */
+    bool abandoned;         /* the client had hung up when the handler or the body failed */
     enum outcome outcome;
     struct error error; /* for the log; its kind is 0 if all went well */
 };
@@ -170,7 +172,7 @@ bool reply_text(struct request *request, unsigned status, const char *text);
 bool reply_json(struct request *request, unsigned status, const char *type,
                 json_t *value); /* takes */
 void reply_error(struct request *request, const struct error *err);
-bool reply_send(struct request *request);
+bool reply_send(struct request *request); /* false if the connection must end */
 
 /* Sends an error in the middle of a body, which libmicrohttpd cannot. The connection must end. */
 void reply_interrupt(struct request *request, const struct error *err);

@@ -76,6 +76,8 @@ static bool may_read_error(const struct request *request, const struct upstream_
 
 static const char *state_of(const struct upstream_health *health)
 {
+    if (health->login_refused)
+        return "login refused";
     if (health->retry_at > clock_ms())
         return "limited";
     return health->down ? "down" : health->contacted ? "up" : "unused";

@@ -16,6 +16,11 @@
 #define TLS_HANDSHAKE_RECORD 0x16
 #define ACCEPTS_PER_TURN 64
 
+/* How long a client over the limit waits for an idle connection to make room, and how often it
+ * looks. */
+#define ROOM_WAIT 600
+#define ROOM_INTERVAL 50
+
 struct acceptor {
     const struct listener *listener;
     struct conns *conns;
@@ -27,6 +32,7 @@ struct acceptor {
 
     /* The thread's own. */
     struct conn_list silent; /* waiting for their first byte */
+    struct conn_list queued; /* they have spoken, and are waiting for room */
     bool paused;
     struct log_limit refusals, failures;
 };
@@ -93,16 +99,57 @@ static int peek(const struct net_conn *conn)
     return recv(conn->socket, &byte, 1, MSG_PEEK) == 1 ? byte : -1;
 }
 
+/* kubelet kills a pod that fails its probe, which is no way to relieve a busy one. */
+static bool is_probe(const struct net_conn *conn)
+{
+    char start[sizeof "GET /healthz "] = "";
+
+    recv(conn->socket, start, sizeof start - 1, MSG_PEEK);
+    return text_after(start, "GET /healthz ") || text_after(start, "GET /readyz ");
+}
+
 /* Gives up the acceptor's reference. */
 static void dispatch(struct acceptor *acceptor, struct net_conn *conn, int first_byte)
 {
-    if (!conn->admitted)
+    if (conn->standing == CONN_OVER_LIMIT)
         refuse(acceptor, conn, first_byte,
                "too many connections; try again, or raise limits.connections");
-    else if (first_byte >= 0 && !start(acceptor, conn, first_byte))
+    else if (conn->standing == CONN_ADMITTED && first_byte >= 0 &&
+             !start(acceptor, conn, first_byte))
         refuse(acceptor, conn, first_byte,
                "the server is out of descriptors or threads; try again, or raise its limits");
     conn_unref(conn);
+}
+
+static void dispatch_or_queue(struct acceptor *acceptor, struct net_conn *conn, int first_byte)
+{
+    bool needs_room = conn->standing == CONN_OVER_LIMIT && first_byte >= 0;
+    enum conn_room room = needs_room ? conn_find_room(conn) : ROOM_FOUND;
+
+    if (room != ROOM_FOUND && is_probe(conn) && conn_admit_probe(conn))
+        room = ROOM_FOUND;
+    if (room != ROOM_SOON || conns_overrun(acceptor->conns)) {
+        dispatch(acceptor, conn, first_byte);
+        return;
+    }
+    net_conn_enter(conn, NET_BUSY);
+    conn->refuse_at = clock_ms() + ROOM_WAIT;
+    LIST_INSERT_HEAD(&acceptor->queued, conn, in_acceptor);
+}
+
+static void serve_queue(struct acceptor *acceptor, int64_t now)
+{
+    enum conn_room room = ROOM_FOUND;
+
+    for (struct net_conn *conn = LIST_FIRST(&acceptor->queued), *next; conn; conn = next) {
+        next = LIST_NEXT(conn, in_acceptor);
+        if (room == ROOM_FOUND)
+            room = conn_find_room(conn);
+        if (room == ROOM_SOON && now < conn->refuse_at)
+            continue;
+        LIST_REMOVE(conn, in_acceptor);
+        dispatch(acceptor, conn, peek(conn));
+    }
 }
 
 static bool watch(struct acceptor *acceptor, int fd, struct net_conn *conn)
@@ -117,18 +164,20 @@ static void greet(struct acceptor *acceptor, struct net_conn *conn)
     int first_byte = peek(conn);
     bool is_silent = first_byte < 0 && errno == EAGAIN;
 
-    if (is_silent && (conn->admitted || !conns_overrun(acceptor->conns)) &&
+    if (is_silent && (conn_find_room(conn) == ROOM_FOUND || !conns_overrun(acceptor->conns)) &&
         watch(acceptor, conn->socket, conn))
         LIST_INSERT_HEAD(&acceptor->silent, conn, in_acceptor);
+    else if (first_byte < 0 && !is_silent)
+        conn_unref(conn);
     else
-        dispatch(acceptor, conn, first_byte);
+        dispatch_or_queue(acceptor, conn, first_byte);
 }
 
 static void stop_waiting(struct acceptor *acceptor, struct net_conn *conn)
 {
     epoll_ctl(acceptor->epoll, EPOLL_CTL_DEL, conn->socket, NULL);
     LIST_REMOVE(conn, in_acceptor);
-    dispatch(acceptor, conn, peek(conn));
+    dispatch_or_queue(acceptor, conn, peek(conn));
 }
 
 static void set_paused(struct acceptor *acceptor, bool paused)
@@ -198,7 +247,8 @@ static void run(void *arg)
                 set_paused(acceptor, false);
             sweep_at = now + conns_sweep_interval(acceptor->conns);
         }
-        handle_events(acceptor, sweep_at - now);
+        serve_queue(acceptor, now);
+        handle_events(acceptor, LIST_EMPTY(&acceptor->queued) ? sweep_at - now : ROOM_INTERVAL);
     }
 
     /* A request that has already arrived is answered rather than reset. */
@@ -207,6 +257,7 @@ static void run(void *arg)
         next = LIST_NEXT(conn, in_acceptor);
         stop_waiting(acceptor, conn);
     }
+    serve_queue(acceptor, INT64_MAX);
 }
 
 static bool open_events(struct acceptor *acceptor, struct error *err)

@@ -6,10 +6,12 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 
 #include "common/clock.h"
 #include "common/log.h"
 #include "common/metrics.h"
+#include "registry/net/log_limit.h"
 
 #define NEVER INT64_MAX
 
@@ -21,6 +23,10 @@
 /* How long a client has to speak when it is about to be refused, or the server to stop. */
 #define LAST_CALL SECOND
 #define DRAIN_INTERVAL 10
+
+/* A client that has been silent for less than this is probably about to speak. */
+#define EVICTION_GRACE 400
+#define PROBE_PLACES 8
 
 static rlim_t raise_descriptor_limit(void)
 {
@@ -87,23 +93,113 @@ struct net_conn *conn_new(struct conns *set, int socket, const struct sockaddr_s
     conn->socket = socket;
     conn->peer = describe_peer(address);
     conn->references = 1;
-    conn->idle_at = NEVER;
+    conn->cut_at = clock_ms() + LAST_CALL;
+    conn->idle_at = conn->waiting_since = NEVER;
+    conn->file = -1;
+    conn->standing = CONN_OVER_LIMIT;
 
     LOCKED(&set->lock);
-    conn->admitted = set->admitted < set->limit;
-    conn->roomy = set->admitted < set->roomy_limit;
-    conn->cut_at = clock_ms() + (conn->admitted ? set->limits->header_timeout : LAST_CALL);
-    ++*(conn->admitted ? &set->admitted : &set->refused);
-    set->peak = MAX(set->peak, set->admitted);
+    set->counts[CONN_OVER_LIMIT]++;
     LIST_INSERT_HEAD(&set->all, conn, in_set);
     return conn;
+}
+
+/* Needs the lock, as do the three functions below. */
+static void set_standing(struct net_conn *conn, enum conn_standing standing)
+{
+    conn->set->counts[conn->standing]--;
+    conn->set->counts[standing]++;
+    conn->standing = standing;
+}
+
+static void admit(struct net_conn *conn)
+{
+    struct conns *set = conn->set;
+
+    conn->roomy = set->counts[CONN_ADMITTED] < set->roomy_limit;
+    set_standing(conn, CONN_ADMITTED);
+    set->peak = MAX(set->peak, set->counts[CONN_ADMITTED]);
+    net_conn_enter(conn, NET_HEADERS);
+}
+
+static struct net_conn *longest_idle(struct conns *set, int64_t *since)
+{
+    struct net_conn *conn, *found = NULL;
+
+    *since = NEVER;
+    LIST_FOREACH (conn, &set->all, in_set) {
+        int64_t own = conn->waiting_since;
+
+        /* The list has the newest first, so among equals the oldest connection is found last. */
+        if (conn->standing == CONN_ADMITTED && own != NEVER && own <= *since) {
+            *since = own;
+            found = conn;
+        }
+    }
+    return found;
+}
+
+static void evict(struct net_conn *conn)
+{
+    struct conns *set = conn->set;
+    /* A TLS relay may still be sending the last reply. Few enough of those may finish. */
+    bool may_finish = conn->idle_at != NEVER && set->counts[CONN_EVICTED] < set->roomy_limit;
+
+    shutdown(conn->socket, may_finish ? SHUT_RD : SHUT_RDWR);
+    set_standing(conn, CONN_EVICTED);
+}
+
+static enum conn_room make_room(struct net_conn *conn, bool *evicted)
+{
+    struct conns *set = conn->set;
+    int64_t since;
+
+    LOCKED(&set->lock);
+    if (set->counts[CONN_ADMITTED] >= set->limit) {
+        struct net_conn *idle = longest_idle(set, &since);
+
+        if (!idle)
+            return ROOM_NONE;
+        /* The exchange fails if a request has begun just now. */
+        if (clock_ms() - since < EVICTION_GRACE ||
+            !atomic_compare_exchange_strong(&idle->waiting_since, &since, NEVER))
+            return ROOM_SOON;
+        evict(idle);
+        *evicted = true;
+    }
+    admit(conn);
+    return ROOM_FOUND;
+}
+
+enum conn_room conn_find_room(struct net_conn *conn)
+{
+    static struct log_limit evictions;
+    bool evicted = false;
+    enum conn_room room = make_room(conn, &evicted);
+    uint64_t count = evicted ? log_limit_pass(&evictions) : 0;
+
+    if (count > 0)
+        log_event(LOG_INFO, "idle connection closed at limits.connections",
+                  LOG_NUM("count", count));
+    return room;
+}
+
+bool conn_admit_probe(struct net_conn *conn)
+{
+    struct conns *set = conn->set;
+
+    LOCKED(&set->lock);
+    if (set->counts[CONN_ADMITTED] >= set->limit + PROBE_PLACES)
+        return false;
+    admit(conn);
+    return true;
 }
 
 static void leave_set(struct conns *set, struct net_conn *conn)
 {
     LOCKED(&set->lock);
     LIST_REMOVE(conn, in_set);
-    --*(conn->admitted ? &set->admitted : &set->refused);
+    set->counts[conn->standing]--;
     if (LIST_EMPTY(&set->all))
         pthread_cond_broadcast(&set->emptied);
 }
@@ -146,11 +242,20 @@ const struct net_peer *net_conn_peer(const struct net_conn *conn)
 void net_conn_enter(struct net_conn *conn, enum net_phase phase)
 {
     const struct config_limits *limits = conn->set->limits;
-    int64_t cut_at = phase == NET_HEADERS ? clock_ms() + limits->header_timeout : NEVER;
-    int64_t idle_at = phase == NET_IDLE ? clock_ms() + limits->idle_timeout : NEVER;
+    int64_t since = phase == NET_BUSY ? NEVER : clock_ms();
+    int64_t cut_at = phase == NET_HEADERS ? since + limits->header_timeout : NEVER;
+    int64_t idle_at = phase == NET_IDLE ? since + limits->idle_timeout : NEVER;
 
     atomic_store_explicit(&conn->cut_at, cut_at, memory_order_relaxed);
     atomic_store_explicit(&conn->idle_at, idle_at, memory_order_relaxed);
+    atomic_store_explicit(&conn->waiting_since, since, memory_order_release);
+}
+
+void net_conn_watch_file(struct net_conn *conn, int fd, uint64_t size)
+{
+    LOCKED(&conn->set->lock);
+    conn->file = fd;
+    conn->file_size = size;
 }
 
 void net_conn_release(struct net_conn *conn)
@@ -168,13 +273,21 @@ static bool expire(_Atomic int64_t *deadline, int64_t now)
     return at != NEVER && at <= now && atomic_compare_exchange_strong(deadline, &at, NEVER);
 }
 
+/* The inode of an open file is in memory, so this does not wait for the disk. */
+static bool file_has_shrunk(const struct net_conn *conn)
+{
+    struct stat st;
+
+    return conn->file >= 0 && fstat(conn->file, &st) == 0 && (uint64_t)st.st_size < conn->file_size;
+}
+
 static void enforce(struct conns *set, int64_t cut_until, int64_t idle_until)
 {
     struct net_conn *conn;
 
     LOCKED(&set->lock);
     LIST_FOREACH (conn, &set->all, in_set) {
-        if (expire(&conn->cut_at, cut_until))
+        if (expire(&conn->cut_at, cut_until) || file_has_shrunk(conn))
             shutdown(conn->socket, SHUT_RDWR);
         if (expire(&conn->idle_at, idle_until))
             shutdown(conn->socket, SHUT_RD);
@@ -184,9 +297,9 @@ static void enforce(struct conns *set, int64_t cut_until, int64_t idle_until)
 static bool crowd_has_left(struct conns *set)
 {
     LOCKED(&set->lock);
-    if (set->peak < 8 || set->admitted > set->peak / 4)
+    if (set->peak < 8 || set->counts[CONN_ADMITTED] > set->peak / 4)
         return false;
-    set->peak = set->admitted;
+    set->peak = set->counts[CONN_ADMITTED];
     return true;
 }
 
@@ -229,7 +342,7 @@ static unsigned cut_all(struct conns *set)
     LOCKED(&set->lock);
     LIST_FOREACH (conn, &set->all, in_set)
         shutdown(conn->socket, SHUT_RDWR);
-    return set->admitted;
+    return set->counts[CONN_ADMITTED];
 }
 
 unsigned conns_drain(struct conns *set)
@@ -249,11 +362,11 @@ unsigned conns_drain(struct conns *set)
 unsigned conns_count(struct conns *set)
 {
     LOCKED(&set->lock);
-    return set->admitted;
+    return set->counts[CONN_ADMITTED];
 }
 
 bool conns_overrun(struct conns *set)
 {
     LOCKED(&set->lock);
-    return set->refused > set->refusal_limit;
+    return set->counts[CONN_OVER_LIMIT] > set->refusal_limit;
 }

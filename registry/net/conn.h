@@ -12,15 +12,26 @@
 #include "common/thread.h"
 #include "registry/net/net.h"
 
+enum conn_standing {
+    CONN_ADMITTED,
+    CONN_OVER_LIMIT, /* it waits for room, or to be told that there is none */
+    CONN_EVICTED,    /* it has made room for another, and is closing */
+    CONN_STANDINGS,
+};
+
 struct net_conn {
     struct conns *set;
     struct net_peer peer;
     int socket;
-    bool admitted; /* otherwise it is over the limit, and only waits to be told so */
-    bool roomy;    /* one of few, so its relay may have a pipe or a larger buffer */
+    enum conn_standing standing; /* changed under the set's lock, and only by the acceptor */
+    bool roomy;                  /* one of few, so its relay may have a pipe or a larger buffer */
     _Atomic unsigned references;
-    _Atomic int64_t cut_at;  /* when both directions end */
-    _Atomic int64_t idle_at; /* when no more requests are read; the last reply still leaves */
+    _Atomic int64_t cut_at;        /* when both directions end */
+    _Atomic int64_t idle_at;       /* when no more requests are read; the last reply still leaves */
+    _Atomic int64_t waiting_since; /* for a request, or for the rest of its headers */
+    int file;                      /* that is being sent, or -1; under the set's lock */
+    uint64_t file_size;            /* the least that it must have */
+    int64_t refuse_at;             /* the acceptor's: when it stops waiting for room */
     LIST_ENTRY(net_conn) in_set;
     LIST_ENTRY(net_conn) in_acceptor;
 };
@@ -37,7 +48,7 @@ struct conns {
     pthread_mutex_t lock;
     pthread_cond_t emptied;
     struct conn_list all;
-    unsigned admitted, refused;
+    unsigned counts[CONN_STANDINGS];
     unsigned peak; /* of admitted, since memory was last given back */
 
     pthread_mutex_t handler_lock;
@@ -62,8 +73,21 @@ unsigned conns_count(struct conns *set);
 /* Whether so many wait to be refused that no more should. */
 bool conns_overrun(struct conns *set);
 
-/* Takes the socket. Returns one reference, with the deadline for the first byte running. */
+/* Takes the socket. Returns one reference to a connection that is CONN_OVER_LIMIT until it finds
+ * room, with a deadline for its first byte running. */
 struct net_conn *conn_new(struct conns *set, int socket, const struct sockaddr_storage *address);
+
+enum conn_room {
+    ROOM_FOUND,
+    ROOM_SOON, /* some connections are idle, but not yet for long enough */
+    ROOM_NONE,
+};
+
+/* Admits a connection that is over the limit, if need be in place of the longest idle one. */
+enum conn_room conn_find_room(struct net_conn *conn);
+
+/* Admits it to one of a few places beyond the limit, if one is free. */
+bool conn_admit_probe(struct net_conn *conn);
 
 /* Gives `fd` and a new reference to the HTTP server. */
 void conn_hand_over(struct net_conn *conn, int fd, enum net_transport transport);

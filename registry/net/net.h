@@ -56,7 +56,9 @@ bool net_is_own_name(struct net *net, const char *name);
 
 const struct net_peer *net_conn_peer(const struct net_conn *conn);
 
-/* What the HTTP server is doing with a connection, which sets the time after which it is cut. */
+/* What the HTTP server is doing with a connection, which sets the time after which it is cut.
+ * At the connection limit, those that have been longest in a phase other than NET_BUSY make room.
+ */
 enum net_phase {
     NET_HEADERS, /* a request has begun: limits.header_timeout from now */
     NET_BUSY,    /* being answered: no deadline */
@@ -64,4 +66,8 @@ enum net_phase {
 };
 
 void net_conn_enter(struct net_conn *conn, enum net_phase phase);
+
+/* Cuts the connection if the file that is being sent on it becomes shorter than `size`. The file
+ * must stay open until the next call, which ends the watch if `fd` is -1. */
+void net_conn_watch_file(struct net_conn *conn, int fd, uint64_t size);
 void net_conn_release(struct net_conn *conn);

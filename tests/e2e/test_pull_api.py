@@ -113,7 +113,7 @@ def test_unsatisfiable_ranges(stowage, stored):
 
 
 def test_odd_ranges_get_the_whole_blob_or_a_refusal(stowage, stored):
-    for asked in "bytes=0-1,5-9", "lines=1-2", "bytes=", "bytes=a-b", f"bytes={2**64 + 5}-":
+    for asked in "bytes=0-,5-9", "lines=1-2", "bytes=", "bytes=a-b", f"bytes={2**64 + 5}-":
         response = stowage.get(stored, headers={"Range": asked})
 
         assert response.status in (400, 416) or response.expect(200).body == stored.data, asked

@@ -382,10 +382,23 @@ def test_client_that_stops_reading_is_cut(make_stowage, large, tls):
 # Limits
 
 
+def occupy(server, tls):
+    """A connection in the middle of a request, which `finish_request` completes."""
+    sock = server.connect(tls=tls)
+    sock.sendall(REQUEST.replace(b"\r\n\r\n", b"\r\nExpect: 100-continue\r\nContent-Length: 1\r\n\r\n"))
+    assert sock.recv(100).startswith(b"HTTP/1.1 100")
+    return sock
+
+
+def finish_request(sock):
+    sock.sendall(b"x")
+    return int(sock.recv(1000).split()[1])
+
+
 @pytest.mark.concurrent
 def test_burst_over_the_limit_is_refused_clearly(make_stowage):
     server = make_stowage(limits={"connections": 4})
-    held = [server.connection(tls=tls) for tls in (False, False, True, True)]
+    held = [occupy(server, tls) for tls in (False, False, True, True)]
     start = time.monotonic()
 
     for response in in_parallel(lambda _: server.get("/v2/"), range(60)):
@@ -395,21 +408,74 @@ def test_burst_over_the_limit_is_refused_clearly(make_stowage):
         server.connect(tls=True)
 
     assert 1 <= server.log.count("connection refused") <= 1 + time.monotonic() - start
-    for connection in held:
-        assert ping(connection) == 200
-        connection.close()
+    for probe in "/healthz", "/readyz":
+        server.get(probe).expect(200)
+    for sock in held:
+        assert finish_request(sock) == 200
+        sock.close()
     wait_until(lambda: server.get("/v2/").status == 200, "a free connection")
+
+
+def after_a_request(server, tls):
+    connection = server.connection(tls=tls)
+    assert ping(connection) == 200
+    return connection.sock
+
+
+def having_sent(server, data, tls=False):
+    sock = server.connect(tls=tls)
+    sock.sendall(data)
+    return sock
+
+
+IDLERS = {
+    "silent": lambda server: server.connect(),
+    "in a handshake": lambda server: having_sent(server, b"\x16\x03\x01"),
+    "after a handshake": lambda server: server.connect(tls=True),
+    "in headers": lambda server: having_sent(server, REQUEST[:-2]),
+    "in headers, TLS": lambda server: having_sent(server, REQUEST[:-2], tls=True),
+    "between requests": lambda server: after_a_request(server, False),
+    "between requests, TLS": lambda server: after_a_request(server, True),
+}
+
+
+@pytest.mark.concurrent
+@pytest.mark.parametrize("kind", IDLERS)
+def test_idle_connections_make_room_at_the_limit(make_stowage, kind):
+    server = make_stowage(limits={"connections": 4, "header_timeout": "5m"})
+    busy = occupy(server, False)
+    idle = [IDLERS[kind](server) for _ in range(3)]
+
+    server.get("/healthz").expect(200)
+    newcomers = [occupy(server, tls) for tls in (False, True, False)]
+
+    for sock in idle:
+        await_close(sock)
+    assert [finish_request(sock) for sock in [busy, *newcomers]] == [200] * 4
+
+
+def test_the_longest_idle_goes_first(make_stowage):
+    server = make_stowage(limits={"connections": 2})
+    older, newer = server.connection(), server.connection()
+    assert ping(newer) == 200
+    idle_since = time.monotonic()
+    wait_until(lambda: ping(older) == 200 and time.monotonic() > idle_since + 0.3)
+
+    server.get("/v2/").expect(200)
+
+    await_close(newer.sock)
+    assert ping(older) == 200
 
 
 def test_connection_limit_fits_the_descriptor_limit(make_stowage):
     server = make_stowage(prefix=[need("prlimit"), "--nofile=64:256"])
 
     limit = int(server.wait_for_log(r"connection limit lowered.* connections=(\d+)")[1])
-    held = [server.connection(tls=True) for _ in range(limit)]
+    held = [occupy(server, True) for _ in range(limit)]
 
     assert resource.prlimit(server.pid, resource.RLIMIT_NOFILE) == (256, 256)
-    assert [ping(connection) for connection in held] == [200] * limit
     server.get("/v2/").expect(503)
+    assert [finish_request(sock) for sock in held] == [200] * limit
 
 
 def test_running_out_of_descriptors_passes(make_stowage):

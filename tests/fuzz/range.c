@@ -8,18 +8,21 @@
 
 static void check_request(const char *header, uint64_t size)
 {
-    uint64_t from, to, from_again, to_again;
-    enum range_answer answer = range_parse(header, size, &from, &to);
+    struct byte_ranges ranges, again;
+    enum range_answer answer = range_parse(header, size, &ranges);
+    uint64_t total = 0;
 
     if (answer == RANGE_WHOLE)
-        assert(from == 0 && to == size);
-    if (answer != RANGE_PART)
-        return;
+        assert(ranges.count == 1 && ranges.items[0].from == 0 && ranges.items[0].to == size);
+    for (size_t i = 0; answer == RANGE_PART && i < ranges.count; i++) {
+        uint64_t from = ranges.items[i].from, to = ranges.items[i].to;
+        AUTO(drop_str) char *spelled = xformat("bytes=%" PRIu64 "-%" PRIu64, from, to - 1);
 
-    AUTO(drop_str) char *spelled = xformat("bytes=%" PRIu64 "-%" PRIu64, from, to - 1);
-    assert(from < to && to <= size);
-    assert(range_parse(spelled, size, &from_again, &to_again) == RANGE_PART);
-    assert(from == from_again && to == to_again);
+        total += to - from;
+        assert(from < to && to <= size && total <= size);
+        assert(range_parse(spelled, size, &again) == RANGE_PART && again.count == 1);
+        assert(from == again.items[0].from && to == again.items[0].to);
+    }
 }
 
 void fuzz(char *input, UNUSED size_t length)

@@ -1,6 +1,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "common/buf.h"
 #include "registry/api/params.h"
 #include "registry/api/path.h"
 #include "registry/api/range.h"
@@ -63,7 +64,11 @@ static void ranges_of_six_gigabytes(UNUSED void **state)
         { "bytes=-500", "5999999500 6000000000" },
         { "bytes=-7000000000", "0 6000000000" },
         { "bytes=1-99999999999999999999999", "1 6000000000" },
-        { "bytes=0-1,5-6", "whole" },
+        { "bytes=0-1,5-6", "0 2,5 7" },
+        { "bytes=5-6 , ,0-4,-1", "5 7,0 5,5999999999 6000000000" },
+        { "bytes=7000000000-,5-6", "5 7" },
+        { "bytes=0-,0-0", "whole" },
+        { "bytes=0-1,x", "none" },
         { "items=0-1", "whole" },
         { "bytes=6000000000-", "none" },
         { "bytes=99999999999999999999999-", "none" },
@@ -75,12 +80,15 @@ static void ranges_of_six_gigabytes(UNUSED void **state)
     };
 
     FOR_EACH (row, cases) {
-        uint64_t from, to;
-        enum range_answer answer = range_parse(row->input, 6000000000, &from, &to);
-        AUTO(drop_str) char *part = xformat("%" PRIu64 " %" PRIu64, from, to);
+        struct byte_ranges ranges;
+        enum range_answer answer = range_parse(row->input, 6000000000, &ranges);
+        AUTO(buf_drop) struct buf parts = { 0 };
 
+        for (size_t i = 0; i < ranges.count; i++)
+            buf_printf(&parts, "%s%" PRIu64 " %" PRIu64, i ? "," : "", ranges.items[i].from,
+                       ranges.items[i].to);
         check_text(row->input,
-                   answer == RANGE_PART    ? part
+                   answer == RANGE_PART    ? parts.data
                    : answer == RANGE_WHOLE ? "whole"
                                            : "none",
                    row->wanted);

@@ -107,13 +107,14 @@ function downloadItem({ repository, digest, size: total, arrived, clients }) {
 
 function upstreamItem(upstream) {
   const states = { up: "up", down: "down", limited: "rate limited", unused: "not used yet" };
+  const isRefused = upstream.state === "login refused";
   const facts = [count(upstream.requests, "request")];
   if (upstream.failures) facts.push(`${upstream.failures.toLocaleString("en")} failed`);
   if (upstream.rate_limit_remaining !== null) facts.push(`${count(upstream.rate_limit_remaining, "pull")} left`);
 
   const item = make("li", "",
     make("div", "title", make("span", "name", upstream.name),
-      make("span", `state ${upstream.state}`, states[upstream.state])),
+      make("span", `state ${isRefused ? "down" : upstream.state}`, states[upstream.state] ?? upstream.state)),
     make("p", "note", facts.join(" · ")));
   if (upstream.last_error_time) {
     const text = upstream.last_error ? `: ${upstream.last_error.replace(`upstream ${upstream.name}: `, "")}` : ".";

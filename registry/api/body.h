@@ -1,0 +1,41 @@
+/* The body of a blob's reply. A handler lists what is to be sent, and this decides how it reaches
+ * the socket: one range of a file by sendfile, and anything else through a buffer.
+ *
+ * Ownership: part of a request, which drops it. Start from { 0 }. Threads: the connection's. */
+#pragma once
+
+#include "common/buf.h"
+#include "registry/api/range.h"
+#include "registry/cache/reader.h"
+
+struct request;
+
+struct reply_body {
+    struct reader *reader; /* owned; the source of the ranges */
+    bool has_file;         /* the reader's blob is complete, and `file` is open */
+    int file;
+
+    struct body_part *parts;
+    size_t count;
+    struct buf text; /* of all parts that are text */
+    uint64_t length; /* or SIZE_UNKNOWN */
+
+    size_t current;    /* the part that is being sent */
+    uint64_t progress; /* within it */
+};
+
+/* Takes the reader. */
+void body_open(struct reply_body *body, struct reader *reader);
+void body_add_text(struct reply_body *body, const char *text);
+
+/* A range that ends at SIZE_UNKNOWN must be the only part. */
+void body_add_range(struct reply_body *body, struct byte_range range);
+
+/* Make `request->reply_body` the reply; or no body, with the Content-Length of one. Both are true.
+ */
+bool reply_with_body(struct request *request, unsigned status);
+bool reply_without_body(struct request *request, unsigned status, uint64_t length);
+
+/* Ends `request->reply_body`. If its file has shrunk, tells the store and sets the request's error.
+ */
+void body_close(struct request *request, bool sent);
