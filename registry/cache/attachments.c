@@ -1,0 +1,92 @@
+#include "registry/cache/attachments.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "common/encoding.h"
+
+#define MAX_PAGES 32 /* of one referrer list */
+
+/* "sha256-HEX" and a suffix. The distribution specification cuts a longer digest to 64 digits. */
+static struct reference tag_for(const struct digest *subject, const char *suffix)
+{
+    struct reference reference = { 0 };
+
+    snprintf(reference.tag, sizeof reference.tag, "%.71s%s", digest_text(subject).text, suffix);
+    *strchr(reference.tag, ':') = '-';
+    return reference;
+}
+
+bool attachments_use_tag(const char *tag)
+{
+    return text_after(tag, "sha256-") || text_after(tag, "sha512-");
+}
+
+static bool find_tagged(struct cache *cache, const struct target *target, struct reference tag,
+                        struct buf *found, struct error *err)
+{
+    AUTO(document_drop) struct document document = { 0 };
+    enum outcome outcome;
+
+    if (!cache_manifest(cache, target, &tag, &document, &outcome, err))
+        return err->kind == ERR_NOT_FOUND;
+    buf_add(found, &document.digest, sizeof document.digest);
+    return true;
+}
+
+static bool find_referrers(struct cache *cache, const struct target *target,
+                           const struct digest *subject, struct buf *found, struct error *err)
+{
+    AUTO(drop_str) char *next = NULL;
+    size_t count = 0;
+
+    for (unsigned number = 0; number < MAX_PAGES; number++) {
+        struct page_query query = { .limit = ATTACHMENTS_MAX_COUNT, .encoded = next };
+        AUTO(page_drop) struct page page = { 0 };
+        struct digest digest;
+
+        if (!cache_referrers(cache, target, subject, &query, &page, err))
+            return false;
+        /* One over the limit is enough for the caller to notice. */
+        for (size_t i = 0; i < json_array_size(page.items) && count <= ATTACHMENTS_MAX_COUNT; i++) {
+            if (!digest_parse(json_member(json_array_get(page.items, i), "digest") ?: "", &digest,
+                              err))
+                continue;
+            buf_add(found, &digest, sizeof digest);
+            count++;
+        }
+        if (!page.next || count > ATTACHMENTS_MAX_COUNT)
+            return true;
+        drop_str(&next);
+        next = TAKE(page.next);
+    }
+    return fail(err, ERR_TOO_LARGE, "a referrer list has more than the limit of %d pages",
+                MAX_PAGES);
+}
+
+bool attachments_find(struct cache *cache, const struct target *target,
+                      const struct digest *subject, enum attachment_source source,
+                      struct buf *found, struct error *err)
+{
+    static const char *const cosign_suffixes[ATTACHMENT_SOURCE_COUNT] = {
+        [ATTACHMENT_SIGNATURE_TAG] = ".sig",
+        [ATTACHMENT_ATTESTATION_TAG] = ".att",
+        [ATTACHMENT_SBOM_TAG] = ".sbom",
+    };
+
+    if (source == ATTACHMENT_REFERRERS)
+        return find_referrers(cache, target, subject, found, err);
+    return find_tagged(cache, target, tag_for(subject, cosign_suffixes[source]), found, err);
+}
+
+bool attachments_stored_list(struct store *store, const struct repo *repo,
+                             const struct digest *subject, struct digest *out)
+{
+    struct error ignored;
+    struct tag tag;
+
+    if (!repository_tag(store, repo, tag_for(subject, "").tag, &tag, &ignored))
+        return false;
+    *out = tag.digest;
+    return true;
+}
