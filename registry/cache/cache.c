@@ -2,7 +2,8 @@
 
 #include "common/encoding.h"
 #include "registry/cache/backlog.h"
-#include "registry/cache/private.h"
+#include "registry/cache/flight.h"
+#include "registry/cache/kept.h"
 
 struct job {
     struct cache *cache;
@@ -64,6 +65,7 @@ struct cache *cache_new(struct store *store, struct config *config, struct error
 
     cache->store = store;
     cache->backlog = backlog_new(cache);
+    cache->writes = write_queue_new();
     random_bytes(cache->salt, sizeof cache->salt);
     cache_reconfigure(cache, config);
     return cache_spawn(cache, "expiry", expiry_main, cache, err) ? TAKE(cache) : NULL;
@@ -100,6 +102,7 @@ unsigned via_hops(const char *via)
 void cache_stop(struct cache *cache)
 {
     latch_raise(&cache->stopping);
+    flights_cancel(cache);
 }
 
 void cache_drop(struct cache **pointer)
@@ -115,7 +118,9 @@ void cache_drop(struct cache **pointer)
     pthread_mutex_unlock(&cache->lock);
 
     backlog_drop(&cache->backlog);
+    write_queue_drop(&cache->writes);
     uploads_expire(cache, 0);
+    manifests_forget(cache);
     table_clear(&cache->grants, free);
     upstream_set_drop(&cache->upstreams);
     config_drop(&cache->config);

@@ -28,6 +28,12 @@ void cache_drop(struct cache **cache);
 struct store *cache_store(const struct cache *cache);
 struct upstream_set *cache_upstreams(struct cache *cache); /* a reference to drop */
 
+/* What a pull met on its way, even if a kept answer then hid it from the client. */
+struct pull_trace {
+    bool asked;           /* the upstream had to be asked */
+    struct error failure; /* the first; its kind is 0 for none */
+};
+
 /* The repository that a request means. Start from { 0 }; target_drop suits AUTO. */
 struct target {
     struct repo repo;
@@ -36,6 +42,7 @@ struct target {
     bool by_default;            /* it is default_upstream's, for want of a local one */
     bool background;            /* nobody is waiting for it, so it goes behind pulls */
     bool may_log_in;            /* the client has shown no credentials, and could be challenged */
+    struct pull_trace *trace;   /* filled in unless it is NULL; the caller's */
 };
 
 /* A local repository, or one of the upstream that serves `repo->host`. */
@@ -65,9 +72,20 @@ bool cache_admit(struct cache *cache, struct target *target, enum upstream_resou
 /* Where an answer came from. */
 enum outcome { OUTCOME_LOCAL, OUTCOME_HIT, OUTCOME_MISS, OUTCOME_STALE };
 
+/* Sets `outcome` on failure too: a kept 404 is OUTCOME_STALE. An upstream's manifest is stored
+ * afterwards if the disk is slow, except for a `background` target. */
 bool cache_manifest(struct cache *cache, const struct target *target,
                     const struct reference *reference, struct document *out, enum outcome *outcome,
                     struct error *err);
+
+/* The same for a HEAD: `out` lacks the body if that would have cost the upstream a GET. */
+bool cache_manifest_head(struct cache *cache, const struct target *target,
+                         const struct reference *reference, struct document *out, uint64_t *size,
+                         enum outcome *outcome, struct error *err);
+
+/* Waits until the store has every manifest and tag that clients have been sent so far, or until the
+ * calling thread's client hangs up. */
+void cache_await_writes(struct cache *cache);
 
 /* Has `observer` called, on the caller's thread, with each manifest that cache_manifest gives a
  * client from an upstream with `complete_images`. Set it once, before the first request. */
@@ -82,13 +100,15 @@ bool cache_blob_size(struct cache *cache, const struct target *target, const str
 struct page {
     json_t *items; /* an array */
     char *next;    /* the encoded query of the next page, or NULL */
+    enum outcome outcome;
+    bool partial; /* the upstream is failing, and may have more than this */
 };
 
 struct page_query {
-    size_t limit;              /* of items */
-    const char *after;         /* the last item of the page before, or NULL */
-    const char *artifact_type; /* of referrers, or NULL for all */
-    const char *encoded; /* the client's whole query, since upstreams page in their own ways */
+    size_t limit;                         /* of items */
+    const char *after;                    /* the last item of the page before, or NULL */
+    const struct strings *artifact_types; /* of referrers, any of them; NULL for all */
+    const char *encoded; /* the client's whole query, since upstreams page tags in their own ways */
 };
 
 bool cache_tags(struct cache *cache, const struct target *target, const struct page_query *query,

@@ -1,6 +1,7 @@
 /* The server's half of `stowage doctor`: whether a pull would work, and if not, why.
  *
- * It may cache manifests, as a pull would, but fetches no layer. Threads: any. */
+ * It runs a pull through the cache's own code, which may cache manifests and a config, but fetches
+ * only the first byte of each layer. Threads: any. */
 #pragma once
 
 #include "common/platform.h"

@@ -1,11 +1,9 @@
-/* Tag lists, referrers and the catalog: from the index, or passed on from an upstream. */
+/* Tag lists and the catalog: from the index, or passed on from an upstream. */
 #include <string.h>
 
 #include "common/encoding.h"
-#include "registry/cache/private.h"
+#include "registry/cache/flight.h"
 
-#define MAX_LIST_SIZE (16 * MIB) /* of an upstream's page; the largest public lists take 2 MiB */
-#define REFERRERS_PAGE_SIZE (2 * MIB)
 #define CATALOG_STEP 1000
 
 void page_drop(struct page *page)
@@ -39,62 +37,76 @@ static bool is_plain_query(const char *query)
     return !query[length] && length > 0 && length <= 4 * KIB;
 }
 
-static bool take_items(const struct buf *body, const char *member, const char *host,
-                       struct page *out, struct error *err)
+char *list_next_query(const struct upstream_stream *stream)
+{
+    const char *next = upstream_reply(stream)->next;
+
+    return next && is_plain_query(next) ? xstrdup(next) : NULL;
+}
+
+json_t *list_parse(const struct buf *body, const char *member, const char *host, struct error *err)
 {
     json_auto_t *root = json_decode(body->data, body->length, 0, NULL);
     json_t *items = json_object_get(root, member);
 
-    if (!json_is_object(root) || (items && !json_is_array(items) && !json_is_null(items)))
-        return fail(err, ERR_UPSTREAM, "%s answered with something other than a list of %s", host,
-                    member);
-    out->items = json_is_array(items) ? json_incref(items) : json_array();
-    return true;
+    if (json_is_array(items))
+        return json_incref(items);
+    if (json_is_object(root) && (!items || json_is_null(items)))
+        return json_array();
+    error_set(err, ERR_UPSTREAM, "%s answered with something other than a list of %s", host,
+              member);
+    return NULL;
 }
 
-static bool fetch_page(struct cache *cache, const struct target *target,
-                       struct upstream_request request, const char *member, struct page *out,
-                       struct error *err)
+static bool resolve_tags(struct flight *flight, struct error *err)
 {
-    AUTO(errand_drop) struct errand errand = { 0 };
-    AUTO(buf_drop) struct buf body = { 0 };
-
-    errand_init(&errand, cache, target);
-    request.deadline = clock_ms() + CLIENT_PATIENCE;
-
+    struct upstream_request request = { .resource = UPSTREAM_TAGS,
+                                        .query = flight->question.query };
     AUTO(upstream_close)
-    struct upstream_stream *stream = errand_ask(&errand, request, &body, MAX_LIST_SIZE, err);
-    if (!stream && err->kind == ERR_TOO_LARGE)
-        err->kind = ERR_UPSTREAM;
-    if (!stream || !take_items(&body, member, target->repo.host, out, err))
-        return false;
+    struct upstream_stream *stream =
+        flight_request(flight, request, &flight->document, MAX_LIST_SIZE, err);
 
-    const char *next = upstream_reply(stream)->next;
-    out->next = next && is_plain_query(next) ? xstrdup(next) : NULL;
+    if (stream)
+        flight->next = list_next_query(stream);
+    return stream;
+}
+
+static bool fetch_tags(struct cache *cache, const struct target *target, const char *query,
+                       enum fallback fallback, struct page *out, struct error *err)
+{
+    struct flight_question question = { "tags", resolve_tags, UPSTREAM_TAGS, .query = query };
+    AUTO(flight_drop)
+    struct flight *flight = flight_ask(cache, target, &question, fallback, NULL, err);
+
+    if (!flight ||
+        !(out->items = list_parse(&flight->document.body, "tags", target->repo.host, err)))
+        return false;
+    out->next = xstrdup(flight->next);
+    out->outcome = OUTCOME_MISS;
     return true;
 }
 
 bool cache_tags(struct cache *cache, const struct target *target, const struct page_query *query,
                 struct page *out, struct error *err)
 {
-    struct upstream_request request = { .resource = UPSTREAM_TAGS, .query = query->encoded };
     AUTO(strings_drop) struct strings tags = { 0 };
-    struct error trouble;
+    bool exists = repository_exists(cache->store, &target->repo);
 
-    if (target->upstream && fetch_page(cache, target, request, "tags", out, err))
-        return true;
+    if (target->upstream) {
+        if (fetch_tags(cache, target, query->encoded, exists ? FALLBACK_PARTIAL : FALLBACK_NONE,
+                       out, err))
+            return true;
+        if (!exists || !error_is_outage(err))
+            return false;
 
-    /* During an outage, the tags that can be pulled are the best list there is. */
-    if (!repository_exists(cache->store, &target->repo))
-        return !target->upstream &&
-               fail(err, ERR_NOT_FOUND, "there is no repository %s", target->repo.name);
-    if (target->upstream && !error_is_outage(err))
-        return false;
-    if (!repository_tags(cache->store, &target->repo, query->after, query->limit + 1, &tags,
-                         &trouble)) {
-        *err = trouble;
-        return false;
+        /* During an outage, the tags that can be pulled are the best list there is. */
+        out->outcome = OUTCOME_STALE;
+        out->partial = true;
     }
+    if (!exists)
+        return fail(err, ERR_NOT_FOUND, "there is no repository %s", target->repo.name);
+    if (!repository_tags(cache->store, &target->repo, query->after, query->limit + 1, &tags, err))
+        return false;
     page_of_names(&tags, query->limit, out);
     return true;
 }
@@ -119,89 +131,4 @@ bool cache_catalog(struct cache *cache, const struct page_query *query,
     }
     page_of_names(&shown, query->limit, out);
     return true;
-}
-
-static bool is_wanted(const json_t *descriptor, const struct page_query *query)
-{
-    return !query->artifact_type ||
-           text_equal(json_member(descriptor, "artifactType"), query->artifact_type);
-}
-
-struct gathering {
-    const struct page_query *query;
-    struct page *page;
-    size_t size;
-};
-
-static bool gather_referrer(void *arg, json_t *descriptor)
-{
-    struct gathering *gathering = arg;
-    struct page *page = gathering->page;
-    size_t count = json_array_size(page->items);
-    struct buf next = { 0 };
-
-    if (!is_wanted(descriptor, gathering->query))
-        return true;
-    gathering->size += json_dumpb(descriptor, NULL, 0, JSON_COMPACT);
-    if (count == 0 || gathering->size <= REFERRERS_PAGE_SIZE)
-        return json_array_append(page->items, descriptor) == 0;
-
-    buf_printf(&next, "last=%s", json_member(json_array_get(page->items, count - 1), "digest"));
-    if (gathering->query->artifact_type) {
-        buf_add_str(&next, "&artifactType=");
-        percent_encode(&next, gathering->query->artifact_type);
-    }
-    page->next = buf_take(&next);
-    return false;
-}
-
-/* Where a registry lacks the referrers API, clients keep the list under a tag. */
-static bool fetch_referrers_tag(struct cache *cache, const struct target *target,
-                                const struct digest *subject, struct page *out, struct error *err)
-{
-    AUTO(document_drop) struct document index = { 0 };
-    struct reference reference = { 0 };
-    enum outcome outcome;
-
-    text_copy(reference.tag, sizeof "sha256:" + 64, digest_text(subject).text);
-    *strchr(reference.tag, ':') = '-';
-    if (cache_manifest(cache, target, &reference, &index, &outcome, err))
-        return take_items(&index.body, "manifests", target->repo.host, out, err);
-    out->items = json_array();
-    return err->kind == ERR_NOT_FOUND;
-}
-
-static bool fetch_referrers(struct cache *cache, const struct target *target,
-                            const struct digest *subject, const struct page_query *query,
-                            struct page *out, struct error *err)
-{
-    struct digest_text name = digest_text(subject);
-    struct upstream_request request = { .resource = UPSTREAM_REFERRERS,
-                                        .reference = name.text,
-                                        .query = query->encoded };
-
-    if (!fetch_page(cache, target, request, "manifests", out, err) &&
-        ((err->kind != ERR_NOT_FOUND && err->kind != ERR_UNSUPPORTED) ||
-         !fetch_referrers_tag(cache, target, subject, out, err)))
-        return false;
-
-    /* Upstreams need not filter, but our answer says that we did. */
-    for (size_t i = json_array_size(out->items); i-- > 0;)
-        if (!is_wanted(json_array_get(out->items, i), query))
-            json_array_remove(out->items, i);
-    return true;
-}
-
-bool cache_referrers(struct cache *cache, const struct target *target, const struct digest *subject,
-                     const struct page_query *query, struct page *out, struct error *err)
-{
-    struct digest after;
-
-    if (target->upstream)
-        return fetch_referrers(cache, target, subject, query, out, err);
-    if (query->after && !digest_parse(query->after, &after, err))
-        return false;
-    out->items = json_array();
-    return repository_referrers(cache->store, &target->repo, subject, query->after ? &after : NULL,
-                                gather_referrer, &(struct gathering){ query, out }, err);
 }

@@ -1,386 +1,490 @@
 /* Manifests: content by digest is never asked about again, a tag is once tag_ttl has passed.
  *
- * Each question to an upstream is a flight, on a thread of its own. Clients with the same question
- * share it, and one that has an older answer at hand can stop waiting while the flight goes on. */
+ * Two answers come without a manifest to store: a 404, and the headers that a HEAD brought. Each is
+ * kept as a note under the reference, and is served in an outage as a stale tag is. */
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/log.h"
+#include "common/encoding.h"
 #include "common/metrics.h"
-#include "registry/cache/backlog.h"
+#include "registry/cache/kept.h"
+#include "registry/cache/manifest_fetch.h"
 #include "registry/cache/pins.h"
-#include "registry/cache/private.h"
+#include "storage/answers.h"
 
-/* During an outage, just long enough for an upstream that is back to say so. */
-#define OUTAGE_PATIENCE 100
+/* A tag that a HEAD has resolved is stored with its manifest if that is fetched within this time.
+ * Otherwise the note stands for the tag until it is next checked. */
+#define AWAITED_LIFETIME MINUTE
+#define MAX_AWAITED 1024 /* manifests */
+#define MAX_AWAITED_TAGS 16
 
-#define MAX_FLIGHTS 1024
-#define SCHEMA1_TYPES "application/vnd.docker.distribution.manifest.v1+"
-
-struct flight {
-    struct errand errand;
-    struct reference reference;
-    struct digest known; /* what the tag was last seen to mean, or { 0 } */
-    char *key;
-    int64_t started;
-
-    /* Under the cache's lock. Once it has landed, the results are read-only. */
-    unsigned references;
-    pthread_cond_t changed;
-    bool landed;
-
-    bool ok, fetched;
-    struct document document;
-    struct error error;
+struct manifest_note {
+    enum { NOTE_NONE, NOTE_MISSING, NOTE_HEAD } kind;
+    struct manifest_head head;
+    int64_t written;
 };
 
-static void flight_drop(struct flight **pointer)
+static char *note_key(const struct reference *reference)
 {
-    struct flight *flight = TAKE(*pointer);
-
-    if (!flight)
-        return;
-    pthread_mutex_lock(&flight->errand.cache->lock);
-    bool last = --flight->references == 0;
-    pthread_mutex_unlock(&flight->errand.cache->lock);
-    if (!last)
-        return;
-
-    errand_drop(&flight->errand);
-    document_drop(&flight->document);
-    free(flight->key);
-    free(flight);
+    return xformat("manifest %s", reference_text(reference).text);
 }
 
-/* Sends a GET, or a HEAD if `out` is NULL, and gives the digest that the upstream claims. */
-static bool ask(struct flight *flight, const char *reference, struct document *out,
-                struct digest *claimed, struct error *err)
+static struct manifest_note note_read(struct cache *cache, const struct repo *repo,
+                                      const struct reference *reference)
 {
-    struct upstream_request request = {
-        .resource = UPSTREAM_MANIFEST,
-        .reference = reference,
-        .head = !out,
-        .deadline = flight->started + CLIENT_PATIENCE,
-    };
-    AUTO(upstream_close)
-    struct upstream_stream *stream =
-        errand_ask(&flight->errand, request, out ? &out->body : NULL, MANIFEST_MAX_SIZE, err);
+    AUTO(drop_str) char *key = note_key(reference);
+    AUTO(answer_drop) struct answer answer = { 0 };
     struct error ignored;
 
-    *claimed = (struct digest){ 0 };
-    if (!stream && err->kind == ERR_TOO_LARGE)
-        err->kind = ERR_UPSTREAM;
-    if (!stream)
-        return false;
+    if (!answer_get(cache->store, repo, key, &answer))
+        return (struct manifest_note){ NOTE_NONE };
+    if (!answer.found)
+        return (struct manifest_note){ NOTE_MISSING };
 
-    const struct upstream_reply *reply = upstream_reply(stream);
-    if (reply->digest)
-        digest_parse(reply->digest, claimed, &ignored);
-    if (out && !media_type_parse(reply->content_type, out->media_type))
-        out->media_type[0] = '\0';
+    struct manifest_note note = { .written = answer.checked };
+    json_auto_t *fields = json_decode(answer.body.data, answer.body.length, 0, NULL);
+    const char *digest = json_member(fields, "digest"), *type = json_member(fields, "mediaType");
+
+    note.head.size = (uint64_t)json_integer_value(json_object_get(fields, "size"));
+    if (digest && digest_parse(digest, &note.head.digest, &ignored) &&
+        media_type_parse(type, note.head.media_type))
+        note.kind = NOTE_HEAD;
+    return note;
+}
+
+/* The manifest that a tag such as sha256-<hex> or sha256-<hex>.sig is attached to. Returns what
+ * follows the digest, or NULL for any other tag. */
+static const char *parse_attached_tag(const char *tag, struct digest *subject)
+{
+    const char *hex = text_after(tag, "sha256-");
+
+    *subject = (struct digest){ DIGEST_SHA256 };
+    return hex && strlen(hex) >= 64 && hex_decode(subject->bytes, hex, 32) ? hex + 64 : NULL;
+}
+
+/* A NULL `head` notes a 404. */
+static void note_write(struct cache *cache, const struct repo *repo,
+                       const struct reference *reference, const struct manifest_head *head)
+{
+    AUTO(drop_str) char *key = note_key(reference);
+    json_auto_t *fields =
+        head ? json_pack("{ss ss sI}", "digest", digest_text(&head->digest).text, "mediaType",
+                         head->media_type, "size", (json_int_t)head->size)
+             : NULL;
+    AUTO(drop_str) char *text = head ? must(json_dumps(fields, JSON_COMPACT)) : NULL;
+    struct digest subject;
+
+    answer_put(cache->store, repo, key,
+               parse_attached_tag(reference->tag, &subject) ? &subject : NULL, head != NULL, text,
+               text ? strlen(text) : 0);
+}
+
+static void note_delete(struct cache *cache, const struct repo *repo,
+                        const struct reference *reference)
+{
+    AUTO(drop_str) char *key = note_key(reference);
+
+    answer_forget(cache->store, repo, key);
+}
+
+/* A digest that the upstream names in a header and then fails to serve was a wrong header. */
+static bool is_known_missing(struct cache *cache, const struct repo *repo,
+                             const struct digest *digest)
+{
+    return note_read(cache, repo, &(struct reference){ .digest = *digest }).kind == NOTE_MISSING;
+}
+
+static char *awaited_key(const struct repo *repo, const struct digest *digest)
+{
+    return xformat("%s %s", repo_text(repo).text, digest_text(digest).text);
+}
+
+static void awaited_free(void *tags)
+{
+    if (tags)
+        strings_drop(tags);
+    free(tags);
+}
+
+void manifests_forget(struct cache *cache)
+{
+    table_clear(&cache->awaited, awaited_free);
+}
+
+static void await_manifest(struct cache *cache, const struct repo *repo, const char *tag,
+                           const struct digest *digest)
+{
+    AUTO(drop_str) char *key = awaited_key(repo, digest);
+
+    LOCKED(&cache->lock);
+    if (cache->awaited.count >= MAX_AWAITED)
+        manifests_forget(cache);
+
+    struct strings *tags = table_get(&cache->awaited, key);
+    if (!tags)
+        table_put(&cache->awaited, key, tags = xalloc(sizeof *tags));
+    if (tags->count < MAX_AWAITED_TAGS && !strings_contain(tags, tag))
+        strings_add(tags, tag);
+}
+
+/* containerd resolves a tag with a HEAD, and then asks for the manifest by its digest. */
+static void tag_awaited(struct cache *cache, const struct repo *repo, const struct digest *digest)
+{
+    AUTO(drop_str) char *key = awaited_key(repo, digest);
+
+    pthread_mutex_lock(&cache->lock);
+    struct strings *tags = table_remove(&cache->awaited, key);
+    pthread_mutex_unlock(&cache->lock);
+
+    for (size_t i = 0; tags && i < tags->count; i++) {
+        struct reference reference = { 0 };
+
+        TEXT_COPY(reference.tag, tags->items[i]);
+
+        struct manifest_note note = note_read(cache, repo, &reference);
+        if (note.kind != NOTE_HEAD || !digest_equal(&note.head.digest, digest) ||
+            clock_wall_ms() - note.written > AWAITED_LIFETIME)
+            continue;
+        keep_tag(cache, repo, reference.tag, digest);
+        note_delete(cache, repo, &reference);
+    }
+    awaited_free(tags);
+}
+
+/* Without a tag_ttl nobody reads the time of a check, so an unchanged answer is not written. */
+static bool records_checks(const struct flight *flight)
+{
+    return upstream_config(flight->errand.upstream)->tag_ttl > 0;
+}
+
+/* The upstream has named a manifest that the cache holds. */
+static void record_confirmed(const struct flight *flight)
+{
+    const struct reference *reference = &flight->question.reference;
+    const struct repo *repo = &flight->errand.repo;
+    struct cache *cache = flight->errand.cache;
+    struct tag tag;
+    bool moved = !kept_tag(cache, repo, reference->tag, &tag) ||
+                 !digest_equal(&tag.digest, &flight->document.digest);
+
+    if (moved || records_checks(flight))
+        keep_tag(cache, repo, reference->tag, &flight->document.digest);
+    note_delete(cache, repo, reference);
+    if (moved)
+        kept_await_briefly(cache);
+}
+
+/* A stored tag stays as it is until the new manifest arrives, so that it still pulls. */
+static void record_head(const struct flight *flight, const struct manifest_head *head)
+{
+    const struct reference *reference = &flight->question.reference;
+    const struct repo *repo = &flight->errand.repo;
+    struct cache *cache = flight->errand.cache;
+    struct manifest_note note = note_read(cache, repo, reference);
+
+    if (!digest_equal(&note.head.digest, &head->digest) || records_checks(flight))
+        note_write(cache, repo, reference, head);
+    if (!reference->digest.algorithm)
+        await_manifest(cache, repo, reference->tag, &head->digest);
+}
+
+static void record_fetched(const struct flight *flight)
+{
+    const struct reference *reference = &flight->question.reference;
+    const struct repo *repo = &flight->errand.repo;
+    struct cache *cache = flight->errand.cache;
+
+    keep_manifest(cache, repo, &flight->document,
+                  reference->digest.algorithm ? NULL : reference->tag);
+    note_delete(cache, repo, reference);
+    tag_awaited(cache, repo, &flight->document.digest);
+    kept_await_briefly(cache);
+}
+
+static void record_missing(const struct flight *flight)
+{
+    const struct reference *reference = &flight->question.reference;
+    const struct repo *repo = &flight->errand.repo;
+    struct cache *cache = flight->errand.cache;
+    struct tag tag;
+
+    if (!reference->digest.algorithm) {
+        if (pins_find_tag(cache->store, repo, reference->tag, &tag.digest))
+            return;
+        if (kept_tag(cache, repo, reference->tag, &tag)) {
+            keep_tag(cache, repo, reference->tag, NULL);
+            kept_await_briefly(cache);
+        }
+    }
+    if (note_read(cache, repo, reference).kind != NOTE_MISSING)
+        note_write(cache, repo, reference, NULL);
+}
+
+bool manifest_note_missing(struct cache *cache, const struct repo *repo,
+                           const struct reference *reference)
+{
+    AUTO(document_drop) struct document document = { 0 };
+
+    if (reference->digest.algorithm ? kept_manifest(cache, repo, &reference->digest, &document)
+                                    : kept_tag(cache, repo, reference->tag, &(struct tag){ 0 }))
+        return false;
+    if (note_read(cache, repo, reference).kind == NOTE_NONE)
+        note_write(cache, repo, reference, NULL);
     return true;
 }
 
-static bool hashes_to(struct document *document, const struct digest *digest)
+static bool can_answer_with(const struct flight *flight, const struct manifest_head *head)
 {
-    document->digest = digest_of(digest->algorithm ? digest->algorithm : DIGEST_SHA256,
-                                 document->body.data, document->body.length);
-    return digest_equal(&document->digest, digest);
+    const struct digest *wanted = &flight->question.reference.digest;
+
+    if (!flight->question.head || !manifest_head_is_complete(head))
+        return false;
+    if (wanted->algorithm)
+        return digest_equal(wanted, &head->digest);
+    return !is_known_missing(flight->errand.cache, &flight->errand.repo, &head->digest);
 }
 
-/* Supplies a type where the upstream gave none of use. Unless a digest has `vouched` for the body,
- * it must be a manifest: a captive portal answers 200 too. */
-static bool settle_type(struct flight *flight, struct document *document, bool vouched,
-                        struct error *err)
+static bool ask_upstream(struct flight *flight, struct error *err)
 {
-    AUTO(manifest_drop) struct manifest manifest = { 0 };
-    const char *type = document->media_type;
+    const struct flight_question *question = &flight->question;
+    struct manifest_head head = { 0 };
 
-    if (text_after(type, SCHEMA1_TYPES) || (vouched && text_after(type, "application/vnd.")))
+    /* Only the reply to a GET gives the reason for a refusal. */
+    if ((question->head || question->revalidates) && !manifest_fetch_head(flight, &head, err) &&
+        err->kind != ERR_UNSUPPORTED && (err->kind != ERR_DENIED || error_is_outage(err)))
+        return false;
+    if (head.digest.algorithm && !question->reference.digest.algorithm &&
+        kept_manifest(flight->errand.cache, &flight->errand.repo, &head.digest,
+                      &flight->document)) {
+        record_confirmed(flight);
         return true;
+    }
 
-    bool parsed = manifest_parse(document->body.data, document->body.length, &manifest, err);
-    if (!parsed && !vouched)
-        return fail(err, ERR_UPSTREAM, "%s answered with something other than a manifest: %s",
-                    flight->errand.repo.host, err->text);
-    if (text_after(type, "application/vnd."))
+    flight->fetched = true;
+    if (can_answer_with(flight, &head)) {
+        flight->document.digest = head.digest;
+        TEXT_COPY(flight->document.media_type, head.media_type);
+        flight->size = head.size;
+        record_head(flight, &head);
         return true;
-    if (!(parsed && media_type_parse(manifest.media_type, document->media_type)) && !*type)
-        TEXT_COPY(document->media_type, "application/json");
-    return true;
-}
-
-static bool fetch_by_digest(struct flight *flight, const struct digest *digest,
-                            struct document *out, struct error *err)
-{
-    struct digest claimed;
-
-    if (!ask(flight, digest_text(digest).text, out, &claimed, err))
+    }
+    if (!manifest_fetch(flight, err))
         return false;
-    if (hashes_to(out, digest))
-        return settle_type(flight, out, true, err);
-    error_set(err, ERR_UPSTREAM, "%s sent wrong bytes for manifest %s: they hash to %s",
-              flight->errand.repo.host, digest_text(digest).text, digest_text(&out->digest).text);
-    log_event(LOG_WARN, "upstream failed", LOG_STR("upstream", flight->errand.repo.host),
-              LOG_STR("error", err->text));
-    return false;
-}
-
-static bool fetch_by_tag(struct flight *flight, struct error *err)
-{
-    AUTO(document_drop) struct document second = { 0 };
-    struct document *document = &flight->document;
-    struct digest claimed;
-
-    if (!ask(flight, flight->reference.tag, document, &claimed, err))
-        return false;
-
-    /* The digest of a signed schema 1 manifest leaves out the signatures. */
-    bool vouched = hashes_to(document, &claimed);
-    if (vouched || !claimed.algorithm || text_after(document->media_type, SCHEMA1_TYPES))
-        return settle_type(flight, document, vouched, err);
-
-    /* Either the body or the header is wrong. If the upstream knows no such digest, the header. */
-    if (!fetch_by_digest(flight, &claimed, &second, err))
-        return err->kind == ERR_NOT_FOUND && settle_type(flight, document, false, err);
-    document_drop(document);
-    *document = second;
-    second = (struct document){ 0 };
-    return true;
-}
-
-/* A manifest that cannot be stored is served all the same. */
-static void warn_unstored(const struct flight *flight, const struct error *err)
-{
-    log_event(LOG_WARN, "manifest not stored",
-              LOG_STR("repository", repo_text(&flight->errand.repo).text),
-              LOG_STR("error", err->text));
-}
-
-/* True if the tag means a manifest that is stored already. A HEAD costs no Docker Hub quota. */
-static bool revalidate(struct flight *flight, bool *answered, struct error *err)
-{
-    const struct errand *errand = &flight->errand;
-    struct store *store = errand->cache->store;
-    struct digest current;
-
-    *answered =
-        ask(flight, flight->reference.tag, NULL, &current, err) || err->kind == ERR_UNSUPPORTED;
-    if (!current.algorithm ||
-        !document_load(store, &errand->repo, &current, &flight->document, err))
-        return false;
-
-    /* Without a tag_ttl nobody reads the time of the check, so a pull writes nothing. */
-    if ((!digest_equal(&current, &flight->known) ||
-         upstream_config(errand->upstream)->tag_ttl > 0) &&
-        !repository_set_tag(store, &errand->repo, flight->reference.tag, &current, err))
-        warn_unstored(flight, err);
+    record_fetched(flight);
     return true;
 }
 
 static bool resolve(struct flight *flight, struct error *err)
 {
-    const struct reference *reference = &flight->reference;
-    const struct errand *errand = &flight->errand;
-    struct store *store = errand->cache->store;
-    bool by_digest = reference->digest.algorithm, answered = true;
+    const struct digest *digest = &flight->question.reference.digest;
 
     /* Another flight may have landed since the client looked. */
-    if (by_digest ? document_load(store, &errand->repo, &reference->digest, &flight->document, err)
-                  : flight->known.algorithm && revalidate(flight, &answered, err))
+    if ((digest->algorithm &&
+         kept_manifest(flight->errand.cache, &flight->errand.repo, digest, &flight->document)) ||
+        ask_upstream(flight, err))
         return true;
-    if (!answered ||
-        !(by_digest ? fetch_by_digest(flight, &reference->digest, &flight->document, err)
-                    : fetch_by_tag(flight, err)))
-        return false;
-
-    flight->fetched = true;
-    if (!repository_cache_manifest(store, &errand->repo, &flight->document,
-                                   by_digest ? NULL : reference->tag, err))
-        warn_unstored(flight, err);
-    else if (by_digest)
-        backlog_notice(errand->cache->backlog, &errand->repo);
-    return true;
+    if (err->kind == ERR_NOT_FOUND)
+        record_missing(flight);
+    return false;
 }
 
-static void land(struct flight *flight)
+/* One client's request for an upstream's manifest. */
+struct manifest_lookup {
+    struct cache *cache;
+    const struct target *target;
+    const struct reference *reference;
+    bool head;
+
+    struct document *document;
+    uint64_t size; /* if the document has no body */
+    enum outcome outcome;
+
+    enum { HAVE_NOTHING, HAVE_GUESS, HAVE_MISSING, HAVE_HEAD, HAVE_MANIFEST } have;
+};
+
+static bool is_fresh(const struct manifest_lookup *lookup, int64_t checked)
 {
-    struct cache *cache = flight->errand.cache;
+    int64_t age = clock_wall_ms() - checked;
 
-    pthread_mutex_lock(&cache->lock);
-    table_remove(&cache->flights, flight->key);
-    flight->landed = true;
-    pthread_cond_broadcast(&flight->changed);
-    pthread_mutex_unlock(&cache->lock);
-    flight_drop(&flight);
+    return age >= 0 && age < upstream_config(lookup->target->upstream)->tag_ttl;
 }
 
-static void mark_slow(const struct errand *errand)
+static bool load(const struct manifest_lookup *lookup, const struct digest *digest)
 {
-    struct error slow;
-
-    error_set(&slow, ERR_TIMEOUT, "%s took more than 2 s to confirm a tag", errand->repo.host);
-    upstream_mark_down(errand->upstream, &slow);
+    return kept_manifest(lookup->cache, &lookup->target->repo, digest, lookup->document);
 }
 
-static void flight_main(void *arg)
-{
-    struct flight *flight = arg;
-    const struct errand *errand = &flight->errand;
-    const char *tag = flight->reference.tag;
-    struct digest pinned;
-    struct error ignored;
-
-    flight->ok = resolve(flight, &flight->error);
-    if (flight->known.algorithm && !flight->ok && flight->error.kind == ERR_NOT_FOUND &&
-        !pins_find_tag(errand->cache->store, &errand->repo, tag, &pinned))
-        repository_delete_tag(errand->cache->store, &errand->repo, tag, &ignored);
-
-    /* A late answer has just marked the upstream as well, yet the next client should not wait. */
-    if (flight->known.algorithm && flight->ok && !flight->fetched &&
-        clock_ms() - flight->started > SHORT_PATIENCE)
-        mark_slow(errand);
-    land(flight);
-}
-
-static struct flight *flight_join(struct cache *cache, const struct target *target,
-                                  const struct reference *reference, const struct digest *known)
-{
-    AUTO(flight_drop) struct flight *fresh = xalloc(sizeof *fresh);
-
-    errand_init(&fresh->errand, cache, target);
-    fresh->reference = *reference;
-    fresh->known = *known;
-    fresh->key = xformat("%s %s", repo_text(&target->repo).text, reference_text(reference).text);
-    fresh->started = clock_ms();
-    fresh->references = 1;
-
-    pthread_mutex_lock(&cache->lock);
-    struct flight *flight = table_get(&cache->flights, fresh->key);
-    if (!flight)
-        table_put(&cache->flights, fresh->key, flight = fresh);
-    flight->references++;
-    bool crowded = cache->flights.count > MAX_FLIGHTS;
-    pthread_mutex_unlock(&cache->lock);
-    if (flight != fresh)
-        return flight;
-
-    error_set(&flight->error, ERR_BUSY, "more than %d manifests are being fetched; try again",
-              MAX_FLIGHTS);
-    if (crowded || !cache_spawn(cache, "manifest", flight_main, flight, &flight->error))
-        land(flight);
-    return TAKE(fresh);
-}
-
-/* Waits until `patience` after the flight began. */
-static bool flight_await(struct flight *flight, int64_t patience)
-{
-    struct cache *cache = flight->errand.cache;
-
-    LOCKED(&cache->lock);
-    while (!flight->landed &&
-           cond_wait_until(&flight->changed, &cache->lock, flight->started + patience))
-        continue;
-    return flight->landed;
-}
-
-static bool flight_result(const struct flight *flight, struct document *out, enum outcome *outcome,
-                          struct error *err)
-{
-    if (!flight->ok) {
-        *err = flight->error;
-        return false;
-    }
-    document_drop(out);
-    *out = flight->document;
-    out->body = (struct buf){ 0 };
-    buf_add(&out->body, flight->document.body.data, flight->document.body.length);
-    *outcome = flight->fetched ? OUTCOME_MISS : OUTCOME_HIT;
-    return true;
-}
-
-static bool fetch(struct cache *cache, const struct target *target,
-                  const struct reference *reference, struct document *out, enum outcome *outcome,
-                  struct error *err)
-{
-    AUTO(flight_drop)
-    struct flight *flight = flight_join(cache, target, reference, &(struct digest){ 0 });
-
-    if (!flight_await(flight, CLIENT_PATIENCE + SECOND))
-        return fail(err, ERR_TIMEOUT, "fetching a manifest from %s and storing it takes too long",
-                    target->repo.host);
-    return flight_result(flight, out, outcome, err);
-}
-
-static bool load_pinned(struct store *store, const struct repo *repo, const char *tag,
-                        struct document *out)
+static bool load_pinned(const struct manifest_lookup *lookup)
 {
     struct digest digest;
-    struct error ignored;
 
-    return pins_find_tag(store, repo, tag, &digest) &&
-           document_load(store, repo, &digest, out, &ignored);
+    return !lookup->reference->digest.algorithm &&
+           pins_find_tag(lookup->cache->store, &lookup->target->repo, lookup->reference->tag,
+                         &digest) &&
+           load(lookup, &digest);
 }
 
-/* `out` holds what the tag meant last, and keeps that unless the upstream says otherwise in time.
- */
-static bool refresh(struct cache *cache, const struct target *target,
-                    const struct reference *reference, struct document *out, enum outcome *outcome,
-                    struct error *err)
+static void load_head(struct manifest_lookup *lookup, const struct digest *digest, const char *type,
+                      uint64_t size)
 {
-    struct upstream_health health;
+    document_drop(lookup->document);
+    lookup->document->digest = *digest;
+    TEXT_COPY(lookup->document->media_type, type);
+    lookup->size = size;
+    lookup->have = HAVE_HEAD;
+}
 
-    *outcome = OUTCOME_STALE;
-    upstream_health(target->upstream, &health);
+/* Docker 29 looks for referrers under this tag during a pull, and fails on any error but a 404. It
+ * must be able to pull an image that another client brought into the cache. */
+static bool is_referrers_tag_of_cached(const struct manifest_lookup *lookup)
+{
+    AUTO(document_drop) struct document subject = { 0 };
+    struct digest digest;
 
-    AUTO(flight_drop) struct flight *flight = flight_join(cache, target, reference, &out->digest);
-    if (!flight_await(flight, health.down ? OUTAGE_PATIENCE : SHORT_PATIENCE)) {
-        if (!health.down)
-            mark_slow(&flight->errand);
+    return text_equal(parse_attached_tag(lookup->reference->tag, &digest), "") &&
+           kept_manifest(lookup->cache, &lookup->target->repo, &digest, &subject);
+}
+
+/* Finds the best answer that the cache has, and returns whether it needs no check. */
+static bool find_kept(struct manifest_lookup *lookup)
+{
+    const struct reference *reference = lookup->reference;
+    const struct repo *repo = &lookup->target->repo;
+    bool by_tag = !reference->digest.algorithm;
+    struct tag tag;
+
+    lookup->have = HAVE_MANIFEST;
+    if (!by_tag && load(lookup, &reference->digest))
+        return true;
+
+    /* Storing a tag deletes its note, so the note is the newer of the two. */
+    struct manifest_note note = note_read(lookup->cache, repo, reference);
+    bool has_head = note.kind == NOTE_HEAD && lookup->head;
+
+    if (note.kind == NOTE_HEAD && load(lookup, &note.head.digest))
+        return is_fresh(lookup, note.written);
+    if (has_head && is_fresh(lookup, note.written) &&
+        !is_known_missing(lookup->cache, repo, &note.head.digest)) {
+        load_head(lookup, &note.head.digest, note.head.media_type, note.head.size);
         return true;
     }
-    return flight_result(flight, out, outcome, err) || error_is_outage(err) ||
-           load_pinned(cache->store, &target->repo, reference->tag, out);
+    if (by_tag && kept_tag(lookup->cache, repo, reference->tag, &tag) && load(lookup, &tag.digest))
+        return is_fresh(lookup, tag.checked);
+    if (load_pinned(lookup))
+        return false;
+
+    if (has_head)
+        load_head(lookup, &note.head.digest, note.head.media_type, note.head.size);
+    else if (note.kind == NOTE_MISSING)
+        lookup->have = HAVE_MISSING;
+    else
+        lookup->have = is_referrers_tag_of_cached(lookup) ? HAVE_GUESS : HAVE_NOTHING;
+    return false;
 }
 
-static bool find(struct cache *cache, const struct target *target,
-                 const struct reference *reference, struct document *out, enum outcome *outcome,
-                 struct error *err)
+/* After the upstream has failed with `err`. */
+static bool answer_stale(struct manifest_lookup *lookup, struct error *err)
 {
-    struct tag tag = { .digest = reference->digest };
-    bool by_digest = reference->digest.algorithm;
-    bool stored =
-        (by_digest || repository_tag(cache->store, &target->repo, reference->tag, &tag, err)) &&
-        document_load(cache->store, &target->repo, &tag.digest, out, err);
+    if (!error_is_outage(err)) {
+        bool pinned = err->kind == ERR_NOT_FOUND && load_pinned(lookup);
 
-    *outcome = target->upstream ? OUTCOME_HIT : OUTCOME_LOCAL;
-    if (!target->upstream || (stored && by_digest))
-        return stored;
-
-    int64_t age = clock_wall_ms() - tag.checked;
-    if (stored && age >= 0 && age < upstream_config(target->upstream)->tag_ttl)
-        return true;
-    if (stored || (!by_digest && load_pinned(cache->store, &target->repo, reference->tag, out)))
-        return refresh(cache, target, reference, out, outcome, err);
-    return fetch(cache, target, reference, out, outcome, err);
+        lookup->outcome = pinned ? OUTCOME_STALE : OUTCOME_MISS;
+        return pinned;
+    }
+    lookup->outcome = lookup->have == HAVE_NOTHING ? OUTCOME_MISS : OUTCOME_STALE;
+    if (lookup->have == HAVE_MISSING || lookup->have == HAVE_GUESS)
+        return fail(err, ERR_NOT_FOUND, "%s %s %s, and the upstream cannot be asked: %s",
+                    reference_text(lookup->reference).text,
+                    lookup->have == HAVE_MISSING ? "was last known to be missing from"
+                                                 : "is not cached for",
+                    repo_text(&lookup->target->repo).text, err->text);
+    return lookup->have != HAVE_NOTHING;
 }
 
-bool cache_manifest(struct cache *cache, const struct target *target,
-                    const struct reference *reference, struct document *out, enum outcome *outcome,
-                    struct error *err)
+static bool find(struct manifest_lookup *lookup, struct error *err)
+{
+    lookup->outcome = OUTCOME_HIT;
+    if (find_kept(lookup))
+        return true;
+
+    struct flight_question question = {
+        .kind = "manifest",
+        .resolve = resolve,
+        .resource = UPSTREAM_MANIFEST,
+        .reference = *lookup->reference,
+        .head = lookup->head,
+        .revalidates = lookup->have == HAVE_MANIFEST,
+    };
+    enum fallback fallback = lookup->have == HAVE_NOTHING ? FALLBACK_NONE
+                             : lookup->have == HAVE_GUESS ? FALLBACK_PARTIAL
+                                                          : FALLBACK_STALE;
+    AUTO(flight_drop)
+    struct flight *flight =
+        flight_ask(lookup->cache, lookup->target, &question, fallback, NULL, err);
+
+    if (!flight)
+        return answer_stale(lookup, err);
+    if (flight->size)
+        load_head(lookup, &flight->document.digest, flight->document.media_type, flight->size);
+    else
+        document_copy(lookup->document, &flight->document);
+    lookup->outcome = flight->fetched ? OUTCOME_MISS : OUTCOME_HIT;
+    return true;
+}
+
+static bool find_local(const struct manifest_lookup *lookup, struct error *err)
+{
+    const struct reference *reference = lookup->reference;
+    const struct repo *repo = &lookup->target->repo;
+    struct store *store = lookup->cache->store;
+    struct tag tag = { .digest = reference->digest };
+
+    return (tag.digest.algorithm || repository_tag(store, repo, reference->tag, &tag, err)) &&
+           document_load(store, repo, &tag.digest, lookup->document, err);
+}
+
+static bool look_up(struct manifest_lookup *lookup, struct error *err)
 {
     static const enum metric metrics[] = {
         [OUTCOME_HIT] = METRIC_MANIFEST_HITS,
         [OUTCOME_MISS] = METRIC_MANIFEST_MISSES,
         [OUTCOME_STALE] = METRIC_MANIFEST_STALE,
     };
+    const struct target *target = lookup->target;
+    struct cache *cache = lookup->cache;
 
-    if (!find(cache, target, reference, out, outcome, err))
+    if (!target->upstream)
+        return find_local(lookup, err);
+    if (!find(lookup, err))
         return false;
-    if (target->upstream)
-        metric_add(metrics[*outcome], 1);
-    if (cache->observer && target->upstream && !target->background &&
-        upstream_config(target->upstream)->complete_images)
-        cache->observer(cache->observer_arg, target, out);
+    metric_add(metrics[lookup->outcome], 1);
+    if (target->background)
+        cache_await_writes(cache);
+    else if (cache->observer && lookup->document->body.data &&
+             upstream_config(target->upstream)->complete_images)
+        cache->observer(cache->observer_arg, target, lookup->document);
     return true;
+}
+
+bool cache_manifest(struct cache *cache, const struct target *target,
+                    const struct reference *reference, struct document *out, enum outcome *outcome,
+                    struct error *err)
+{
+    struct manifest_lookup lookup = { cache, target, reference, .document = out };
+    bool found = look_up(&lookup, err);
+
+    *outcome = lookup.outcome;
+    return found;
+}
+
+bool cache_manifest_head(struct cache *cache, const struct target *target,
+                         const struct reference *reference, struct document *out, uint64_t *size,
+                         enum outcome *outcome, struct error *err)
+{
+    struct manifest_lookup lookup = { cache, target, reference, .head = true, .document = out };
+    bool found = look_up(&lookup, err);
+
+    *outcome = lookup.outcome;
+    *size = out->body.data ? out->body.length : lookup.size;
+    return found;
 }

@@ -1,102 +1,138 @@
-/* Passthrough upstreams: each client proves its own right to a repository, on cache hits too.
- *
- * What the upstream allowed is remembered under a salted hash of the repository and the login. */
-#include <stdlib.h>
-#include <string.h>
-
-#include "registry/cache/private.h"
+/* Passthrough upstreams: each client proves its own right to a repository, on cache hits too. */
+#include "registry/cache/flight.h"
+#include "registry/cache/grants.h"
 #include "storage/variants.h"
 
-#define GRANT_LIFETIME MINUTE /* or auth.token_ttl, if that is shorter */
-#define OUTAGE_LIFETIME HOUR  /* how long a grant stands in while the upstream cannot be asked */
-#define RECHECK_PATIENCE (2 * SECOND)
-#define RECHECK_INTERVAL (10 * SECOND)
-#define MAX_GRANTS 10000
-
-struct grant {
-    int64_t verified, recheck_at;
-    bool needless; /* the login was refused, but the repository was public */
-};
-
-enum standing { STANDING_NONE, STANDING_OLD, STANDING_GOOD, STANDING_NEEDLESS };
-
-static struct digest_text grant_key(const struct cache *cache, const struct repo *repo,
-                                    const char *login)
+/* Asks for the client's own resource with the client's own login. */
+static bool ask(struct flight *flight, struct digest *manifest, struct error *err)
 {
-    AUTO(hasher_drop) struct hasher *hasher = hasher_new(DIGEST_SHA256);
-    struct repo_text name = repo_text(repo);
-
-    hasher_add(hasher, cache->salt, sizeof cache->salt);
-    hasher_add(hasher, name.text, strlen(name.text) + 1);
-    if (login)
-        hasher_add(hasher, login, strlen(login) + 1);
-
-    struct digest hash = hasher_result(hasher);
-    return digest_text(&hash);
-}
-
-static enum standing standing_of(struct cache *cache, const char *key)
-{
-    LOCKED(&cache->lock);
-    const struct grant *grant = table_get(&cache->grants, key);
-
-    if (!grant)
-        return STANDING_NONE;
-    if (grant->needless)
-        return clock_ms() < grant->recheck_at ? STANDING_NEEDLESS : STANDING_NONE;
-    return clock_ms() < grant->recheck_at ? STANDING_GOOD : STANDING_OLD;
-}
-
-static void remember(struct cache *cache, const char *key, bool needless)
-{
-    LOCKED(&cache->lock);
-    struct grant *grant = table_get(&cache->grants, key);
-    int64_t lifetime = MIN(GRANT_LIFETIME, cache->config->auth.token_ttl);
-
-    if (!grant && cache->grants.count < MAX_GRANTS)
-        table_put(&cache->grants, key, grant = xalloc(sizeof *grant));
-    if (grant)
-        *grant = (struct grant){ clock_ms(), clock_ms() + lifetime, needless };
-}
-
-/* Records a failed check, and returns whether an earlier yes stands in for it. */
-static bool excuse(struct cache *cache, const char *key, const struct error *failure)
-{
-    LOCKED(&cache->lock);
-    if (failure->kind == ERR_UNAUTHORIZED)
-        free(table_remove(&cache->grants, key));
-
-    struct grant *grant = table_get(&cache->grants, key);
-    if (!grant || grant->needless || !error_is_outage(failure))
-        return false;
-    grant->recheck_at = clock_ms() + RECHECK_INTERVAL;
-    return true;
-}
-
-static bool ask(struct cache *cache, const struct target *target, enum upstream_resource resource,
-                const char *reference, int64_t patience, struct error *err)
-{
-    AUTO(errand_drop) struct errand errand = { 0 };
+    enum upstream_resource resource = flight->question.resource;
+    struct digest_text reference = reference_text(&flight->question.reference);
     struct upstream_request request = {
-        /* Not every registry has referrers, but their subject is a manifest. */
-        .resource = resource == UPSTREAM_TAGS ? resource : UPSTREAM_MANIFEST,
-        .reference = reference,
+        .resource = resource,
+        .reference = resource == UPSTREAM_TAGS ? NULL : reference.text,
         .head = resource != UPSTREAM_TAGS,
-        .deadline = clock_ms() + patience,
     };
-    uint64_t size;
-
-    errand_init(&errand, cache, target);
-    if (resource == UPSTREAM_BLOB)
-        return errand_probe_blob(&errand, reference, request.deadline, &size, err);
-
     AUTO(upstream_close)
-    struct upstream_stream *stream = errand_ask(&errand, request, NULL, 0, err);
-    if (!stream && err->kind == ERR_UNSUPPORTED) {
+    struct upstream_stream *stream = flight_request(flight, request, NULL, 0, err);
+
+    if (!stream && err->kind == ERR_UNSUPPORTED && resource == UPSTREAM_MANIFEST) {
         request.head = false;
-        stream = errand_ask(&errand, request, NULL, 0, err);
+        stream = flight_request(flight, request, NULL, 0, err);
     }
+    if (stream && resource == UPSTREAM_MANIFEST && upstream_reply(stream)->digest)
+        digest_parse(upstream_reply(stream)->digest, manifest, err);
     return stream;
+}
+
+/* Some registries answer 404 to a login that has lost its right. That shows when the cache holds
+ * what is said to be missing. */
+static bool is_refusal(const struct flight *flight, const struct error *err)
+{
+    const struct flight_question *question = &flight->question;
+    struct cache *cache = flight->errand.cache;
+    const struct repo *repo = &flight->errand.repo;
+    struct blob_info info;
+
+    if (err->kind != ERR_NOT_FOUND)
+        return err->kind == ERR_UNAUTHORIZED;
+    if (question->resource == UPSTREAM_MANIFEST)
+        return !manifest_note_missing(cache, repo, &question->reference);
+    return question->resource == UPSTREAM_TAGS ||
+           blob_info(cache->store, repo, &question->reference.digest, &info);
+}
+
+/* The answer is recorded here, so that it counts even if it comes after the client has gone on. */
+static bool resolve(struct flight *flight, struct error *err)
+{
+    const struct errand *errand = &flight->errand;
+    struct digest manifest = { 0 };
+
+    if (ask(flight, &manifest, err)) {
+        grant_allow(errand->cache, &errand->repo, errand->login,
+                    manifest.algorithm ? &manifest : NULL);
+        return true;
+    }
+    if (is_refusal(flight, err))
+        grant_revoke(errand->cache, &errand->repo, errand->login);
+    return false;
+}
+
+/* Stowage's own overload is no reason to trust an old answer. */
+static bool is_unanswered(const struct error *err)
+{
+    return error_is_outage(err) && err->kind != ERR_UNAUTHORIZED && err->kind != ERR_BUSY;
+}
+
+/* Whether an earlier yes admits the client while the upstream cannot be asked. */
+static bool admit_in_outage(struct cache *cache, struct target *target)
+{
+    const char *login = target->requester.login;
+    bool has_own = login && grant_standing(cache, &target->repo, login) != GRANT_NONE;
+
+    /* A public repository needs no secret, so an unverified one does no harm. */
+    if (!has_own && grant_stands_in(cache, &target->repo, NULL)) {
+        target->requester.login = NULL;
+        return true;
+    }
+    return login && grant_stands_in(cache, &target->repo, login);
+}
+
+static bool check(struct cache *cache, struct target *target, struct flight_question question,
+                  bool has_old_yes, struct error *err)
+{
+    struct digest_text key = grant_key(cache, &target->repo, target->requester.login);
+    bool is_cached = has_old_yes || repository_exists(cache->store, &target->repo);
+    bool gave_up;
+
+    question.kind = key.text;
+
+    AUTO(flight_drop)
+    struct flight *flight = flight_ask(
+        cache, target, &question, is_cached ? FALLBACK_STALE : FALLBACK_PARTIAL, &gave_up, err);
+    if (flight || !is_unanswered(err))
+        return flight;
+    if (admit_in_outage(cache, target))
+        return true;
+
+    /* containerd sends a pod's secret only once it has been challenged. */
+    if (target->may_log_in && !target->requester.login)
+        return fail(err, ERR_UNAUTHORIZED, "it may need a login, and the upstream cannot say: %s",
+                    err->text);
+
+    /* With nothing to fall back on after all, the client waits for as long as it takes. */
+    if (gave_up || (is_cached && err->kind == ERR_RATE_LIMITED))
+        flight = flight_ask(cache, target, &question, FALLBACK_NONE, NULL, err);
+    return flight;
+}
+
+static bool admit(struct cache *cache, struct target *target,
+                  const struct flight_question *question, struct error *err)
+{
+    const struct repo *repo = &target->repo;
+    enum grant_standing standing = grant_standing(cache, repo, target->requester.login);
+
+    if (standing == GRANT_NEEDLESS) {
+        target->requester.login = NULL;
+        standing = grant_standing(cache, repo, NULL);
+    }
+
+    const char *login = target->requester.login;
+    if (standing == GRANT_GOOD || check(cache, target, *question, standing == GRANT_OLD, err))
+        return true;
+    if (err->kind == ERR_NOT_FOUND)
+        return false;
+    if (!login)
+        return fail_context(err, "%s is not known to be public", repo_text(repo).text);
+
+    /* A public repository needs no secret, so a wrong one does no harm. */
+    target->requester.login = NULL;
+    if (err->kind == ERR_UNAUTHORIZED && admit(cache, target, question, &(struct error){ 0 })) {
+        /* Registries lock out an address or an account that keeps failing to log in. */
+        grant_mark_needless(cache, repo, login);
+        return true;
+    }
+    return fail_context(err, "your login for %s could not be verified", repo_text(repo).text);
 }
 
 bool cache_admit(struct cache *cache, struct target *target, enum upstream_resource resource,
@@ -107,63 +143,20 @@ bool cache_admit(struct cache *cache, struct target *target, enum upstream_resou
         return true;
     }
 
-    struct digest_text key = grant_key(cache, &target->repo, target->requester.login);
-    enum standing standing = standing_of(cache, key.text);
-    if (standing == STANDING_GOOD)
-        return true;
-    if (standing == STANDING_NEEDLESS) {
-        target->requester.login = NULL;
-        return cache_admit(cache, target, resource, reference, err);
-    }
+    struct flight_question question = {
+        .resolve = resolve,
+        /* Not every registry has referrers, but their subject is a manifest. */
+        .resource = resource == UPSTREAM_REFERRERS ? UPSTREAM_MANIFEST : resource,
+        /* Half of the client's time, since fetching the content may take another request. */
+        .patience = CLIENT_PATIENCE / 2,
+    };
+    struct digest *digest = &question.reference.digest, source;
+
+    if (reference && !reference_parse(reference, &question.reference, err))
+        return false;
 
     /* The upstream has never heard of a zstd variant, which has the rights of its source. */
-    struct digest digest, source;
-    struct digest_text source_name;
-    if (reference && digest_parse(reference, &digest, err) &&
-        derived_source(cache->store, &target->repo, &digest, &source)) {
-        source_name = digest_text(&source);
-        reference = source_name.text;
-    }
-
-    /* Half of the client's time, since fetching the content may take another request. */
-    if (ask(cache, target, resource, reference,
-            standing == STANDING_OLD ? RECHECK_PATIENCE : CLIENT_PATIENCE / 2, err)) {
-        remember(cache, key.text, false);
-        return true;
-    }
-    if (excuse(cache, key.text, err))
-        return true;
-    if (err->kind == ERR_NOT_FOUND)
-        return false;
-    if (!target->requester.login)
-        return fail_context(err, "%s is not known to be public", repo_text(&target->repo).text);
-
-    /* A public repository needs no secret, so a wrong or unverified one does no harm. */
-    struct error refusal = *err;
-    target->requester.login = NULL;
-    if (refusal.kind != ERR_UNAUTHORIZED) {
-        if (standing_of(cache, grant_key(cache, &target->repo, NULL).text) != STANDING_NONE)
-            return true;
-    } else if (cache_admit(cache, target, resource, reference, err)) {
-        /* Registries lock out an address or an account that keeps failing to log in. */
-        remember(cache, key.text, true);
-        return true;
-    }
-    *err = refusal;
-    return fail_context(err, "your login for %s could not be verified",
-                        repo_text(&target->repo).text);
-}
-
-static bool keep_grant(UNUSED const char *key, void *value, UNUSED void *arg)
-{
-    if (clock_ms() - ((struct grant *)value)->verified < OUTAGE_LIFETIME)
-        return true;
-    free(value);
-    return false;
-}
-
-void grants_expire(struct cache *cache)
-{
-    LOCKED(&cache->lock);
-    table_filter(&cache->grants, keep_grant, NULL);
+    if (digest->algorithm && derived_source(cache->store, &target->repo, digest, &source))
+        *digest = source;
+    return admit(cache, target, &question, err);
 }

@@ -1,20 +1,26 @@
 /* What the files of cache/ share. */
 #pragma once
 
+#include <sys/queue.h>
+
 #include "common/table.h"
 #include "registry/cache/cache.h"
 
 /* For a question whose answer the client can do without. */
 #define SHORT_PATIENCE (2 * SECOND)
 
+#define MAX_LIST_SIZE (16 * MIB) /* the largest public lists take 2 MiB */
+
 struct cache {
     struct store *store;
     struct backlog *backlog;
     struct downloads *engine;
+    struct write_queue *writes;
     pull_observer *observer;
     void *observer_arg;
     struct latch stopping;
-    uint8_t salt[16]; /* of remembered logins; never leaves the process */
+    uint8_t salt[16];              /* of remembered logins; never leaves the process */
+    pthread_mutex_t login_hashing; /* lets unverified logins take one core at most */
 
     pthread_mutex_t lock;   /* guards the rest; taken before a download's; never held across I/O */
     pthread_cond_t changed; /* a thread ended, or an upload was given back */
@@ -23,7 +29,10 @@ struct cache {
     unsigned threads;
     struct table downloads; /* digest, and the host if it is not trusted -> struct download */
     _Atomic uint64_t downloads_finished;
-    struct table flights; /* repository and reference -> struct flight */
+    LIST_HEAD(, flight) flights; /* the newest first */
+    unsigned flight_count;
+    struct table joinable_flights; /* question -> struct flight */
+    struct table awaited; /* repository and digest -> tags that a HEAD has resolved to it */
     struct table grants;  /* hash of repository and login -> struct grant */
     struct table uploads; /* id -> struct upload */
 };
@@ -41,6 +50,18 @@ unsigned via_hops(const char *via);
 
 void uploads_expire(struct cache *cache, int64_t idle);
 void grants_expire(struct cache *cache);
+void manifests_forget(struct cache *cache); /* empties `awaited`; needs the lock */
+
+/* Keeps a 404 that one client's login drew. False, and nothing is kept, if the cache has the
+ * manifest: some registries answer 404 to whoever may not see it. */
+bool manifest_note_missing(struct cache *cache, const struct repo *repo,
+                           const struct reference *reference);
+
+/* The array `member` of an upstream's list, as a new reference; or NULL. */
+json_t *list_parse(const struct buf *body, const char *member, const char *host, struct error *err);
+
+/* The query of the reply's next page, for the caller to free; NULL if there is none fit to use. */
+char *list_next_query(const struct upstream_stream *stream);
 
 /* errand.c: requests to an upstream on behalf of a client that may since have left. */
 

@@ -327,56 +327,45 @@ static bool fail_login(const struct error *err, json_t *findings)
                        (int)(advice - err->text), err->text);
 }
 
-bool probe_access(struct upstream *upstream, const struct upstream_request *manifest,
-                  json_t *findings)
+bool explain_access(struct upstream *upstream, bool asked, json_t *findings)
 {
     const struct config_upstream *config = upstream->config;
-    struct upstream_request request = *manifest;
-    struct error err = { 0 };
 
-    request.head = true;
-    request.deadline = step_deadline(upstream).at;
-
-    AUTO(upstream_close) struct upstream_stream *reply = upstream_open(upstream, &request, &err);
-    if (!reply && err.kind == ERR_RATE_LIMITED)
-        return fail_rate_limit(upstream, &err, findings);
-    if (!reply && (err.kind == ERR_UNAUTHORIZED || err.kind == ERR_MISCONFIGURED))
-        return fail_login(&err, findings);
-    if (!reply && err.kind != ERR_NOT_FOUND && err.kind != ERR_UNSUPPORTED)
-        return step_failed(
-            findings, "manifest",
-            err.kind == ERR_LOOP
-                ? "the `url` of this upstream must not lead back here"
-                : "try again later, and check that the server may reach the host named",
-            "%s", err.text);
     step_passed(findings, "login", "%s",
-                config->username || config->docker_config || config->credential_helper
+                !asked ? "none is needed for what is cached"
+                : config->username || config->docker_config || config->credential_helper
                     ? "the configured login is not refused"
                     : "none is needed");
     return pass_rate_limit(upstream, findings);
 }
 
-bool probe_blob(struct upstream *upstream, const struct upstream_request *blob, json_t *findings)
+bool explain_manifest_failure(struct upstream *upstream, const struct error *err, json_t *findings)
 {
-    struct upstream_request request = *blob;
-    struct error err;
+    if (err->kind == ERR_RATE_LIMITED)
+        return fail_rate_limit(upstream, err, findings);
+    if (err->kind == ERR_UNAUTHORIZED || err->kind == ERR_MISCONFIGURED ||
+        err->upstream_status == 403)
+        return fail_login(err, findings);
+    return step_failed(findings, "manifest",
+                       err->kind == ERR_LOOP ? "the `url` of this upstream must not lead back here"
+                       : err->kind == ERR_DENIED
+                           ? "ask the upstream's operator to allow this image"
+                           : "try again later, and check that the server may reach the host named",
+                       "%s", err->text);
+}
 
-    request.ranged = true;
-    request.to = 1;
-    request.deadline = step_deadline(upstream).at;
-
-    AUTO(upstream_close) struct upstream_stream *reply = upstream_open(upstream, &request, &err);
-    if (reply)
-        return step_passed(findings, "layers", "the upstream sends them");
-    if (err.kind == ERR_RATE_LIMITED)
-        return fail_rate_limit(upstream, &err, findings);
-    if (err.kind == ERR_BUSY)
-        return step_warned(findings, "layers", "raise limits.upstream_connections", "%s", err.text);
+bool explain_blob_failure(struct upstream *upstream, const struct error *err, json_t *findings)
+{
+    if (err->kind == ERR_RATE_LIMITED)
+        return fail_rate_limit(upstream, err, findings);
+    if (err->kind == ERR_BUSY)
+        return step_warned(findings, "layers", "raise limits.upstream_connections", "%s",
+                           err->text);
     return step_failed(findings, "layers",
-                       err.kind == ERR_MISCONFIGURED ? NULL
-                       : err.kind == ERR_NOT_FOUND
+                       err->kind == ERR_MISCONFIGURED ? NULL
+                       : err->kind == ERR_NOT_FOUND
                            ? "the upstream has lost a layer; push the image there again"
                            : "layers often come from another host than the registry; let the "
                              "server, or its proxy, reach the one named",
-                       "%s", err.text);
+                       "%s", err->text);
 }

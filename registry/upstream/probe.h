@@ -8,9 +8,9 @@
 /* DNS, IPv4 and IPv6, the proxy, HTTP or HTTPS, and certificates. False at the first that fails. */
 bool probe_route(struct upstream *upstream, json_t *findings);
 
-/* The login and the rate limit, by a request for a manifest that uses up no quota. */
-bool probe_access(struct upstream *upstream, const struct upstream_request *manifest,
-                  json_t *findings);
+/* These send nothing. They turn what a pull met into steps, and return whether the walk goes on. */
 
-/* The first byte of a blob, which may come from another host than the registry. */
-bool probe_blob(struct upstream *upstream, const struct upstream_request *blob, json_t *findings);
+/* The login and the rate limit, after a pull that was not refused or never `asked` the upstream. */
+bool explain_access(struct upstream *upstream, bool asked, json_t *findings);
+bool explain_manifest_failure(struct upstream *upstream, const struct error *err, json_t *findings);
+bool explain_blob_failure(struct upstream *upstream, const struct error *err, json_t *findings);

@@ -107,7 +107,7 @@ def test_deleted_tag_is_believed_and_its_digest_still_pulls(origin, stowage, ima
     stowage.pull(image.at(image.name))
 
     origin.fail(503)
-    stowage.get(image.tag_path).expect(502)
+    assert "last known to be missing" in stowage.get(image.tag_path).expect(404).message
 
 
 def test_layer_cached_through_another_repository_pulls_in_an_outage(origin, stowage, image):
