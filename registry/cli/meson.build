@@ -3,6 +3,6 @@ stowage = executable('stowage',
   'health.c', 'notify.c',
   'batch.c', 'client.c', 'ls.c', 'output.c', 'progress.c', 'rm.c', 'verify.c', 'warm.c',
   'doctor.c', 'node_config.c',
-  dependencies: [api, node],
+  dependencies: [api, images, node],
   install: true,
 )
