@@ -2,8 +2,8 @@
 #include "registry/cache/private.h"
 
 #define QUICK_ATTEMPTS 3
-#define QUICK_PAUSE (3 * SECOND)   /* the longest Retry-After that a waiting client sits out */
-#define LONGEST_HOLD (30 * SECOND) /* and that a running download does, per attempt */
+#define LONGEST_HOLD (30 * SECOND) /* of a running download by Retry-After, per attempt */
+#define LONGEST_OWN_WAIT MINUTE    /* of an attempt without a deadline, such as for its turn */
 #define FIRST_PAUSE 100
 #define LONGEST_PAUSE (5 * SECOND)
 
@@ -29,11 +29,11 @@ void errand_drop(struct errand *errand)
 struct upstream_stream *errand_try(const struct errand *errand, struct upstream_request request,
                                    struct error *err)
 {
-    int64_t deadline = clock_ms() + errand->timeout;
-
     request.name = errand->repo.name;
     request.requester = (struct requester){ errand->login, errand->via };
-    request.deadline = request.deadline ? MIN(request.deadline, deadline) : deadline;
+    request.timeout = errand->timeout;
+    if (!request.deadline)
+        request.deadline = clock_ms() + errand->timeout + LONGEST_OWN_WAIT;
     if (!request.stop)
         request.stop = &errand->cache->stopping;
     return upstream_open(errand->upstream, &request, err);
@@ -70,13 +70,12 @@ struct upstream_stream *errand_ask(const struct errand *errand, struct upstream_
         if (body)
             buf_drop(body);
 
-        /* A silent upstream has used up the client's time. Of a manifest's rate limit, the client
-         * should hear at once: it has other hosts, or an older answer will do. */
-        bool hopeless = err->kind == ERR_TIMEOUT ||
-                        (err->kind == ERR_RATE_LIMITED && request.resource != UPSTREAM_BLOB);
+        /* A silent upstream has used up the client's time, and a short rate limit has been waited
+         * out already. The client should hear of a long one at once: it has other hosts. */
+        bool hopeless = err->kind == ERR_TIMEOUT || err->kind == ERR_RATE_LIMITED;
         int64_t pause = errand_pause(errand, failures, err);
         if (!errand_may_retry(err) || hopeless || failures == QUICK_ATTEMPTS ||
-            pause > QUICK_PAUSE || clock_ms() + pause >= request.deadline ||
+            clock_ms() + pause >= request.deadline ||
             !latch_sleep(request.stop ? request.stop : &errand->cache->stopping, pause))
             return NULL;
         metric_add(METRIC_RETRIES, 1);
@@ -98,5 +97,8 @@ bool errand_probe_blob(const struct errand *errand, const char *digest, int64_t 
 
 bool error_is_outage(const struct error *err)
 {
-    return err->kind != ERR_NOT_FOUND;
+    int status = err->kind == ERR_DENIED ? err->upstream_status : 0;
+
+    /* These are verdicts on the content. A 400 or a 403 is as likely to come from a firewall. */
+    return err->kind != ERR_NOT_FOUND && status != 410 && status != 412 && status != 451;
 }

@@ -1,6 +1,5 @@
 #include "registry/upstream/connection.h"
 
-#include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -11,10 +10,7 @@
 
 #define MAX_IDLE 32
 #define IDLE_LIFETIME (30 * SECOND)
-#define FAMILY_HEAD_START 200 /* before the other address family is dialled as well */
-#define DNS_PATIENCE 500      /* before the last known addresses are used instead */
-#define KEEPALIVE_INTERVAL (15 * SECOND)
-#define DEAD_PATH_TIMEOUT MINUTE
+#define DNS_PATIENCE 500 /* before the last known addresses are used instead */
 #define ROOTS_MAX_SIZE (4 * MIB)
 
 TAILQ_HEAD(connections, connection);
@@ -217,26 +213,6 @@ static void set_proxy(CURL *easy, const struct proxy *proxy)
     curl_easy_setopt(easy, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
 }
 
-/* The guard sits on the dial itself, where no trick of DNS or URL syntax can get round it. */
-static curl_socket_t open_public_socket(void *arg, UNUSED curlsocktype purpose,
-                                        struct curl_sockaddr *target)
-{
-    struct connection *self = arg;
-    struct address address;
-
-    if (address_from_socket(&target->addr, &address) && address_is_public(&address))
-        return socket(target->family, target->socktype | SOCK_CLOEXEC, target->protocol);
-    self->refused_address = true;
-    return CURL_SOCKET_BAD;
-}
-
-/* Ends a connection on which neither a request nor a keep-alive probe is acknowledged. */
-static int set_socket_options(UNUSED void *arg, curl_socket_t fd, UNUSED curlsocktype purpose)
-{
-    setsockopt(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, &(int){ DEAD_PATH_TIMEOUT }, sizeof(int));
-    return CURL_SOCKOPT_OK;
-}
-
 static struct connection *connection_new(const struct http_request *request, bool with_bundle,
                                          struct error *err)
 {
@@ -253,16 +229,8 @@ static struct connection *connection_new(const struct http_request *request, boo
     curl_easy_setopt(self->easy, CURLOPT_HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1);
     curl_easy_setopt(self->easy, CURLOPT_HTTP_CONTENT_DECODING, 0L);
     curl_easy_setopt(self->easy, CURLOPT_BUFFERSIZE, (long)RECEIVE_SIZE);
-    curl_easy_setopt(self->easy, CURLOPT_TCP_KEEPALIVE, 1L);
-    curl_easy_setopt(self->easy, CURLOPT_TCP_KEEPIDLE, (long)(KEEPALIVE_INTERVAL / SECOND));
-    curl_easy_setopt(self->easy, CURLOPT_TCP_KEEPINTVL, (long)(KEEPALIVE_INTERVAL / SECOND));
-    curl_easy_setopt(self->easy, CURLOPT_SOCKOPTFUNCTION, set_socket_options);
-    curl_easy_setopt(self->easy, CURLOPT_HAPPY_EYEBALLS_TIMEOUT_MS, (long)FAMILY_HEAD_START);
+    dial_attach(&self->dial, self->easy, route->public_only && !route->proxy.kind);
     set_proxy(self->easy, &route->proxy);
-    if (route->public_only && !route->proxy.kind) {
-        curl_easy_setopt(self->easy, CURLOPT_OPENSOCKETFUNCTION, open_public_socket);
-        curl_easy_setopt(self->easy, CURLOPT_OPENSOCKETDATA, self);
-    }
     if ((request->url->secure || route->proxy.kind == PROXY_HTTPS) && !set_trust(self, route, err))
         return NULL;
     return TAKE(self);
@@ -279,13 +247,15 @@ static void set_addresses(struct connection *self, const char *host, uint16_t po
                           const struct strings *addresses)
 {
     AUTO(buf_drop) struct buf entry = { 0 };
+    AUTO(strings_drop) struct strings order = { 0 };
 
+    dial_plan(&self->dial, addresses, &order);
     if (strchr(host, ':')) /* libcurl's syntax has no room for an IPv6 address as the name */
         return;
     buf_printf(&entry, "%s:%u", host, port);
-    for (size_t i = 0; i < addresses->count; i++)
-        buf_printf(&entry, strchr(addresses->items[i], ':') ? "%c[%s]" : "%c%s", i ? ',' : ':',
-                   addresses->items[i]);
+    for (size_t i = 0; i < order.count; i++)
+        buf_printf(&entry, strchr(order.items[i], ':') ? "%c[%s]" : "%c%s", i ? ',' : ':',
+                   order.items[i]);
     set_list(self->easy, CURLOPT_RESOLVE, &self->addresses, entry.data);
 }
 
@@ -358,7 +328,6 @@ struct connection *connection_take(struct http_pool *pool, const struct http_req
     if (!self || !aim(self, request, patience, fault, err))
         return NULL;
     self->identity = identity;
-    self->refused_address = false;
     self->detail[0] = '\0';
     return TAKE(self);
 }

@@ -9,6 +9,7 @@
 #include <sys/queue.h>
 
 #include "common/digest.h"
+#include "registry/upstream/dial.h"
 #include "registry/upstream/http.h"
 
 /* The most that libcurl takes from the socket at once. */
@@ -18,8 +19,8 @@ struct connection {
     CURLM *multi;
     CURL *easy;
     struct curl_slist *addresses, *connect_to;
-    bool has_bundle;      /* trusts the system's bundle besides its folder of roots */
-    bool refused_address; /* the guard stopped a dial */
+    bool has_bundle; /* trusts the system's bundle besides its folder of roots */
+    struct dial dial;
     char detail[CURL_ERROR_SIZE];
 
     struct digest identity; /* of the server and the route */

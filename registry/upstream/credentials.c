@@ -26,7 +26,8 @@ struct credentials {
     pthread_cond_t helper_finished;
     bool helper_running;
     struct login answer;
-    int64_t answered_at; /* clock_us(); 0 for never */
+    int64_t answered_at;  /* clock_us(); 0 for never */
+    struct error failure; /* of the helper's last run; its kind is 0 if it answered */
 };
 
 static struct login login_make(const char *username, const char *secret)
@@ -142,7 +143,9 @@ static bool from_helper(struct credentials *self, const char *helper, int64_t no
                         struct deadline deadline, struct login *out, struct error *err)
 {
     LOCKED(&self->lock);
-    while (self->answered_at <= MAX(not_before, clock_us() - HELPER_ANSWER_LIFETIME * 1000)) {
+    for (bool waited = false;
+         self->answered_at <= MAX(not_before, clock_us() - HELPER_ANSWER_LIFETIME * 1000);
+         waited = true) {
         struct login answer = { 0 };
 
         if (self->helper_running) {
@@ -151,12 +154,18 @@ static bool from_helper(struct credentials *self, const char *helper, int64_t no
                 return false;
             continue;
         }
+        /* Otherwise a thousand waiting requests would run a broken helper a thousand times. */
+        if (waited && self->failure.kind && self->failure.kind != ERR_BUSY) {
+            *err = self->failure;
+            return false;
+        }
         self->helper_running = true;
         pthread_mutex_unlock(&self->lock);
         bool answered = run_helper(helper, self->host, deadline, &answer, err);
         pthread_mutex_lock(&self->lock);
         self->helper_running = false;
         pthread_cond_broadcast(&self->helper_finished);
+        self->failure = answered ? (struct error){ 0 } : *err;
         if (!answered)
             return false;
         login_drop(&self->answer);
@@ -211,7 +220,9 @@ json_t *credentials_match(json_t *entries, const char *host, const char *name)
 /* A file that does not know the host at `url` may know the upstream by its name. */
 static json_t *find_entry(const struct credentials *self, json_t *entries, const char *name)
 {
-    json_t *entry = credentials_match(entries, self->host, name);
+    const char *prefix = self->config->prefix;
+    AUTO(drop_str) char *prefixed = prefix ? xformat("%s/%s", prefix, name) : NULL;
+    json_t *entry = credentials_match(entries, self->host, prefix ? prefixed : name);
 
     if (entry || self->config->is_pattern)
         return entry;
@@ -268,6 +279,24 @@ static bool from_docker_config(struct credentials *self, const char *name, int64
     if (strchr(helper, '/'))
         return fail(err, ERR_MISCONFIGURED, "%s: a helper's name cannot be a path", path);
     return from_helper(self, helper, not_before, deadline, out, err);
+}
+
+struct digest_text credentials_version(const struct credentials *credentials)
+{
+    const struct config_upstream *config = credentials->config;
+    const char *path = config->docker_config ? config->docker_config : config->password_file;
+    struct error ignored;
+    AUTO(drop_secret)
+    char *text = path ? read_secret("", path, DOCKER_CONFIG_MAX_SIZE, &ignored) : NULL;
+    const char *parts[] = { credentials->host, config->username, config->password,
+                            config->credential_helper, text };
+    AUTO(hasher_drop) struct hasher *hasher = hasher_new(DIGEST_SHA256);
+
+    for (size_t i = 0; i < LENGTH(parts); i++)
+        hasher_add(hasher, parts[i] ? parts[i] : "", parts[i] ? strlen(parts[i]) + 1 : 1);
+
+    struct digest digest = hasher_result(hasher);
+    return digest_text(&digest);
 }
 
 bool credentials_get(struct credentials *credentials, const char *name, int64_t not_before,

@@ -6,6 +6,7 @@
 
 #include <jansson.h>
 
+#include "common/digest.h"
 #include "common/reference.h"
 #include "registry/config/config.h"
 #include "registry/upstream/deadline.h"
@@ -27,8 +28,12 @@ struct credentials;
 struct credentials *credentials_new(const struct config_upstream *config, const char *host);
 void credentials_drop(struct credentials **credentials); /* accepts NULL */
 
-/* The login for the repository `name`, which is anonymous if none is configured. A helper is run
- * again if its answer dates from before `not_before`, on clock_us(). */
+/* A hash of the login's settings and of what its file holds, to notice a change. Keep it secret. */
+struct digest_text credentials_version(const struct credentials *credentials);
+
+/* The login for the repository `name`, which lacks the upstream's `prefix`. It is anonymous if none
+ * is configured. A helper is run again if its answer dates from before `not_before`, on
+ * clock_us(). */
 bool credentials_get(struct credentials *credentials, const char *name, int64_t not_before,
                      struct deadline deadline, struct login *out, struct error *err);
 

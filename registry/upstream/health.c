@@ -1,16 +1,12 @@
-/* What is known of an upstream's state: its failures, and the pauses that it has asked for. */
+/* An upstream's health: its counters, its last failure, and whether it is down. */
 #include "registry/upstream/private.h"
 
 #include "registry/upstream/reply.h"
 
-#define HOLD_DEFAULT SECOND
-#define HOLD_LONGEST (10 * MINUTE)
-#define HOLD_LONGEST_FOR_ONE (30 * SECOND)
-
 void upstream_health(struct upstream *upstream, struct upstream_health *out)
 {
-    LOCKED(&upstream->lock);
-    *out = upstream->health;
+    LOCKED(&upstream->state->lock);
+    *out = upstream->state->health;
 }
 
 static void note_error(struct upstream_health *health, const struct error *error)
@@ -19,25 +15,42 @@ static void note_error(struct upstream_health *health, const struct error *error
     health->last_error_time = clock_wall_ms();
 }
 
-void upstream_mark_down(struct upstream *upstream, const struct error *why)
+static void note_down(struct upstream_health *health, bool down)
 {
-    LOCKED(&upstream->lock);
-    upstream->health.down = true;
-    upstream->health.observed_at = clock_ms();
-    note_error(&upstream->health, why);
+    health->down = down;
+    health->observed_at = clock_ms();
 }
 
-void health_record_failure(struct upstream *upstream, const struct error *failure, bool outage)
+void upstream_mark_down(struct upstream *upstream, const struct error *why)
 {
+    LOCKED(&upstream->state->lock);
+    note_down(&upstream->state->health, true);
+    note_error(&upstream->state->health, why);
+}
+
+void health_record_failure(struct upstream *upstream, const struct error *failure, bool outage,
+                           int64_t since)
+{
+    struct upstream_state *state = upstream->state;
+
     log_event(LOG_WARN, "upstream failed", LOG_STR("upstream", upstream->host),
               LOG_STR("error", failure->text));
 
-    LOCKED(&upstream->lock);
-    upstream->health.failures++;
-    upstream->health.down |= outage;
-    if (outage)
-        upstream->health.observed_at = clock_ms();
-    note_error(&upstream->health, failure);
+    LOCKED(&state->lock);
+    state->health.failures++;
+    if (outage && state->answered_at <= since)
+        note_down(&state->health, true);
+    note_error(&state->health, failure);
+}
+
+/* The status shows the error, since the operator has to act, but it is not the upstream's. */
+static void record_local_failure(struct upstream *upstream, const struct error *failure)
+{
+    log_event(LOG_WARN, "upstream request not sent", LOG_STR("upstream", upstream->host),
+              LOG_STR("error", failure->text));
+
+    LOCKED(&upstream->state->lock);
+    note_error(&upstream->state->health, failure);
 }
 
 /* An answer that a working registry gives in the ordinary course of things. */
@@ -47,16 +60,26 @@ static bool is_ordinary(const struct error *error)
            error->kind == ERR_RANGE;
 }
 
-void health_record(struct upstream *upstream, const struct error *failure, bool outage)
+void health_record(const struct call *call, const struct error *failure)
 {
-    if (failure && !is_ordinary(failure))
-        health_record_failure(upstream, failure, outage);
+    struct upstream_state *state = call->upstream->state;
+    bool outage = failure && (call->outage || failure->kind == ERR_TIMEOUT);
 
-    LOCKED(&upstream->lock);
-    upstream->health.contacted = true;
-    upstream->health.requests++;
-    upstream->health.down = outage;
-    upstream->health.observed_at = clock_ms();
+    if (failure && (failure->kind == ERR_BUSY || call->local)) {
+        if (failure->kind != ERR_BUSY && failure->kind != ERR_RATE_LIMITED)
+            record_local_failure(call->upstream, failure);
+        return;
+    }
+    if (failure && !is_ordinary(failure))
+        health_record_failure(call->upstream, failure, outage, call->started_at + call->waited);
+
+    LOCKED(&state->lock);
+    state->health.contacted = true;
+    state->health.requests++;
+    if (!outage) {
+        note_down(&state->health, false);
+        state->answered_at = clock_ms();
+    }
 }
 
 void health_note_reply(struct upstream *upstream, const struct http_stream *reply)
@@ -64,60 +87,24 @@ void health_note_reply(struct upstream *upstream, const struct http_stream *repl
     int64_t remaining = reply_rate_limit(http_header(reply, "RateLimit-Remaining"));
 
     if (http_status(reply) != 400) /* which is how a TLS port answers plain HTTP */
-        upstream->has_answered = true;
+        upstream->state->has_answered = true;
     if (remaining < 0)
         return;
 
-    LOCKED(&upstream->lock);
-    upstream->health.rate_limit_remaining = remaining;
+    LOCKED(&upstream->state->lock);
+    upstream->state->health.rate_limit_remaining = remaining;
 }
 
-static const char *reference_of(const struct upstream_request *request)
+void health_note_pause(struct upstream *upstream, int64_t retry_at)
 {
-    return request->reference ? request->reference : "";
+    struct upstream_health *health = &upstream->state->health;
+
+    LOCKED(&upstream->state->lock);
+    health->retry_at = MAX(health->retry_at, retry_at);
 }
 
-/* Registries ration manifests, so a 429 for one stands for all; but downloads go on. A 429 for a
- * blob, from a redirect's target or for one client's own login holds back only what drew it. */
-void health_hold(const struct call *call, const char *retry_after)
+void health_note_login(struct upstream *upstream, bool refused)
 {
-    struct upstream *upstream = call->upstream;
-    const struct upstream_request *request = call->request;
-    bool for_one = request->resource == UPSTREAM_BLOB || call->redirected ||
-                   (upstream->config->passthrough && request->requester.login);
-    int64_t asked = reply_retry_after(retry_after, clock_wall_ms(),
-                                      for_one ? HOLD_LONGEST_FOR_ONE : HOLD_LONGEST);
-    int64_t until = clock_ms() + (asked < 0 ? HOLD_DEFAULT : asked);
-
-    LOCKED(&upstream->lock);
-    upstream->health.retry_at = MAX(upstream->health.retry_at, until);
-    if (!for_one) {
-        upstream->held_until = MAX(upstream->held_until, until);
-        return;
-    }
-
-    struct hold *soonest = upstream->holds;
-    for (size_t i = 1; i < LENGTH(upstream->holds); i++)
-        if (upstream->holds[i].until < soonest->until)
-            soonest = &upstream->holds[i];
-    TEXT_COPY(soonest->reference.text, reference_of(request));
-    soonest->until = until;
-}
-
-bool health_admit(const struct call *call, struct error *err)
-{
-    struct upstream *upstream = call->upstream;
-
-    LOCKED(&upstream->lock);
-    int64_t until = call->request->resource == UPSTREAM_BLOB ? 0 : upstream->held_until;
-
-    for (size_t i = 0; i < LENGTH(upstream->holds); i++)
-        if (text_equal(upstream->holds[i].reference.text, reference_of(call->request)))
-            until = MAX(until, upstream->holds[i].until);
-
-    int64_t left = until - clock_ms();
-    if (left <= 0)
-        return true;
-    return fail(err, ERR_RATE_LIMITED, "it answered 429 and asked for a pause, which ends in %d s",
-                (int)howmany(left, SECOND));
+    LOCKED(&upstream->state->lock);
+    upstream->state->health.login_refused = refused;
 }

@@ -3,12 +3,13 @@
 
 #include <string.h>
 
+#include "common/metrics.h"
 #include "registry/upstream/reply.h"
 
 #define ERROR_BODY_MAX_SIZE (8 * KIB)
 #define ERROR_BODY_TIMEOUT 250
 #define TLS_PROBE_TIMEOUT SECOND
-#define DOWNGRADE_WARNING_INTERVAL MINUTE
+#define WARNING_INTERVAL MINUTE
 
 bool hop_is_registry(const struct upstream *upstream, const struct url *url)
 {
@@ -78,7 +79,7 @@ static bool is_tls_port(const struct call *call, const struct url *asked)
 {
     const struct upstream *upstream = call->upstream;
 
-    if (asked->secure || !url_same_origin(asked, &upstream->url) || upstream->has_answered)
+    if (asked->secure || !url_same_origin(asked, &upstream->url) || upstream->state->has_answered)
         return false;
 
     AUTO(drop_str) char *text = other_scheme_url(&upstream->url);
@@ -142,32 +143,120 @@ static void advise_on_fault(struct call *call, const struct http_request *reques
     }
 }
 
-struct http_stream *hop_open(struct call *call, struct http_request request, struct error *err)
+static struct http_stream *send_request(struct call *call, struct http_request request,
+                                        struct error *err)
 {
     enum http_fault fault = HTTP_FAULT_OTHER;
     struct http_stream *reply = NULL;
+    int64_t started = clock_ms();
 
     request.deadline = call->deadline;
     if (hop_route(call->upstream, request.url, &request.route, err))
         reply = http_open(call->upstream->pool, &request, &fault, err);
+    /* A late reply may be a challenge or a redirect, and the next step needs its usual time. */
+    if (request.header_timeout) {
+        int64_t took = clock_ms() - started;
+
+        call->deadline.at += took;
+        call->limit.at += took;
+    }
     if (!reply)
         advise_on_fault(call, &request, fault, err);
     else if (hop_is_registry(call->upstream, request.url))
         health_note_reply(call->upstream, reply);
     call->outage = !reply;
+    call->hung_up = fault == HTTP_FAULT_NOT_HTTP;
     proxy_drop(&request.route.proxy);
     return reply;
 }
 
-static void warn_of_downgrade(struct upstream *upstream, const struct url *to)
+static bool is_time_to_warn(_Atomic int64_t *next)
 {
-    int64_t now = clock_ms();
+    int64_t now = clock_ms(), due = *next;
 
-    if (now < upstream->next_downgrade_warning)
-        return;
-    upstream->next_downgrade_warning = now + DOWNGRADE_WARNING_INTERVAL;
-    log_event(LOG_WARN, "following an upstream from HTTPS to plain HTTP, without credentials",
-              LOG_STR("upstream", upstream->host), LOG_STR("target", to->authority));
+    return now >= due && atomic_compare_exchange_strong(next, &due, now + WARNING_INTERVAL);
+}
+
+static struct rate_request rate_request_of(const struct call *call)
+{
+    const struct upstream_request *request = call->request;
+
+    return (struct rate_request){
+        .kind = request->resource == UPSTREAM_BLOB ? RATE_BLOBS : RATE_MANIFESTS,
+        .reference = request->reference ? request->reference : "",
+        .separate = login_of_client(call),
+        .may_wait = !request->has_fallback,
+        .since = call->started_at,
+        .deadline = call->limit,
+    };
+}
+
+bool hop_check_rate_limit(struct call *call, struct error *err)
+{
+    struct rate_request turn = rate_request_of(call);
+
+    call->local = !rate_limit_check(call->upstream->state->rate_limit, &turn, err);
+    return !call->local;
+}
+
+/* Whether the reply is a 429 that is worth waiting out. */
+static bool should_repeat(struct upstream *upstream, struct rate_request *turn,
+                          const struct http_stream *reply)
+{
+    struct upstream_state *state = upstream->state;
+    int64_t retry_at;
+
+    if (http_status(reply) != 429) {
+        rate_limit_accepted(state->rate_limit, turn);
+        return false;
+    }
+
+    bool repeat = rate_limit_refused(state->rate_limit, turn, http_header(reply, "Retry-After"),
+                                     http_header(reply, "RateLimit-Remaining"), &retry_at);
+    health_note_pause(upstream, retry_at);
+    if (repeat && is_time_to_warn(&state->next_rate_limit_warning))
+        log_event(LOG_WARN, "upstream answered 429; slowing down to stay within its rate limit",
+                  LOG_STR("upstream", upstream->host));
+    return repeat;
+}
+
+static struct http_stream *send_in_turn(struct call *call, struct http_request request,
+                                        struct rate_request turn, struct error *err)
+{
+    struct upstream *upstream = call->upstream;
+
+    for (;;) {
+        call_pause(call);
+        call->local = !rate_limit_wait(upstream->state->rate_limit, &turn, err);
+        call_resume(call);
+        if (call->local)
+            return NULL;
+
+        struct http_stream *reply = send_request(call, request, err);
+        if (!reply || !should_repeat(upstream, &turn, reply))
+            return reply;
+        hop_discard(call, &reply);
+        metric_add(METRIC_RETRIES, 1);
+    }
+}
+
+struct http_stream *hop_open(struct call *call, struct http_request request, struct error *err)
+{
+    if (!call->request)
+        return send_request(call, request, err);
+
+    struct rate_request turn = rate_request_of(call);
+    turn.separate |= !hop_is_registry(call->upstream, request.url);
+    return send_in_turn(call, request, turn, err);
+}
+
+struct http_stream *hop_open_for_token(struct call *call, struct http_request request,
+                                       struct error *err)
+{
+    struct rate_request turn = rate_request_of(call);
+
+    turn.kind = RATE_TOKENS;
+    return send_in_turn(call, request, turn, err);
 }
 
 bool hop_resolve(struct call *call, const struct url *from, const char *text, bool may_downgrade,
@@ -191,7 +280,10 @@ bool hop_resolve(struct call *call, const struct url *from, const char *text, bo
                         "unprotected; mend the registry's external URL, or write `url: http://...` "
                         "for \"%s\" under `upstreams`",
                         from->authority, to.authority, upstream->host);
-        warn_of_downgrade(upstream, &to);
+        if (is_time_to_warn(&upstream->state->next_downgrade_warning))
+            log_event(LOG_WARN,
+                      "following an upstream from HTTPS to plain HTTP, without credentials",
+                      LOG_STR("upstream", upstream->host), LOG_STR("target", to.authority));
     }
     url_copy(&to, out);
     return true;
@@ -235,12 +327,15 @@ static enum error_kind kind_of_status(int status)
         return ERR_UNSUPPORTED;
     case 416:
         return ERR_RANGE;
+    case 408: /* these two ask for another try */
+    case 425:
+        return ERR_UPSTREAM;
     case 429:
         return ERR_RATE_LIMITED;
     case 508:
         return ERR_LOOP;
     default:
-        return ERR_UPSTREAM;
+        return status >= 400 && status < 500 ? ERR_DENIED : ERR_UPSTREAM;
     }
 }
 
@@ -253,8 +348,6 @@ bool hop_fail(struct call *call, const struct url *url, const char *who, struct 
 
     if (status == 400 && is_tls_port(call, url))
         return fail_as_tls_port(call, err);
-    if (status == 429)
-        health_hold(call, http_header(reply, "Retry-After"));
     call->outage = status == 429 || status >= 500;
     return fail(err, kind_of_status(status), "%s %s answered %d%s%s%s", who, url->authority, status,
                 *message.text ? " (" : "", message.text, *message.text ? ")" : "");

@@ -1,5 +1,6 @@
 #include "registry/upstream/http.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -114,7 +115,9 @@ static bool await_socket(struct http_stream *stream, struct deadline deadline, s
 {
     if (!deadline_check(deadline, stream->peer, err))
         return false;
-    if (curl_multi_poll(stream->connection->multi, NULL, 0, deadline_slice(deadline), NULL))
+
+    int slice = dial_advance(&stream->connection->dial, deadline_slice(deadline));
+    if (curl_multi_poll(stream->connection->multi, NULL, 0, slice, NULL))
         return fail(err, ERR_UPSTREAM, "cannot wait for %s", stream->peer);
     return true;
 }
@@ -136,7 +139,7 @@ static enum http_fault classify(const struct http_stream *stream)
         return HTTP_FAULT_CLIENT_CERT;
     switch (stream->result) {
     case CURLE_COULDNT_CONNECT:
-        return stream->connection->refused_address ? HTTP_FAULT_NOT_PUBLIC : HTTP_FAULT_OTHER;
+        return stream->connection->dial.refused_address ? HTTP_FAULT_NOT_PUBLIC : HTTP_FAULT_OTHER;
     case CURLE_SSL_CONNECT_ERROR:
         return strstr(detail, "wrong version number") || strstr(detail, "packet length too long")
                    ? HTTP_FAULT_NOT_TLS
@@ -216,6 +219,12 @@ static bool explain(const struct http_stream *stream, enum http_fault *fault, st
     if (stream->headers_size > HEADERS_MAX_SIZE)
         return fail(err, ERR_UPSTREAM, "%s sent more than %s of headers", peer,
                     human_size(HEADERS_MAX_SIZE).text);
+    if (stream->result == CURLE_COULDNT_CONNECT && stream->connection->dial.shortage) {
+        errno = stream->connection->dial.shortage;
+        error_set_errno(err, "cannot open a socket to %s (raise the limit on open files)", peer);
+        err->kind = ERR_BUSY;
+        return false;
+    }
     if (stream->result == CURLE_OPERATION_TIMEDOUT)
         return fail(err, ERR_TIMEOUT, "timed out connecting to %s", peer);
     if (stream->result == CURLE_OK)

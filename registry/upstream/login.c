@@ -11,6 +11,10 @@
 #define TOKEN_MAX_LENGTH (32 * KIB)
 #define TOKEN_DEFAULT_LIFETIME MINUTE
 #define TOKEN_LONGEST_LIFETIME HOUR
+/* How long a login waits for the result of another request's attempt with the same password. A
+ * Basic login's result comes with the resource, which may take long for other reasons. */
+#define TOKEN_ATTEMPT_PATIENCE (5 * SECOND)
+#define BASIC_ATTEMPT_PATIENCE SECOND
 
 struct errand {
     struct call *call;
@@ -20,29 +24,67 @@ struct errand {
     int64_t not_before;
 };
 
-static const char *client_login(const struct errand *errand)
+const char *login_of_client(const struct call *call)
 {
-    const struct call *call = errand->call;
-
-    return !errand->anonymous && call->upstream->config->passthrough
-               ? call->request->requester.login
-               : NULL;
+    return call->upstream->config->passthrough ? call->request->requester.login : NULL;
 }
 
+static const char *client_login(const struct errand *errand)
+{
+    return errand->anonymous ? NULL : login_of_client(errand->call);
+}
+
+static bool begin_attempt(const struct errand *errand, const struct login *login, struct error *err)
+{
+    struct call *call = errand->call;
+    const struct challenge *challenge = errand->challenge;
+    bool for_token = challenge->scheme == CHALLENGE_BEARER;
+    AUTO(drop_str)
+    char *scope = for_token ? xformat("%s %s %s", challenge->realm, challenge->scope,
+                                      challenge->service ? challenge->service : "")
+                            : xstrdup(call->name);
+    struct login_query query = {
+        .registry = call->upstream->url.text,
+        .scope = scope,
+        .login = login,
+        .patience = for_token ? TOKEN_ATTEMPT_PATIENCE : BASIC_ATTEMPT_PATIENCE,
+        .deadline = call->limit,
+    };
+
+    strings_add(&call->secrets, login->secret);
+    if (login_backoff_begin(call->upstream->backoff, &query, &call->attempt, err))
+        return true;
+    if (err->kind == ERR_TIMEOUT)
+        err->kind = ERR_BUSY;
+    return false;
+}
+
+/* The login to send, if there is one. The caller reports what became of it to login_settle. */
 static bool find_login(const struct errand *errand, struct login *out, struct error *err)
 {
     struct call *call = errand->call;
     const char *pair = client_login(errand);
 
+    call_pause(call);
     if (pair)
         login_parse(pair, out);
-    else if (!errand->anonymous &&
-             !credentials_get(call->upstream->credentials, call->request->name, errand->not_before,
-                              call->deadline, out, err))
-        return false;
-    if (out->secret)
-        strings_add(&call->secrets, out->secret);
-    return true;
+    call->local = !pair && !errand->anonymous &&
+                  !credentials_get(call->upstream->credentials, call->request->name,
+                                   errand->not_before, call->limit, out, err);
+
+    bool found = !call->local && (!out->secret || begin_attempt(errand, out, err));
+    call_resume(call);
+    return found;
+}
+
+void login_settle(struct call *call, enum login_result result)
+{
+    if (!call->attempt.record)
+        return;
+
+    bool refused = login_backoff_end(call->upstream->backoff, &call->attempt, result);
+    if (!login_of_client(call) && (refused || result == LOGIN_ACCEPTED))
+        health_note_login(call->upstream, refused);
 }
 
 static char *basic_authorization(struct call *call, const struct login *login)
@@ -113,8 +155,8 @@ static struct http_stream *ask_once(const struct errand *errand, const struct ur
         strings_add(&headers, line);
     }
     strings_add(&headers, "Expect:"); /* libcurl would wait a second before a long form */
-    return hop_open(errand->call,
-                    (struct http_request){ .url = url, .headers = headers, .body = form }, err);
+    return hop_open_for_token(
+        errand->call, (struct http_request){ .url = url, .headers = headers, .body = form }, err);
 }
 
 /* Follows redirects, on which the login goes no further than the realm's own origin. */
@@ -185,9 +227,17 @@ static bool read_token(struct call *call, const struct url *url, struct http_str
     return true;
 }
 
-static bool fetch_token(void *arg, struct token *out, struct error *err)
+static enum login_result result_of(const struct http_stream *reply, const struct login *login)
 {
-    const struct errand *errand = arg;
+    int status = reply ? http_status(reply) : 0;
+
+    if (status == 401 || (status == 400 && login->is_refresh_token)) /* OAuth's invalid_grant */
+        return LOGIN_REFUSED;
+    return status == 200 ? LOGIN_ACCEPTED : status == 403 ? LOGIN_FORBIDDEN : LOGIN_UNKNOWN;
+}
+
+static bool request_token(const struct errand *errand, struct token *out, struct error *err)
+{
     AUTO(login_drop) struct login login = { 0 };
     AUTO(url_drop) struct url url = { 0 };
 
@@ -195,18 +245,35 @@ static bool fetch_token(void *arg, struct token *out, struct error *err)
         return false;
 
     AUTO(http_close) struct http_stream *reply = ask(errand, &login, &url, err);
+    enum login_result result = result_of(reply, &login);
+
+    login_settle(errand->call, login.secret ? result : LOGIN_UNKNOWN);
     if (!reply)
         return fail_context(err, "fetching a token");
-    if (http_status(reply) == 200)
+    if (result == LOGIN_ACCEPTED)
         return read_token(errand->call, &url, reply, out, err);
 
     hop_fail(errand->call, &url, "the token service", reply, err);
-    if (http_status(reply) == 400 && login.is_refresh_token) /* OAuth's invalid_grant */
-        err->kind = ERR_UNAUTHORIZED;
+    if (result == LOGIN_REFUSED && login.secret)
+        return fail(err, ERR_UNAUTHORIZED, "login refused: %s", err->text);
     /* These would be believed of the image, and they are only about the token service. */
-    if (err->kind == ERR_NOT_FOUND || err->kind == ERR_UNSUPPORTED || err->kind == ERR_RANGE)
+    if (err->kind == ERR_NOT_FOUND || err->kind == ERR_UNSUPPORTED || err->kind == ERR_RANGE ||
+        err->kind == ERR_DENIED)
         err->kind = ERR_UPSTREAM;
     return false;
+}
+
+/* Waiting for another request's token is Stowage's own wait, but fetching one is not. */
+static bool fetch_token(void *arg, struct token *out, struct error *err)
+{
+    const struct errand *errand = arg;
+
+    call_resume(errand->call);
+    bool fetched = request_token(errand, out, err);
+    if (!fetched)
+        call_assign_timeout(errand->call, err);
+    call_pause(errand->call);
+    return fetched;
 }
 
 static bool answer_bearer(struct errand *errand, char **out, struct error *err)
@@ -214,8 +281,8 @@ static bool answer_bearer(struct errand *errand, char **out, struct error *err)
     struct call *call = errand->call;
     /* A token from one upstream's login must not serve another, nor an anonymous errand. */
     AUTO(drop_str)
-    char *audience =
-        xformat("%s %s %d", call->upstream->host, errand->asker->authority, errand->anonymous);
+    char *audience = xformat("%s %s %s", call->upstream->host, errand->asker->authority,
+                             errand->anonymous ? "" : call->upstream->login_version.text);
     struct token_query query = {
         .audience = audience,
         .realm = errand->challenge->realm,
@@ -223,16 +290,22 @@ static bool answer_bearer(struct errand *errand, char **out, struct error *err)
         .scope = errand->challenge->scope,
         .login = client_login(errand),
         .not_before = errand->not_before,
-        .deadline = call->deadline,
+        .deadline = call->limit,
+        .patience = call->deadline.at - clock_ms(),
+        .local = &call->local,
         .fetch = fetch_token,
         .arg = errand,
     };
-    AUTO(drop_secret) char *token = tokens_get(call->upstream->tokens, &query, err);
 
+    call_pause(call);
+    AUTO(drop_secret) char *token = tokens_get(call->upstream->tokens, &query, err);
+    call_resume(call);
+    call->hung_up = false;
     if (!token) {
         call->outage = err->kind != ERR_UNAUTHORIZED;
         return false;
     }
+    call->local = false; /* an early renewal may have failed */
     strings_add(&call->secrets, token);
     *out = xformat("Bearer %s", token);
     return true;

@@ -3,24 +3,42 @@
  *   stream.c    a connection slot, the reply's fields, the body, and the upstream's health
  *   request.c   the URL, and the round of challenges and redirects
  *   login.c     an Authorization value for a challenge
- *   hop.c       one request: its proxy, its trust, and what to tell the operator if it fails
+ *   hop.c       one request: its turn, its proxy, its trust, and what to say if it fails
  */
 #pragma once
 
+#include <stdatomic.h>
 #include <sys/queue.h>
 
 #include "registry/upstream/challenge.h"
 #include "registry/upstream/credentials.h"
 #include "registry/upstream/http.h"
+#include "registry/upstream/login_backoff.h"
+#include "registry/upstream/rate_limit.h"
 #include "registry/upstream/tokens.h"
 #include "registry/upstream/upstream.h"
 
 #define MAX_REDIRECTS 10
 
-/* Requests for one tag or digest that a 429 has put off. */
-struct hold {
-    struct digest_text reference;
-    int64_t until;
+struct head_support {
+    _Atomic bool works;
+    _Atomic int64_t broken_until;
+};
+
+/* What has been learned about an upstream. The old and the new upstream of a reload share it,
+ * unless the reload names another server or another account. */
+struct upstream_state {
+    _Atomic unsigned references;
+    struct rate_limit *rate_limit;
+    struct head_support head[2]; /* of manifests, and of blobs */
+    _Atomic bool has_answered;
+    _Atomic int64_t next_downgrade_warning, next_rate_limit_warning;
+
+    pthread_mutex_t lock; /* of the rest */
+    struct upstream_health health;
+    int64_t answered_at;        /* clock_ms() of the last result that was no outage */
+    struct challenge challenge; /* the last one, and the repository that drew it */
+    char *challenge_name;
 };
 
 struct slot_waiter {
@@ -39,19 +57,15 @@ struct upstream {
     const struct config_limits *limits;
     struct http_pool *pool;
     struct tokens *tokens;
+    struct login_backoff *backoff;
     struct credentials *credentials;
+    struct digest_text login_version; /* of the login's settings and files, when it was made */
+    struct upstream_state *state;
 
     _Atomic unsigned users;
     int64_t used_at; /* under the set's lock */
-    _Atomic bool has_answered;
-    _Atomic int64_t next_downgrade_warning;
 
     pthread_mutex_t lock; /* of the rest */
-    struct upstream_health health;
-    int64_t held_until; /* for all but blobs */
-    struct hold holds[16];
-    struct challenge challenge; /* the last one, and the repository that drew it */
-    char challenge_name[NAME_MAX_LENGTH + 1];
     unsigned slots_taken;
     TAILQ_HEAD(, slot_waiter) slot_queue;
     pthread_cond_t slots_changed;
@@ -61,12 +75,44 @@ struct upstream {
 struct call {
     struct upstream *upstream;
     const struct upstream_request *request;
-    struct deadline deadline;
+    struct deadline deadline; /* for the upstream: Stowage's own waits move it, up to `limit` */
+    struct deadline limit;    /* of the whole call */
+    int64_t started_at, paused_at, asked_at, waited;
+
+    char *name;             /* the repository as the upstream knows it, under any `prefix` */
     struct strings secrets; /* what was sent, so that no error repeats it */
     struct url url;         /* of the last request for the resource */
     bool redirected, trying_shortcut;
-    bool outage; /* the failure says that the upstream is down, not just that it said no */
+    struct login_attempt attempt;
+    bool basic_refused; /* the last request with a Basic login was answered 401 */
+
+    /* About a failure. */
+    int status;   /* of the reply for the resource, or 0 if there was none */
+    bool hung_up; /* the server closed the connection instead of replying */
+    bool outage;  /* it says that the upstream is down, not just that it said no */
+    bool local;   /* it is Stowage's own, and says nothing about the upstream */
 };
+
+/* call.c. call_drop suits AUTO. */
+void call_init(struct call *call, struct upstream *upstream,
+               const struct upstream_request *request);
+void call_drop(struct call *call);
+
+/* These surround a wait that is Stowage's own. Such a wait runs until `call->limit`. */
+void call_pause(struct call *call);
+void call_resume(struct call *call);
+
+/* Whether Stowage's own waits took most of the call's time, and left the upstream too little. */
+bool call_is_out_of_time(const struct call *call);
+
+/* Turns ERR_TIMEOUT into ERR_BUSY if that is so. */
+void call_assign_timeout(struct call *call, struct error *err);
+
+/* head.c: whether to skip HEAD and send GET, and whether to follow a failed HEAD with a GET. */
+bool head_is_broken(const struct call *call);
+bool head_failure_is_doubtful(const struct call *call, const struct error *err);
+void head_note_working(const struct call *call);
+void head_note_broken(const struct call *call, int status); /* which is what HEAD got */
 
 /* request.c: a 200 or 206, or NULL. */
 struct http_stream *request_send(struct call *call, struct error *err);
@@ -77,8 +123,20 @@ struct http_stream *request_send(struct call *call, struct error *err);
 bool login_answer(struct call *call, const struct url *asker, const struct challenge *challenge,
                   int64_t not_before, char **out, struct error *err);
 
-/* hop.c: fills in the request's route and deadline, and sends it. */
+/* Reports what became of the login that was last given out, unless that has been done. */
+void login_settle(struct call *call, enum login_result result);
+
+/* The client's own login, if the upstream is to be given that; or NULL. */
+const char *login_of_client(const struct call *call);
+
+/* hop.c: false with ERR_RATE_LIMITED while a long rate limit applies to the call. */
+bool hop_check_rate_limit(struct call *call, struct error *err);
+
+/* Fills in the request's route and deadline, and sends it when the rate limit allows, again after
+ * a 429 if the limit is a short one. A probe's call has no request, and is sent at once. */
 struct http_stream *hop_open(struct call *call, struct http_request request, struct error *err);
+struct http_stream *hop_open_for_token(struct call *call, struct http_request request,
+                                       struct error *err);
 
 /* The route alone. The caller drops its proxy. */
 bool hop_route(const struct upstream *upstream, const struct url *url, struct http_route *route,
@@ -102,13 +160,15 @@ void hop_discard(struct call *call, struct http_stream **reply);
 bool hop_fail(struct call *call, const struct url *url, const char *who, struct http_stream *reply,
               struct error *err);
 
-/* health.c: false with ERR_RATE_LIMITED while a 429 holds the request back. */
-bool health_admit(const struct call *call, struct error *err);
-void health_hold(const struct call *call, const char *retry_after);
+/* health.c */
 void health_note_reply(struct upstream *upstream, const struct http_stream *reply);
+void health_note_pause(struct upstream *upstream, int64_t retry_at);
+void health_note_login(struct upstream *upstream, bool refused);
 
-/* Counts a finished request; `failure` is NULL if it succeeded. */
-void health_record(struct upstream *upstream, const struct error *failure, bool outage);
+/* Counts a finished call, and logs its failure; `failure` is NULL if it succeeded. */
+void health_record(const struct call *call, const struct error *failure);
 
-/* Logs and records a failure, such as one in the middle of a body. */
-void health_record_failure(struct upstream *upstream, const struct error *failure, bool outage);
+/* Logs and records a failure, such as one in the middle of a body, of a wait that began at `since`.
+ * It is no outage if the upstream has answered another request since then. */
+void health_record_failure(struct upstream *upstream, const struct error *failure, bool outage,
+                           int64_t since);

@@ -56,6 +56,14 @@ int64_t reply_rate_limit(const char *header)
     return header && text_scan_number(&header, &count) ? (int64_t)count : -1;
 }
 
+bool reply_quota_is_spent(const char *header)
+{
+    const char *window = header ? text_after(header, "0;w=") : NULL;
+    uint64_t seconds;
+
+    return window && text_scan_number(&window, &seconds) && seconds > MINUTE / SECOND;
+}
+
 static char *query_without_ns(char *target)
 {
     AUTO(buf_drop) struct buf query = { 0 };

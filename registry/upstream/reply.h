@@ -17,6 +17,9 @@ int64_t reply_retry_after(const char *header, int64_t now_wall_ms, int64_t longe
 /* The count in a header like "76;w=21600"; -1 for NULL or nonsense. */
 int64_t reply_rate_limit(const char *header);
 
+/* Whether such a header says that nothing is left of a quota for over a minute. Accepts NULL. */
+bool reply_quota_is_spent(const char *header);
+
 /* The query of the link with rel="next", less any `ns`, for the caller to free; or NULL. */
 char *reply_next_query(const char *header);
 

@@ -26,7 +26,7 @@ static bool resource_url(const struct call *call, struct url *out, struct error 
     AUTO(buf_drop) struct buf text = { 0 };
 
     buf_printf(&text, "%s%sv2/%s/%s/%s", upstream->url.text,
-               text_ends_with(upstream->url.text, "/") ? "" : "/", request->name,
+               text_ends_with(upstream->url.text, "/") ? "" : "/", call->name,
                folders[request->resource],
                request->resource == UPSTREAM_TAGS ? "list" : request->reference);
     if (has_query)
@@ -74,12 +74,17 @@ static struct http_stream *send_once(struct call *call, const char *authorizatio
                                 .headers = headers,
                                 .header_timeout =
                                     call->trying_shortcut ? 0 : request->header_timeout };
-    int64_t started = clock_ms();
     struct http_stream *reply = hop_open(call, hop, err);
 
-    /* A late reply may be a challenge or a redirect, and the next step needs its usual time. */
-    if (hop.header_timeout)
-        call->deadline.at += clock_ms() - started;
+    if (authorization && text_after(authorization, "Basic ")) {
+        int status = reply ? http_status(reply) : 0;
+
+        /* A 401 is settled at the end of the call, since it may be about HEAD alone. */
+        call->basic_refused = status == 401;
+        if (!call->basic_refused)
+            login_settle(call,
+                         (reply && status < 400) || status == 404 ? LOGIN_ACCEPTED : LOGIN_UNKNOWN);
+    }
     return reply;
 }
 
@@ -165,25 +170,27 @@ static bool is_refusal(const struct call *call, const struct http_stream *reply)
 
 static void remember(struct call *call, const struct challenge *challenge)
 {
-    struct upstream *upstream = call->upstream;
-    const char *name = call->request->name;
+    struct upstream_state *state = call->upstream->state;
 
-    LOCKED(&upstream->lock);
-    challenge_drop(&upstream->challenge);
-    upstream->challenge = challenge_predict(challenge, name, name);
-    TEXT_COPY(upstream->challenge_name, name);
+    LOCKED(&state->lock);
+    challenge_drop(&state->challenge);
+    drop_str(&state->challenge_name);
+    state->challenge = challenge_predict(challenge, call->name, call->name);
+    state->challenge_name = xstrdup(call->name);
 }
 
 static struct challenge recall(const struct call *call)
 {
-    struct upstream *upstream = call->upstream;
+    struct upstream_state *state = call->upstream->state;
 
-    LOCKED(&upstream->lock);
-    return challenge_predict(&upstream->challenge, upstream->challenge_name, call->request->name);
+    LOCKED(&state->lock);
+    if (!state->challenge_name)
+        return (struct challenge){ 0 };
+    return challenge_predict(&state->challenge, state->challenge_name, call->name);
 }
 
 /* Answers the challenge that the registry would give, without asking for it. A refusal leaves
- * `*out` NULL: the guess may have been wrong. */
+ * `*out` NULL and is only reported in `err`, since the guess may have been wrong. */
 static bool anticipate(struct call *call, char **out, struct error *err)
 {
     AUTO(challenge_drop) struct challenge challenge = recall(call);
@@ -191,24 +198,43 @@ static bool anticipate(struct call *call, char **out, struct error *err)
     if (login_answer(call, &call->upstream->url, &challenge, 0, out, err) ||
         err->kind == ERR_UNAUTHORIZED)
         return true;
-    if (err->kind != ERR_BUSY) /* the token service may have moved */
+    /* The token service may have moved. */
+    if (!call->local && err->kind != ERR_BUSY && err->kind != ERR_RATE_LIMITED)
         remember(call, &(struct challenge){ 0 });
     return false;
 }
 
+/* A refusal by the registry, put into words so that its connection is free for the next request. */
+struct login_refusal {
+    int status;
+    struct error error;
+};
+
+static void take_refusal(struct call *call, struct http_stream **reply, struct login_refusal *out)
+{
+    out->status = http_status(*reply);
+    hop_fail(call, &call->url, "the registry", *reply, &out->error);
+    http_close(reply);
+}
+
 static struct http_stream *follow_with_login(struct call *call, struct error *err)
 {
-    AUTO(drop_secret) char *authorization = NULL;
+    AUTO(drop_secret) char *first = NULL, *second = NULL;
     AUTO(http_close) struct http_stream *reply = NULL;
+    struct login_refusal refusal = { 0 };
+    int64_t began_at = clock_us();
+    struct error guess = { 0 };
 
-    if (!anticipate(call, &authorization, err))
+    if (!anticipate(call, &first, &guess)) {
+        *err = guess;
         return NULL;
+    }
 
     int64_t sent_at = clock_us();
-    reply = follow(call, NULL, authorization, err);
-    if (authorization && is_refusal(call, reply)) {
+    reply = follow(call, NULL, first, err);
+    if (first && is_refusal(call, reply)) {
         /* The challenge to a stale token can mislead: nvcr.io's names a useless realm. */
-        hop_discard(call, &reply);
+        take_refusal(call, &reply, &refusal);
         reply = follow(call, NULL, NULL, err);
     }
     if (!is_refusal(call, reply))
@@ -217,20 +243,28 @@ static struct http_stream *follow_with_login(struct call *call, struct error *er
     AUTO(challenge_drop) struct challenge challenge = challenge_of(reply);
     if (challenge.scheme == CHALLENGE_NONE)
         return TAKE(reply);
-    challenge_cover(&challenge, call->request->name);
+    challenge_cover(&challenge, call->name);
     remember(call, &challenge);
+    if (first)
+        hop_discard(call, &reply);
+    else
+        take_refusal(call, &reply, &refusal);
 
-    /* Worded now, so that the connection is free for the token request. It stands if there turns
-     * out to be no login to give. */
-    struct error refusal;
-    hop_fail(call, &call->url, "the registry", reply, &refusal);
-    http_close(&reply);
-
-    if (!login_answer(call, &call->url, &challenge, sent_at, &authorization, err))
+    /* ECR and ghcr.io answer an expired login with 403, but a new one has not expired. */
+    if (!login_answer(call, &call->url, &challenge, refusal.status == 403 ? began_at : sent_at,
+                      &second, err)) {
+        /* The first refusal has the token service's reason; this one may not have been sent. */
+        if (!first && guess.kind == ERR_UNAUTHORIZED && err->kind == ERR_UNAUTHORIZED)
+            *err = guess;
         return NULL;
-    if (authorization)
-        return follow(call, NULL, authorization, err);
-    *err = refusal;
+    }
+    /* A password that was just refused is not sent again. A token may have been issued anew. */
+    bool repeats =
+        text_equal(first, second) && (challenge.scheme == CHALLENGE_BASIC || refusal.status == 403);
+    if (second && !repeats)
+        return follow(call, NULL, second, err);
+    call->status = refusal.status;
+    *err = refusal.error;
     return NULL;
 }
 
@@ -241,6 +275,7 @@ static struct http_stream *try_shortcut(struct call *call)
     AUTO(http_close) struct http_stream *reply = NULL;
     AUTO(url_drop) struct url url = { 0 };
     struct deadline whole = call->deadline;
+    int64_t waited = call->waited;
     struct error ignored;
 
     call->deadline = deadline_within(whole, (whole.at - clock_ms()) / 2);
@@ -248,32 +283,47 @@ static struct http_stream *try_shortcut(struct call *call)
     if (url_parse(NULL, call->request->shortcut, &url, &ignored) &&
         (!hop_is_registry(call->upstream, &url) || anticipate(call, &authorization, &ignored)))
         reply = follow(call, url.text, authorization, &ignored);
-    call->deadline = whole;
+    call->deadline.at = MIN(whole.at + call->waited - waited, call->limit.at);
     call->trying_shortcut = false;
     call->redirected = reply != NULL;
     /* Asking the registry for a new URL would only get round the pause that a 429 asks for. */
     return is_success(reply) || (reply && http_status(reply) == 429) ? TAKE(reply) : NULL;
 }
 
-static const char *login_advice(const struct call *call)
+static bool has_own_login(const struct config_upstream *config)
 {
-    const struct config_upstream *config = call->upstream->config;
+    return config->username || config->docker_config || config->credential_helper;
+}
 
+static const char *login_advice(const struct config_upstream *config)
+{
     if (config->passthrough)
         return "the repository does not exist, or the client's login may not pull it";
-    if (config->username || config->docker_config || config->credential_helper)
-        return "the repository does not exist, or the configured login is wrong or may not pull it";
-    return "the repository does not exist, or needs a login: set `username` and `password_file`";
+    if (has_own_login(config))
+        return "the repository does not exist, or the configured login is wrong or may not pull it "
+               "(`passthrough: true` would use each pod's own pull secret)";
+    return "the repository does not exist, or needs a login: set `passthrough: true` to use each "
+           "pod's own pull secret, or `username` and `password_file`";
 }
 
 static void fail_with_reply(struct call *call, struct http_stream *reply, struct error *err)
 {
+    const struct config_upstream *config = call->upstream->config;
     bool from_registry = hop_is_registry(call->upstream, &call->url);
+    int status = call->status = http_status(reply);
 
     hop_fail(call, &call->url, from_registry ? "the registry" : "the redirect target", reply, err);
-    /* Most likely a signature has expired, and the registry will give a new one. */
-    if (!from_registry && err->kind == ERR_UNAUTHORIZED)
+    if (call->request->resource == UPSTREAM_REFERRERS && err->kind != ERR_MISCONFIGURED &&
+        (status == 501 || (err->kind == ERR_DENIED && status != 412 && status != 451))) {
+        err->kind = ERR_UNSUPPORTED;
+        call->outage = false;
+    } else if (!from_registry && (err->kind == ERR_UNAUTHORIZED ||
+                                  (err->kind == ERR_DENIED && status != 412 && status != 451))) {
+        /* Most likely a signature has expired, and the registry will give a new one. */
         err->kind = ERR_UPSTREAM;
+    } else if (status == 403 && !config->passthrough && !has_own_login(config)) {
+        err->kind = ERR_DENIED;
+    }
 }
 
 struct http_stream *request_send(struct call *call, struct error *err)
@@ -281,6 +331,7 @@ struct http_stream *request_send(struct call *call, struct error *err)
     AUTO(http_close)
     struct http_stream *reply = call->request->shortcut ? try_shortcut(call) : NULL;
 
+    call->status = 0;
     if (!reply) {
         call->redirected = false;
         reply = follow_with_login(call, err);
@@ -290,6 +341,6 @@ struct http_stream *request_send(struct call *call, struct error *err)
     if (reply)
         fail_with_reply(call, reply, err);
     if (err->kind == ERR_UNAUTHORIZED)
-        error_set(err, ERR_UNAUTHORIZED, "%s; %s", err->text, login_advice(call));
+        error_set(err, ERR_UNAUTHORIZED, "%s; %s", err->text, login_advice(call->upstream->config));
     return NULL;
 }

@@ -8,7 +8,12 @@
 #include "common/text.h"
 #include "registry/upstream/deadline.h"
 
+/* Loads the answers that an earlier process left in this file, and saves each change there from a
+ * lookup's thread. A missing or damaged file only means that nothing is remembered. */
+void resolver_keep_in(const char *path);
+
 /* Adds the addresses of `host`, which may itself be one, to `out`. An earlier answer is used if
- * the lookup fails, or once it has run for `patience`. ERR_UPSTREAM, or the deadline's errors. */
+ * the lookup fails, or once it has run for `patience`. ERR_UPSTREAM, the deadline's errors, or
+ * ERR_BUSY if too many other lookups stay unanswered. */
 bool resolver_find(const char *host, int64_t patience, struct deadline deadline,
                    struct strings *out, struct error *err);

@@ -12,7 +12,8 @@ struct upstream_stream {
     struct upstream_reply reply;
     char *next, *shortcut;
     struct deadline deadline;
-    uint64_t left; /* of the body, or SIZE_UNKNOWN */
+    uint64_t left;    /* of the body, or SIZE_UNKNOWN */
+    bool out_of_time; /* see call_is_out_of_time */
     bool has_slot;
 };
 
@@ -99,6 +100,7 @@ static bool read_headers(struct upstream_stream *stream, const struct call *call
     reply->digest = http_header(stream->http, "Docker-Content-Digest");
     reply->next = stream->next;
     reply->shortcut = stream->shortcut;
+    reply->has_body = !call->request->head;
     stream->left = call->request->head ? 0 : reply->length;
     return true;
 }
@@ -109,64 +111,85 @@ static bool ask(struct upstream_stream *stream, struct call *call, struct error 
     return stream->http && read_headers(stream, call, err);
 }
 
-/* Public ECR refuses a HEAD for a blob, as does storage that signs its URLs for GET alone. */
-static bool may_refuse_only_head(const struct call *call, const struct error *err)
-{
-    return call->request->resource == UPSTREAM_BLOB && call->request->head &&
-           (err->kind == ERR_UNAUTHORIZED ||
-            (err->kind == ERR_UPSTREAM && call->redirected && !call->outage));
-}
-
-static bool ask_for_first_byte(struct upstream_stream *stream, struct call *call, struct error *err)
+/* Answers a HEAD by sending a GET: for a blob's first byte, or for the whole of anything else. */
+static bool ask_with_get(struct upstream_stream *stream, struct call *call, struct error *err)
 {
     const struct upstream_request *head = call->request;
     struct upstream_request get = *head;
 
     get.head = false;
-    get.ranged = true;
+    get.ranged = head->resource == UPSTREAM_BLOB;
     get.from = 0;
     get.to = 1;
     http_close(&stream->http);
+    stream->reply = (struct upstream_reply){ 0 };
     call->request = &get;
     bool answered = ask(stream, call, err);
     call->request = head;
 
+    if (!get.ranged)
+        return answered;
+    /* Only an empty blob has no first byte. */
+    stream->reply.length = stream->reply.total = answered ? stream->reply.total : 0;
     stream->reply.offset = 0;
-    stream->reply.length = stream->reply.total;
-    stream->reply.partial = false;
+    stream->reply.partial = stream->reply.has_body = false;
     stream->left = 0;
-    return answered;
+    return answered || err->kind == ERR_RANGE;
 }
 
-static void call_drop(struct call *call)
+static bool ask_with_head(struct upstream_stream *stream, struct call *call, struct error *err)
 {
-    for (size_t i = 0; i < call->secrets.count; i++)
-        drop_secret(&call->secrets.items[i]);
-    strings_drop(&call->secrets);
-    url_drop(&call->url);
+    if (head_is_broken(call))
+        return ask_with_get(stream, call, err);
+    if (ask(stream, call, err)) {
+        head_note_working(call);
+        /* Some servers give the length of the body that they send, which for a HEAD is 0. */
+        if (stream->reply.total == 0 && call->request->resource == UPSTREAM_BLOB)
+            return ask_with_get(stream, call, err);
+        if (stream->reply.total == 0)
+            stream->reply.length = stream->reply.total = SIZE_UNKNOWN;
+        return true;
+    }
+
+    int status = call->status;
+    if (!head_failure_is_doubtful(call, err))
+        return false;
+
+    bool answered = ask_with_get(stream, call, err);
+    /* Sending both would count twice against a password that is wrong. */
+    if (answered || call->basic_refused)
+        head_note_broken(call, status);
+    return answered;
 }
 
 struct upstream_stream *upstream_open(struct upstream *upstream,
                                       const struct upstream_request *request, struct error *err)
 {
     AUTO(upstream_close) struct upstream_stream *stream = xalloc(sizeof *stream);
-    AUTO(call_drop) struct call call = { upstream, request, { request->deadline, request->stop } };
+    AUTO(call_drop) struct call call = { 0 };
     bool needs_slot = request->resource == UPSTREAM_BLOB && !request->head;
 
+    call_init(&call, upstream, request);
     stream->upstream = upstream_ref(upstream);
     stream->deadline = call.deadline;
 
-    bool admitted =
-        health_admit(&call, err) && (!needs_slot || take_slot(stream, request->urgent, err));
-    if (admitted && (ask(stream, &call, err) || (may_refuse_only_head(&call, err) &&
-                                                 ask_for_first_byte(stream, &call, err)))) {
-        health_record(upstream, NULL, false);
+    bool answered = hop_check_rate_limit(&call, err) &&
+                    (!needs_slot || take_slot(stream, request->urgent, err)) &&
+                    (request->head ? ask_with_head : ask)(stream, &call, err);
+    /* Some registries answer 401 for a route that they do not have. */
+    login_settle(&call, call.basic_refused && request->resource != UPSTREAM_REFERRERS
+                            ? LOGIN_REFUSED
+                            : LOGIN_UNKNOWN);
+    if (answered) {
+        health_record(&call, NULL);
         stream->deadline = call.deadline;
+        stream->out_of_time = call_is_out_of_time(&call);
         return TAKE(stream);
     }
+    call_assign_timeout(&call, err);
     error_prefix(err, "upstream %s", upstream->host);
-    if (admitted && err->kind != ERR_BUSY)
-        health_record(upstream, err, call.outage || err->kind == ERR_TIMEOUT);
+    err->upstream_status = call.status;
+    health_record(&call, err);
     return NULL;
 }
 
@@ -175,11 +198,11 @@ const struct upstream_reply *upstream_reply(const struct upstream_stream *stream
     return &stream->reply;
 }
 
-static bool fail_in_body(struct upstream_stream *stream, struct error *err)
+static bool fail_in_body(struct upstream_stream *stream, int64_t since, struct error *err)
 {
     error_prefix(err, "upstream %s", stream->upstream->host);
     if (err->kind != ERR_BUSY)
-        health_record_failure(stream->upstream, err, err->kind == ERR_TIMEOUT);
+        health_record_failure(stream->upstream, err, err->kind == ERR_TIMEOUT, since);
     return false;
 }
 
@@ -190,13 +213,16 @@ static ssize_t read_body(struct upstream_stream *stream, void *bytes, size_t siz
     if (stream->left == 0 || size == 0)
         return 0;
 
+    int64_t since = clock_ms();
     ssize_t count = http_read(stream->http, bytes, MIN(size, stream->left), deadline, err);
     if (count == 0 && stream->left != SIZE_UNKNOWN) {
         error_set(err, ERR_UPSTREAM, "its reply was cut %s short", human_size(stream->left).text);
         count = -1;
     }
     if (count < 0) {
-        fail_in_body(stream, err);
+        if (err->kind == ERR_TIMEOUT && stream->out_of_time && deadline.at == stream->deadline.at)
+            err->kind = ERR_BUSY;
+        fail_in_body(stream, since, err);
         return -1;
     }
     if (stream->left != SIZE_UNKNOWN)
@@ -231,7 +257,7 @@ bool upstream_read_all(struct upstream_stream *stream, size_t limit, struct buf 
         buf_add(out, piece, (size_t)count);
     }
     error_set(err, ERR_TOO_LARGE, "its reply is larger than %s", human_size(limit).text);
-    return fail_in_body(stream, err);
+    return fail_in_body(stream, clock_ms(), err);
 }
 
 void upstream_close(struct upstream_stream **stream)

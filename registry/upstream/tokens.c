@@ -14,7 +14,9 @@ struct entry {
     int64_t renew_at, expires_at, used_at;
     unsigned users;
     bool fetching;
-    struct error *failure; /* of the last fetch, if those who waited for it would fare no better */
+    struct error *failure; /* of the last fetch, or NULL */
+    bool failure_is_local;
+    int64_t failed_after;
 };
 
 struct tokens {
@@ -115,9 +117,9 @@ static bool fetch(struct tokens *tokens, struct entry *entry, const struct token
 
     drop_mem(&entry->failure);
     if (!fetched) {
-        /* Another caller may have more time, or not have been cancelled. */
-        if (err->kind != ERR_TIMEOUT && err->kind != ERR_BUSY)
-            entry->failure = memcpy(xalloc(sizeof *err), err, sizeof *err);
+        entry->failure = memcpy(xalloc(sizeof *err), err, sizeof *err);
+        entry->failure_is_local = query->local && *query->local;
+        entry->failed_after = clock_ms() - asked_at;
         return false;
     }
     drop_secret(&entry->value);
@@ -128,6 +130,16 @@ static bool fetch(struct tokens *tokens, struct entry *entry, const struct token
     return true;
 }
 
+/* Whether a caller that waited for the failed fetch would fare no better with one of its own. */
+static bool shares_failure(const struct entry *entry, const struct token_query *query)
+{
+    const struct error *failure = entry->failure;
+
+    if (!failure || failure->kind == ERR_BUSY || failure->kind == ERR_RATE_LIMITED)
+        return false;
+    return failure->kind != ERR_TIMEOUT || entry->failed_after >= query->patience * 3 / 4;
+}
+
 static bool obtain(struct tokens *tokens, struct entry *entry, const struct token_query *query,
                    struct error *err)
 {
@@ -135,15 +147,20 @@ static bool obtain(struct tokens *tokens, struct entry *entry, const struct toke
         /* One caller renews a token that is getting old, while the others go on using it. */
         if (is_valid(entry, query) && (entry->fetching || clock_ms() < entry->renew_at))
             return true;
-        if (!entry->fetching && waited && entry->failure) {
+        if (!entry->fetching && waited && shares_failure(entry, query)) {
+            if (query->local)
+                *query->local = entry->failure_is_local;
             *err = *entry->failure;
             return false;
         }
         if (!entry->fetching)
             return fetch(tokens, entry, query, err) ||
                    (err->kind != ERR_UNAUTHORIZED && is_valid(entry, query));
-        if (!deadline_wait(query->deadline, &tokens->fetched, &tokens->lock, "a token", err))
+        if (!deadline_wait(query->deadline, &tokens->fetched, &tokens->lock,
+                           "the token that another request is fetching", err)) {
+            err->kind = ERR_BUSY;
             return false;
+        }
     }
 }
 

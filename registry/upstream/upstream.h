@@ -1,6 +1,7 @@
 /* A client of one upstream registry: logins, tokens, proxies and redirects.
  *
- * It makes one attempt per call. Retries, back-off and stale answers are the cache's policy.
+ * It keeps within the upstream's rate limit, and does not repeat a refused login. Otherwise it
+ * makes one attempt per call: retries and stale answers are the cache's policy.
  * Ownership: sets and upstreams are reference counted, and keep their config alive.
  * Threads: any function, any thread; a stream belongs to one thread at a time. */
 #pragma once
@@ -19,7 +20,14 @@ struct upstream;
 /* Once, before any thread starts. */
 void upstream_global_init(void);
 
+/* Keeps the last good DNS answers in the data folder, and loads those of the previous run. */
+void upstream_keep_addresses(const char *data_dir);
+
 struct upstream_set *upstream_set_new(struct config *config);
+
+/* The same, but it keeps the counters of `previous`, which may be NULL, and as much else of what
+ * that has learned as still applies: health, rate limits, tokens and refused logins. */
+struct upstream_set *upstream_set_reload(struct upstream_set *previous, struct config *config);
 struct upstream_set *upstream_set_ref(struct upstream_set *set);
 void upstream_set_drop(struct upstream_set **set); /* accepts NULL; suits AUTO */
 
@@ -74,7 +82,10 @@ struct upstream_request {
      * it fails, the registry is asked again. May be NULL. */
     const char *shortcut;
     struct requester requester;
-    int64_t deadline;   /* clock_ms() by which the headers must have arrived */
+    int64_t deadline; /* clock_ms() by which the headers must have arrived */
+    /* If not 0, how much of that time the upstream may take. Stowage's own waits, for a rate limit,
+     * a credential helper or another request's token, do not count. */
+    int64_t timeout;
     struct latch *stop; /* ends any wait within 100 ms when raised; may be NULL */
     /* If not 0, the milliseconds that a server may take to send its headers once it has the
      * request. `deadline` then covers only DNS, connecting, TLS, the token service and `shortcut`.
@@ -82,8 +93,8 @@ struct upstream_request {
     int64_t header_timeout;
     /* The caller has an older answer to serve, so a rate limit fails the request at once. */
     bool has_fallback;
-    /* Set to 0 during each wait that is Stowage's own, such as pacing, and to clock_ms() after it,
-     * so that other threads can tell how long the upstream has been silent. May be NULL. */
+    /* A time on clock_ms() that is 0 during each of Stowage's own waits and is then moved on by its
+     * length, so that other threads can tell how long the upstream has been silent. May be NULL. */
     _Atomic int64_t *asked_at;
 };
 
@@ -93,6 +104,7 @@ struct upstream_reply {
     uint64_t length; /* of the body, or SIZE_UNKNOWN */
     uint64_t total;  /* of the resource, or SIZE_UNKNOWN */
     bool partial;    /* a 206 */
+    bool has_body;   /* false for a HEAD, unless a manifest had to be asked for with GET instead */
     const char *content_type;
     const char *digest;   /* Docker-Content-Digest, unchecked */
     const char *next;     /* the query of a Link with rel="next", still encoded */
@@ -106,16 +118,16 @@ struct upstream_stream;
  * Anything but a 200 or 206 gives NULL, with an error that names the upstream:
  *   ERR_NOT_FOUND      404
  *   ERR_UNAUTHORIZED   401 or 403 from the registry or its token service, after a fresh login
- *   ERR_UNSUPPORTED    405
+ *   ERR_DENIED         any other refusal, such as 400, 410, 412 or 451; 403 if no login is set up
+ *   ERR_UNSUPPORTED    405; for referrers, any status that may mean that there is no such route
  *   ERR_RANGE          416
- *   ERR_RATE_LIMITED   429; or at once, with nothing sent, until Retry-After has passed
+ *   ERR_RATE_LIMITED   a rate limit that cannot be waited out; at once while a long one lasts
  *   ERR_LOOP           508
  *   ERR_MISCONFIGURED  wrong scheme, untrusted certificate, refused by the proxy, forbidden address
  *   ERR_TIMEOUT        the deadline passed
- *   ERR_BUSY           no blob connection came free by the deadline, or `stop` was raised
+ *   ERR_BUSY           the time went on Stowage's own waits, `stop` was raised or the client left
  *   ERR_UPSTREAM       everything else
- * A 429 for a manifest holds back all but blobs. One for a blob, from a redirect's target or for
- * a passthrough login holds back only that tag or digest, for 30 s at most.
+ * A HEAD that the registry mishandles is sent again as a GET.
  * Failures of the upstream are logged here, once each, and recorded in its health.
  * Blob GETs share limits.upstream_connections, first come first served; others do not queue
  * behind them. */

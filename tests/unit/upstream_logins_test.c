@@ -1,5 +1,6 @@
 /* Finding a login, running a helper, and keeping tokens. */
 #include "registry/upstream/credentials.h"
+#include "registry/upstream/login_backoff.h"
 #include "registry/upstream/program.h"
 #include "registry/upstream/tokens.h"
 #include "tests/unit/check.h"
@@ -103,6 +104,54 @@ static void the_number_of_tokens_is_bounded(UNUSED void **state)
     assert_true(issued > TOKENS_MAX + 1);
 }
 
+/* Whether the login was let through. */
+static bool try_login(struct login_backoff *backoff, const char *pair, const char *scope,
+                      enum login_result result)
+{
+    AUTO(login_drop) struct login login = { 0 };
+    struct login_query query = { "registry", scope, &login, SECOND, in(MINUTE) };
+    struct login_attempt attempt = { 0 };
+    struct error err;
+
+    login_parse(pair, &login);
+    bool admitted = login_backoff_begin(backoff, &query, &attempt, &err);
+    login_backoff_end(backoff, &attempt, result);
+    return admitted;
+}
+
+static void a_refused_login_is_retried_ever_more_slowly(UNUSED void **state)
+{
+    AUTO(login_backoff_drop) struct login_backoff *backoff = login_backoff_new(20);
+    int64_t refused_at = clock_ms();
+
+    assert_true(try_login(backoff, "a:b", "one", LOGIN_REFUSED));
+    assert_true(try_login(backoff, "a:b", "two", LOGIN_REFUSED));
+    for (int64_t delay = 20; delay <= 320; delay *= 4) {
+        enum login_result result = delay < 320 ? LOGIN_REFUSED : LOGIN_ACCEPTED;
+        int64_t tried_at = clock_ms();
+
+        for (; !try_login(backoff, "a:b", "three", result); tried_at = clock_ms())
+            latch_sleep(&(struct latch){ 0 }, 1);
+        assert_in_range(clock_ms() - refused_at, delay, MINUTE);
+        refused_at = tried_at;
+    }
+    assert_true(try_login(backoff, "a:b", "one", LOGIN_ACCEPTED));
+}
+
+static void a_403_stops_a_login_only_where_it_had_worked(UNUSED void **state)
+{
+    AUTO(login_backoff_drop) struct login_backoff *backoff = login_backoff_new(HOUR);
+
+    assert_true(try_login(backoff, "a:b", "one", LOGIN_FORBIDDEN));
+    assert_true(try_login(backoff, "a:b", "two", LOGIN_FORBIDDEN));
+    assert_false(try_login(backoff, "a:b", "one", LOGIN_ACCEPTED));
+    assert_true(try_login(backoff, "a:b", "three", LOGIN_ACCEPTED));
+    assert_true(try_login(backoff, "a:b", "three", LOGIN_FORBIDDEN));
+    assert_true(try_login(backoff, "a:b", "four", LOGIN_REFUSED));
+    assert_false(try_login(backoff, "a:b", "five", LOGIN_ACCEPTED));
+    assert_true(try_login(backoff, "a:new", "five", LOGIN_ACCEPTED));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -110,6 +159,8 @@ int main(void)
         cmocka_unit_test(a_program_is_bounded_in_time_and_output),
         cmocka_unit_test(tokens_are_kept_per_scope_and_login),
         cmocka_unit_test(the_number_of_tokens_is_bounded),
+        cmocka_unit_test(a_refused_login_is_retried_ever_more_slowly),
+        cmocka_unit_test(a_403_stops_a_login_only_where_it_had_worked),
     };
 
     return cmocka_run_group_tests(tests, NULL, NULL);

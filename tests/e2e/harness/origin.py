@@ -212,6 +212,19 @@ class Origin(Server):
         gate = Gate(times)
         return self._add(self._hooks, gate, match, gate.wait)
 
+    def limit_rate(self, interval, match=None, headers=None):
+        """Answers 429 to a request that comes within `interval` seconds of the last allowed one."""
+        lock, allowed_at = threading.Lock(), 0
+
+        def limit(_):
+            nonlocal allowed_at
+            with lock:
+                if time.monotonic() - allowed_at < interval:
+                    return Reply.error(429, "TOOMANYREQUESTS", headers)
+                allowed_at = time.monotonic()
+
+        return self.hook(limit, match)
+
     def set_headers(self, headers, match=None, times=None):
         """Adds or replaces reply headers; None as a value removes one."""
         return self._add(self._edits, Fault(times), match, headers)
