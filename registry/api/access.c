@@ -1,4 +1,5 @@
 #include "registry/api/request.h"
+#include "registry/api/scope.h"
 
 #define ALL_RIGHTS (RIGHT_PULL | RIGHT_PUSH | RIGHT_DELETE | RIGHT_ADMIN)
 
@@ -6,8 +7,8 @@
  * operator's browser has open. Both give themselves away by a header. */
 static bool is_loopback(const struct request *request)
 {
-    return net_conn_peer(request->conn)->is_loopback && !request_header(request, "Forwarded") &&
-           !request_header(request, "X-Forwarded-For") && !request_header(request, "Origin");
+    return net_conn_peer(request->conn)->is_loopback && !request_names_another_client(request) &&
+           !request_header(request, "Origin");
 }
 
 static unsigned anonymous_rights(const struct request *request)
@@ -39,12 +40,34 @@ static unsigned user_rights(const struct config_auth *auth, const char *user,
     return rights & RIGHT_PUSH ? rights | RIGHT_PULL : rights;
 }
 
-bool access_allows(const struct request *request, const struct repo *repo, enum right right)
+bool access_is_granted(const struct request *request, const struct repo *repo, enum right right)
 {
     const char *user = request->caller.user;
 
-    return (anonymous_rights(request) & right) ||
+    return request->is_local_admin || (anonymous_rights(request) & right) ||
            (user && (user_rights(&request->config->auth, user, repo) & right));
+}
+
+bool access_is_in_scope(const struct request *request, const struct repo *repo, enum right right)
+{
+    const char *scopes = request->caller.scopes;
+
+    if (!scopes || !repo)
+        return !scopes;
+    if (request->path.kind == PATH_CATALOG)
+        return right == RIGHT_PULL && scopes_have_catalog(scopes);
+
+    /* Clients name a repository as they write it in the path: containerd leaves its ns out. */
+    return (scopes_rights(scopes, repo_text(repo).text) & right) ||
+           (repo_equal(repo, &request->target.repo) &&
+            (scopes_rights(scopes, request->path.name) & right));
+}
+
+bool access_allows(const struct request *request, const struct repo *repo, enum right right)
+{
+    /* What needs no token needs no scope. */
+    return (anonymous_rights(request) & right) ||
+           (access_is_granted(request, repo, right) && access_is_in_scope(request, repo, right));
 }
 
 bool access_require(const struct request *request, const struct repo *repo, enum right right,
@@ -58,6 +81,10 @@ bool access_require(const struct request *request, const struct repo *repo, enum
 
     if (access_allows(request, repo, right))
         return true;
+    if (access_is_granted(request, repo, right))
+        return fail(err, ERR_UNAUTHORIZED,
+                    "the token's scopes lack the %s right on %s; get another at /token",
+                    names[right], repo ? repo_text(repo).text : "\"*\"");
     if (user)
         return fail(err, ERR_DENIED, "user %s lacks the %s right on %s; auth.rules grants it", user,
                     names[right], repo ? repo_text(repo).text : "\"*\"");
@@ -76,6 +103,18 @@ bool access_require(const struct request *request, const struct repo *repo, enum
 bool access_require_viewer(const struct request *request, struct error *err)
 {
     return request->caller.user || access_require(request, NULL, RIGHT_PULL, err);
+}
+
+bool access_require_overview(const struct request *request, struct error *err)
+{
+    const char *scopes = request->caller.scopes;
+
+    if (!scopes || request->path.kind == PATH_PING || (anonymous_rights(request) & RIGHT_PULL))
+        return true;
+    if (request->path.kind == PATH_CATALOG)
+        return scopes_have_catalog(scopes) ||
+               fail(err, ERR_UNAUTHORIZED, "the catalog needs the scope registry:catalog:*");
+    return fail(err, ERR_UNAUTHORIZED, "this route needs a login, or a token without scopes");
 }
 
 bool access_may_see(const struct repo *repo, const void *arg)

@@ -43,12 +43,18 @@ bool htpasswd_refresh(struct htpasswd *file, const char *path, struct error *err
     size_t number = 1;
 
     LOCKED(&file->lock);
-    if (!file_changed(path, &file->stamp))
+    if (!file_changed(path, &file->stamp) && !file->unreadable)
         return true;
-    if (!file_read_text(path, MAX_FILE_SIZE, &text, err))
-        return fail_context(err, "auth.htpasswd");
 
+    bool was_unreadable = file->unreadable;
     table_clear(&file->users, free);
+    file->unreadable = !file_read_text(path, MAX_FILE_SIZE, &text, err);
+    if (file->unreadable) {
+        if (!was_unreadable)
+            log_event(LOG_ERROR, "logins are refused until auth.htpasswd can be read",
+                      LOG_STR("error", err->text));
+        return fail_context(err, "auth.htpasswd");
+    }
     random_bytes(file->salt, sizeof file->salt);
     for (char *rest = text.data, *line; (line = strsep(&rest, "\n")); number++) {
         line = text_trim(line);

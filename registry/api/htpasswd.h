@@ -13,11 +13,13 @@ struct htpasswd {
     pthread_mutex_t lock;
     pthread_mutex_t hashing; /* one bcrypt at a time, so that guesses cannot take every core */
     struct file_stamp stamp;
+    bool unreadable;
     struct table users;
     uint8_t salt[16];
 };
 
-/* Reads the file if it has changed. If it cannot be read, the users stay as they were. */
+/* Reads the file if it has changed. While it cannot be read there are no users, and each call tries
+ * again and fails. */
 bool htpasswd_refresh(struct htpasswd *file, const char *path, struct error *err);
 void htpasswd_drop(struct htpasswd *file);
 

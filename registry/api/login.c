@@ -3,8 +3,11 @@
 #include <string.h>
 
 #include "common/encoding.h"
-#include "common/log.h"
 #include "registry/api/request.h"
+#include "registry/api/scope.h"
+
+/* For the log. No user of an htpasswd file can have a colon in its name. */
+#define LOCAL_ADMIN "local:admin"
 
 static bool has_passthrough(const struct config *config)
 {
@@ -25,14 +28,32 @@ static struct token_key token_key(struct api *api)
     return api->token_key;
 }
 
-static uint64_t user_version(const struct request *request, const char *user)
+bool login_is_local_admin(const struct request *request)
+{
+    const char *token = request_header(request, ADMIN_HEADER);
+    struct api *api = request->api;
+
+    if (!token || !request->config->auth.htpasswd)
+        return false;
+
+    LOCKED(&api->lock);
+    return admin_token_check(&api->admin_key, net_port(api->net), token);
+}
+
+/* `*version` is 0 for an unknown user. Fails while nobody can say who the users are. */
+static bool user_version(const struct request *request, const char *user, uint64_t *version,
+                         struct error *err)
 {
     const char *path = request->config->auth.htpasswd;
-    struct error err;
 
-    if (path && !htpasswd_refresh(&request->api->users, path, &err))
-        log_event(LOG_ERROR, "the users stay as they were", LOG_STR("error", err.text));
-    return path ? htpasswd_version(&request->api->users, user) : 0;
+    *version = 0;
+    if (!path)
+        return true;
+    if (!htpasswd_refresh(&request->api->users, path, err))
+        return fail(err, ERR_UNAUTHORIZED,
+                    "logins are refused while the server cannot read auth.htpasswd; see its log");
+    *version = htpasswd_version(&request->api->users, user);
+    return true;
 }
 
 static bool check_password(struct request *request, const char *user, const char *password,
@@ -63,9 +84,13 @@ static bool log_in(struct request *request, const char *user, const char *passwo
     if (!*user && !*password)
         return true;
 
-    uint64_t version = user_version(request, user);
-    if (!config->auth.htpasswd ||
-        (!version && strangers_pass && config->auth.anonymous != ANONYMOUS_NONE)) {
+    bool may_pass = strangers_pass && config->auth.anonymous != ANONYMOUS_NONE;
+    uint64_t version;
+
+    /* Without the file, this may be a user's own password, so it is not kept for an upstream. */
+    if (!user_version(request, user, &version, err))
+        return may_pass;
+    if (!config->auth.htpasswd || (!version && may_pass)) {
         caller->login = has_passthrough(config) ? xformat("%s:%s", user, password) : NULL;
         return true;
     }
@@ -100,9 +125,13 @@ static bool log_in_bearer(struct request *request, const char *token, struct err
     /* An upload may outlive the token that began it. Only its owner knows its id, and the user's
      * password and rights are still checked. */
     bool valid = token_open(&key, token + strspn(token, " "), &claims) &&
-                 (clock_wall_ms() < claims.expires || request->path.kind == PATH_UPLOAD) &&
-                 (!claims.user || user_version(request, claims.user) == claims.version);
+                 (clock_wall_ms() < claims.expires || request->path.kind == PATH_UPLOAD);
+    uint64_t version = 0;
 
+    request->bad_token = true;
+    if (valid && claims.user && !user_version(request, claims.user, &version, err))
+        return false;
+    valid = valid && version == claims.version;
     request->bad_token = !valid;
     if (!valid)
         return fail(err, ERR_UNAUTHORIZED,
@@ -116,6 +145,11 @@ bool login_identify(struct request *request, struct error *err)
 {
     const char *header = request_header(request, "Authorization"), *rest;
 
+    if (request->is_local_admin) {
+        request->caller.user = xstrdup(LOCAL_ADMIN);
+        request->has_credentials = true;
+        return true;
+    }
     if (!header || !logins_enabled(request->config))
         return true;
     request->has_credentials = true;
@@ -133,23 +167,20 @@ void login_challenge(struct request *request)
     static const char *const actions[ACCESS_ADMIN + 1] = {
         [ACCESS_PULL] = "pull", [ACCESS_PUSH] = "pull,push", [ACCESS_DELETE] = "delete"
     };
-    const char *host = request_header(request, "Host");
     const char *action = request->route ? actions[request->route->access] : NULL;
-    bool tls = net_conn_peer(request->conn)->transport != NET_PLAIN ||
-               text_equal(request_header(request, "X-Forwarded-Proto"), "https");
+    AUTO(drop_str) char *realm = url_of_token_service(request);
     AUTO(buf_drop) struct buf challenge = { 0 };
-    char checked[NAME_MAX_LENGTH + 1];
-    struct error ignored;
 
     /* Browsers and curl know only Basic, and without a Host there is no realm to name. */
-    if (request->path.kind == PATH_OTHER || !host || !host_normalize(host, checked, &ignored)) {
+    if (request->path.kind == PATH_OTHER || !realm) {
         reply_header(request, "WWW-Authenticate", "Basic realm=\"stowage\"");
         return;
     }
-    buf_printf(&challenge, "Bearer realm=\"%s://%s/token\",service=\"stowage\"",
-               tls ? "https" : "http", host);
+    buf_printf(&challenge, "Bearer realm=\"%s\",service=\"stowage\"", realm);
     if (action)
         buf_printf(&challenge, ",scope=\"repository:%s:%s\"", request->path.name, action);
+    if (request->path.kind == PATH_CATALOG)
+        buf_add_str(&challenge, ",scope=\"registry:catalog:*\"");
     /* Without an error to say that it is no use, containerd sends the same token six times. */
     if (request->has_credentials)
         buf_printf(&challenge, ",error=\"%s\"",
@@ -166,18 +197,17 @@ bool serve_ping(struct request *request, struct error *err)
 }
 
 /* dockerd offers a mirror its Docker Hub login, and kubelet an upstream's pull secret. */
-static bool only_pulls(const struct params *params)
+static bool only_pulls(const struct request *request)
 {
-    const char *scope = params_get(params, "scope");
-
-    return scope && text_ends_with(scope, ":pull");
+    return scopes_only_pull(request->caller.scopes);
 }
 
 static bool log_in_form(struct request *request, struct error *err)
 {
     AUTO(params_drop) struct params form = { 0 };
 
-    if (!params_parse(request->body.data ? request->body.data : "", true, &form, err))
+    if (!params_parse(request->body.data ? request->body.data : "", true, &form, err) ||
+        (!request->caller.scopes && !scopes_gather(&form, &request->caller.scopes, err)))
         return false;
 
     const char *user = params_get(&form, "username"), *password = params_get(&form, "password");
@@ -185,10 +215,10 @@ static bool log_in_form(struct request *request, struct error *err)
 
     /* An identity token is an upstream's; this is how credential helpers spell one as a login. */
     if (refresh_token && text_equal(params_get(&form, "grant_type"), "refresh_token"))
-        return log_in(request, "<token>", refresh_token, only_pulls(&form), err);
+        return log_in(request, "<token>", refresh_token, only_pulls(request), err);
     if (!user || !password || !text_equal(params_get(&form, "grant_type"), "password"))
         return fail(err, ERR_INVALID, "the form needs grant_type=password, username and password");
-    return log_in(request, user, password, only_pulls(&form), err);
+    return log_in(request, user, password, only_pulls(request), err);
 }
 
 bool serve_token(struct request *request, struct error *err)
@@ -198,9 +228,10 @@ bool serve_token(struct request *request, struct error *err)
     int64_t lifetime = request->config->auth.token_ttl;
     struct token_key key = token_key(request->api);
 
-    if (request->method == POST
-            ? !log_in_form(request, err)
-            : basic && !log_in_basic(request, basic, only_pulls(&request->params), err))
+    if (!scopes_gather(&request->params, &request->caller.scopes, err))
+        return false;
+    if (request->method == POST ? !log_in_form(request, err)
+                                : basic && !log_in_basic(request, basic, only_pulls(request), err))
         return false;
     if (!access_require_viewer(request, err))
         return false;

@@ -15,7 +15,7 @@ api = declare_dependency(
     'doctor.c',
     'access.c', 'body.c', 'framing.c', 'health.c', 'htpasswd.c', 'lists.c', 'login.c', 'params.c', 'path.c',
     'pull.c', 'push.c', 'range.c', 'reply.c', 'request.c', 'routes.c', 'server.c', 'throttle.c',
-    'token.c',
+    'forwarded.c', 'scope.c', 'token.c', 'urls.c',
     'images.c', 'info.c', 'jobs.c', 'metrics.c', 'operator.c', 'status.c',
     dependencies: api_needs,
   ),

@@ -83,7 +83,7 @@ bool path_parse(const char *encoded, struct path *out, struct error *err)
     const char *rest = text_equal(encoded, "/v2") ? "" : text_after(encoded, "/v2/");
 
     *out = (struct path){ 0 };
-    if (!rest)
+    if (!rest || text_equal(rest, "token"))
         return true;
 
     /* A proxy in front would see other parts in such a path than we do. */

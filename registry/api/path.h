@@ -4,7 +4,7 @@
 #include "common/reference.h"
 
 enum path_kind {
-    PATH_OTHER, /* outside /v2/: routed by its text */
+    PATH_OTHER, /* outside the distribution protocol: routed by its text */
     PATH_PING,
     PATH_CATALOG,
     PATH_MANIFEST,

@@ -51,18 +51,24 @@ static void consider_variant(struct request *request, struct document *document)
 
 bool serve_manifest(struct request *request, struct error *err)
 {
-    const struct digest *digest = &request->path.reference.digest;
+    const struct reference *reference = &request->path.reference;
+    struct cache *cache = request->api->cache;
     AUTO(document_drop) struct document document = { 0 };
-    enum outcome outcome;
+    bool has_variants = variant_enabled(request->config, &request->target);
+    uint64_t size = 0;
 
     /* A client that is told that a platform's manifest exists goes on to push only the index. */
-    if (request->method == HEAD && !request->target.upstream && digest->algorithm)
-        repository_hold(request_store(request), &request->target.repo, digest);
-    if (!cache_manifest(request->api->cache, &request->target, &request->path.reference, &document,
-                        &outcome, err))
+    if (request->method == HEAD && !request->target.upstream && reference->digest.algorithm)
+        repository_hold(request_store(request), &request->target.repo, &reference->digest);
+
+    /* Only a manifest's body tells whether a variant may stand in for it. */
+    bool needs_body = request->method != HEAD || has_variants;
+    if (needs_body
+            ? !cache_manifest(cache, &request->target, reference, &document, &request->outcome, err)
+            : !cache_manifest_head(cache, &request->target, reference, &document, &size,
+                                   &request->outcome, err))
         return false;
-    request->outcome = outcome;
-    if (variant_enabled(request->config, &request->target))
+    if (has_variants)
         consider_variant(request, &document);
     describe_content(request, &document.digest);
 
@@ -71,12 +77,16 @@ bool serve_manifest(struct request *request, struct error *err)
         !text_ends_with(document.media_type, "+json"))
         reply_header(request, "Content-Security-Policy", "sandbox");
 
+    unsigned status = client_has(request, &document.digest) ? MHD_HTTP_NOT_MODIFIED : MHD_HTTP_OK;
+    if (!needs_body) {
+        reply_header(request, "Content-Type", "%s", document.media_type);
+        return reply_without_body(request, status, size);
+    }
+
     /* The bytes stay in memory until they have been sent. */
     request->memory = document.memory;
     document.memory = (struct reservation){ 0 };
-    return reply_buf(request,
-                     client_has(request, &document.digest) ? MHD_HTTP_NOT_MODIFIED : MHD_HTTP_OK,
-                     document.media_type, &document.body);
+    return reply_buf(request, status, document.media_type, &document.body);
 }
 
 static void describe_blob(struct request *request, const char *type)
@@ -118,8 +128,8 @@ static char *content_range(struct byte_range range, uint64_t size)
 static bool reply_whole(struct request *request, uint64_t size)
 {
     /* ollama reads from this header where to fetch the blob's ranges, whatever the status. */
-    reply_header(request, "Location", "/v2/%s/blobs/%s", request->path.name,
-                 digest_text(&request->path.reference.digest).text);
+    if (!request_param(request, "ns"))
+        reply_header(request, "Location", "%s", request->url);
     describe_blob(request, TYPE_BLOB);
     body_add_range(&request->reply_body, (struct byte_range){ 0, size });
     return reply_with_body(request, MHD_HTTP_OK);

@@ -119,13 +119,28 @@ static void send_with_reason(const struct request *request)
     send_directly(request, reason, "");
 }
 
+/* libmicrohttpd leaves out a header whose value holds a line break. */
+static void add_header(const struct request *request, const char *name, const char *value)
+{
+    bool is_link = text_equal(name, "Link") && text_after(value, "</");
+
+    if (!is_link && !(text_equal(name, "Location") && *value == '/')) {
+        MHD_add_response_header(request->response, name, value);
+        return;
+    }
+
+    AUTO(drop_str) char *url = url_for_reply(request, value + is_link);
+    AUTO(drop_str) char *rewritten = xformat("%s%s", is_link ? "<" : "", url);
+
+    MHD_add_response_header(request->response, name, rewritten);
+}
+
 bool reply_send(struct request *request)
 {
     const struct strings *headers = &request->headers;
 
-    /* libmicrohttpd leaves out a header whose value holds a line break. */
     for (size_t i = 0; i + 1 < headers->count; i += 2)
-        MHD_add_response_header(request->response, headers->items[i], headers->items[i + 1]);
+        add_header(request, headers->items[i], headers->items[i + 1]);
     MHD_add_response_header(request->response, "Docker-Distribution-API-Version", "registry/2.0");
     /* A browser must never take pushed content for a page of ours. */
     MHD_add_response_header(request->response, "X-Content-Type-Options", "nosniff");
@@ -220,14 +235,20 @@ static unsigned retry_after(const struct request *request)
     return (unsigned)MAX(howmany(health.retry_at - clock_ms(), SECOND), 2);
 }
 
-/* A pull of "quay.io/app" that found nothing was probably meant for an upstream. */
+/* A pull of "quay.io/app" that found nothing was probably meant for an upstream, and so may be one
+ * whose ns was taken to mean this server. */
 static void suggest_upstream(const struct request *request, struct error *err)
 {
     const struct repo *repo = &request->target.repo;
+    const char *ns = request_param(request, "ns");
     char host[NAME_MAX_LENGTH + 1];
+    struct error ignored;
 
-    if (request->route && request->route->access == ACCESS_PULL && repo_is_local(repo) &&
-        name_looks_hosted(repo->name, host) && !repository_exists(request_store(request), repo))
+    if (!request->route || request->route->access != ACCESS_PULL || !repo_is_local(repo))
+        return;
+    if ((name_looks_hosted(repo->name, host) ||
+         (ns && !route_is_own_host(request, ns) && host_normalize(ns, host, &ignored))) &&
+        !repository_exists(request_store(request), repo))
         error_set(err, ERR_NOT_FOUND,
                   "%s, and %s is not an upstream; to cache it, add it under upstreams", err->text,
                   host);

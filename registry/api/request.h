@@ -8,6 +8,7 @@
 
 #include "registry/api/api.h"
 #include "registry/api/body.h"
+#include "registry/api/forwarded.h"
 #include "registry/api/htpasswd.h"
 #include "registry/api/params.h"
 #include "registry/api/path.h"
@@ -27,7 +28,7 @@ struct api {
 
     pthread_mutex_t lock; /* guards the rest */
     struct config *config;
-    struct token_key token_key;
+    struct token_key token_key, admin_key;
     struct table arriving; /* descriptor -> net_conn, until libmicrohttpd has started it */
 };
 
@@ -68,7 +69,8 @@ struct request {
 
     bool begun;         /* the headers have arrived */
     enum method method; /* 0 for any other */
-    char *url;          /* the path as it came, without its query */
+    char *url;          /* the path as it came, without its query and path_prefix */
+    bool has_prefix;    /* it came under path_prefix */
     const char *query;
     struct path path;
     struct params params;
@@ -78,6 +80,7 @@ struct request {
     struct claims caller;
     bool has_credentials; /* even an anonymous token */
     bool bad_token;
+    bool is_local_admin; /* the caller has shown that it can read the data folder */
     struct target target;
     bool asked_upstream; /* the caller was admitted, so any refusal is the upstream's */
     char *via;
@@ -121,6 +124,15 @@ void request_end(struct request *request, bool sent);
 /* framing.c: refuses what a proxy and libmicrohttpd could read differently, and what is too big. */
 bool framing_check(struct request *request, const char *version, struct error *err);
 
+/* urls.c: reverse proxies. A `path` starts at the server's root; the caller frees the URLs. */
+
+struct outer_address request_outer_address(const struct request *request);
+bool request_names_another_client(const struct request *request);
+void request_strip_prefix(struct request *request);
+char *url_absolute(const struct request *request, const char *path); /* NULL without a host */
+char *url_of_token_service(const struct request *request);           /* likewise */
+char *url_for_reply(const struct request *request, const char *path);
+
 /* routes.c: finds the route and the target, and checks the caller's right to them. */
 bool route_request(struct request *request, struct error *err);
 
@@ -137,6 +149,7 @@ bool route_stand_in(const struct request *request, const struct repo *local, str
 /* login.c: who the caller is. */
 
 bool logins_enabled(const struct config *config);
+bool login_is_local_admin(const struct request *request);
 bool login_identify(struct request *request, struct error *err);
 void login_challenge(struct request *request);
 
@@ -147,6 +160,13 @@ bool access_allows(const struct request *request, const struct repo *repo, enum 
 bool access_require(const struct request *request, const struct repo *repo, enum right right,
                     struct error *err);
 bool access_require_viewer(const struct request *request, struct error *err);
+
+/* The two halves of access_allows: the caller's rights, and the scopes of its token. */
+bool access_is_granted(const struct request *request, const struct repo *repo, enum right right);
+bool access_is_in_scope(const struct request *request, const struct repo *repo, enum right right);
+
+/* For ACCESS_VIEW routes, which a token for some repositories does not open. */
+bool access_require_overview(const struct request *request, struct error *err);
 
 /* Whether a list may reveal `repo` to the caller; `request` is a const struct request. */
 bool access_may_see(const struct repo *repo, const void *request);
@@ -160,7 +180,8 @@ bool operator_is_caller(const struct request *request); /* for what a reply may 
 
 void metrics_count_request(const struct request *request); /* once it has ended */
 
-/* reply.c. Headers may be added before or after the reply is set, and are sent with errors too. */
+/* reply.c. Headers may be added before or after the reply is set, and are sent with errors too.
+ * A Location or Link that starts at the root is rewritten by url_for_reply. */
 
 void reply_header(struct request *request, const char *name, const char *fmt, ...) PRINTF(3, 4);
 bool reply_with(struct request *request, unsigned status, struct MHD_Response *response,

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "registry/api/request.h"
+#include "registry/upstream/address.h"
 
 #define MAX_FORM_SIZE (32 * KIB)
 #define MAX_VIA_LENGTH 1024
@@ -25,6 +26,7 @@ static const struct route routes[] = {
     { DELETE,      PATH_BLOB,      NULL, ACCESS_DELETE, serve_delete },
 
     { GET | POST,  PATH_OTHER, "/token",   ACCESS_ANYONE, serve_token, MAX_FORM_SIZE },
+    { GET | POST,  PATH_OTHER, "/v2/token", ACCESS_ANYONE, serve_token, MAX_FORM_SIZE },
     { GET | HEAD,  PATH_OTHER, "/healthz", ACCESS_OPEN,   serve_health },
     { GET | HEAD,  PATH_OTHER, "/readyz",  ACCESS_OPEN,   serve_ready },
     { GET | HEAD,  PATH_OTHER, "/ca.crt",  ACCESS_OPEN,   serve_ca },
@@ -72,27 +74,59 @@ static bool find_route(struct request *request, struct error *err)
     return fail(err, ERR_UNSUPPORTED, "this route takes only %s", names.data);
 }
 
+/* Leaves in `name` the host of "host:port", without brackets. `*port` is 0 if there is none. */
+static bool split_host(const char *text, char name[NAME_MAX_LENGTH + 1], uint64_t *port)
+{
+    char host[NAME_MAX_LENGTH + 1];
+    struct error ignored;
+
+    if (!host_normalize(text, host, &ignored))
+        return false;
+
+    const char *start = host + (*host == '[');
+    size_t length = strcspn(start, *host == '[' ? "]" : ":");
+    const char *colon = strchr(start + length, ':');
+
+    *port = 0;
+    if (colon)
+        text_to_number(colon + 1, port);
+    text_copy(name, length + 1, start);
+    return true;
+}
+
+static bool is_addressed_as(const struct request *request, const char *host)
+{
+    const char *header = request_header(request, "Host"), *url = request->config->external_url;
+    const char *rest = url ? text_after_nocase(strstr(url, "://") + 3, host) : NULL;
+
+    return (header && strcasecmp(header, host) == 0) || (rest && (!*rest || *rest == '/')) ||
+           strcasecmp(request_outer_address(request).host, host) == 0;
+}
+
 /* Another port of this machine may be another registry, unless the operator has named the host. */
 bool route_is_own_host(const struct request *request, const char *ns)
 {
-    const char *addressed = request_header(request, "Host");
-    char host[NAME_MAX_LENGTH + 1];
-    struct error ignored;
-    uint64_t port = 0;
+    char name[NAME_MAX_LENGTH + 1];
+    uint64_t port;
 
-    if (addressed && strcasecmp(addressed, ns) == 0)
-        return true;
-    if (!host_normalize(ns, host, &ignored))
+    if (!split_host(ns, name, &port))
         return false;
+    return is_addressed_as(request, ns) || (net_is_own_name(request->api->net, name) &&
+                                            (!port || port == net_port(request->api->net) ||
+                                             strings_contain(&request->config->tls.names, name)));
+}
 
-    char *name = host + (*host == '['), *end = name + strcspn(name, *host == '[' ? "]" : ":");
-    const char *colon = strchr(end, ':');
-    if (colon)
-        text_to_number(colon + 1, &port);
-    *end = '\0';
-    return net_is_own_name(request->api->net, name) &&
-           (!port || port == net_port(request->api->net) ||
-            strings_contain(&request->config->tls.names, name));
+/* kind, k3d and minikube name images after the port that is published on the developer's machine,
+ * such as localhost:5001, and point the nodes' mirror for that name here. */
+static bool is_loopback_host(const char *ns)
+{
+    char name[NAME_MAX_LENGTH + 1];
+    struct address address;
+    uint64_t port;
+
+    return split_host(ns, name, &port) &&
+           (text_equal(name, "localhost") || text_ends_with(name, ".localhost") ||
+            (address_parse(name, &address) && address_is_loopback(&address)));
 }
 
 bool route_name(const struct request *request, const char *name, struct target *out,
@@ -103,7 +137,7 @@ bool route_name(const struct request *request, const char *name, struct target *
     if (ns && !*ns)
         ns = NULL;
     return cache_route(request->api->cache, request->config, name, ns,
-                       ns && route_is_own_host(request, ns), out, err);
+                       ns && (is_loopback_host(ns) || route_is_own_host(request, ns)), out, err);
 }
 
 bool route_stand_in(const struct request *request, const struct repo *local, struct target *out)
@@ -111,7 +145,8 @@ bool route_stand_in(const struct request *request, const struct repo *local, str
     if (!cache_route_default(request->api->cache, request->config, local, out))
         return false;
     out->requester = (struct requester){ request->caller.login, request->api->via };
-    return access_allows(request, &out->repo, RIGHT_PULL);
+    /* A token's scope has the local name, which the request is checked against anyway. */
+    return access_is_granted(request, &out->repo, RIGHT_PULL);
 }
 
 /* Some clients ask whether a manifest is there before they push it, and a yes from default_upstream
@@ -178,6 +213,7 @@ static bool admit_pull(struct request *request, struct error *err)
         return true;
 
     request->asked_upstream = true;
+    target->may_log_in = !request->has_credentials;
     if (request_param(request, "ns") && !target->by_default)
         reply_header(request, "OCI-Namespace", "%s", target->repo.host);
     return pass_via(request, err) &&
@@ -194,6 +230,11 @@ static bool admit_change(struct request *request, enum right right, struct error
                     repo_text(repo).text, repo->host,
                     right == RIGHT_PUSH ? "push under a name that does not start with an upstream"
                                         : "stowage rm purges the cached copy");
+    if (request->config->withheld_rights & right)
+        return fail(err, ERR_UNSUPPORTED, "%s",
+                    request->config->withheld_rights & RIGHT_PUSH
+                        ? "this registry is read-only (REGISTRY_STORAGE_MAINTENANCE_READONLY)"
+                        : "deleting is turned off (REGISTRY_STORAGE_DELETE_ENABLED)");
     return access_require(request, repo, right, err);
 }
 
@@ -203,7 +244,9 @@ static bool admit(struct request *request, struct error *err)
 
     if (access == ACCESS_OPEN)
         return true;
-    if (request->config->tls.required && net_conn_peer(request->conn)->transport == NET_PLAIN)
+    request->is_local_admin = login_is_local_admin(request);
+    if (request->config->tls.required && !request->is_local_admin &&
+        net_conn_peer(request->conn)->transport == NET_PLAIN)
         return fail(err, ERR_DENIED,
                     "this registry takes only TLS (tls.required); use https:// on "
                     "the same port, and trust its certificate or the CA at /ca.crt");
@@ -219,9 +262,12 @@ static bool admit(struct request *request, struct error *err)
         if (!access_require_viewer(request, err))
             return false;
     if (access == ACCESS_VIEW)
-        return true;
+        return access_require_overview(request, err);
     if (!route_name(request, request->path.name, &request->target, err))
         return false;
+    /* An upstream's login in a token serves only the repositories that the token is for. */
+    if (!access_is_in_scope(request, &request->target.repo, RIGHT_PULL))
+        drop_secret(&request->caller.login);
     if (access == ACCESS_PULL)
         return admit_pull(request, err);
     return admit_change(request, access == ACCESS_PUSH ? RIGHT_PUSH : RIGHT_DELETE, err);
@@ -231,6 +277,7 @@ bool route_request(struct request *request, struct error *err)
 {
     const struct path *path = &request->path;
 
+    request_strip_prefix(request);
     if (!path_parse(request->url, &request->path, err)) {
         /* The conformance suite wants a 404 for a tag that could not exist. */
         if (path->kind == PATH_MANIFEST && *path->name && err->kind == ERR_INVALID &&

@@ -86,11 +86,12 @@ static size_t keep_escapes(UNUSED void *arg, UNUSED struct MHD_Connection *conne
 bool api_reconfigure(struct api *api, struct config *config, struct error *err)
 {
     AUTO(config_drop) struct config *old = NULL;
-    struct token_key key = { 0 };
+    struct token_key key = { 0 }, admin_key = { 0 };
 
     if (logins_enabled(config) && !token_key_load(config, &key, err))
         return false;
-    if (config->auth.htpasswd && !htpasswd_refresh(&api->users, config->auth.htpasswd, err))
+    if (config->auth.htpasswd && (!admin_key_load(config, true, &admin_key, err) ||
+                                  !htpasswd_refresh(&api->users, config->auth.htpasswd, err)))
         return false;
 
     LOCKED(&api->lock);
@@ -98,6 +99,8 @@ bool api_reconfigure(struct api *api, struct config *config, struct error *err)
     api->config = config_ref(config);
     if (logins_enabled(config))
         api->token_key = key;
+    if (config->auth.htpasswd)
+        api->admin_key = admin_key;
     return true;
 }
 

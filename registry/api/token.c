@@ -4,11 +4,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/clock.h"
 #include "common/encoding.h"
 #include "common/file.h"
 #include "common/log.h"
 
-/* A token is base64 of: nonce, tag, then encrypted: expiry, version, user, NUL, login, NUL. */
+/* A token is base64 of: nonce, tag, then encrypted: expiry, version, user, NUL, login, NUL, scopes,
+ * NUL. Those of release 0.1.0 end after the login. */
 #define NONCE_SIZE 12
 #define TAG_SIZE 16
 #define HEAD_SIZE (NONCE_SIZE + TAG_SIZE)
@@ -26,17 +28,15 @@ static void make_key_file(const char *path, struct buf *text)
     random_bytes(&random, sizeof random);
     hex_encode(buf_extend(text, 2 * sizeof random), &random, sizeof random);
     if (!file_replace(path, text->data, text->length, 0600, &err))
-        log_event(LOG_WARN, "tokens will not outlast this process", LOG_STR("error", err.text));
+        log_event(LOG_WARN, "a key is kept in memory only", LOG_STR("error", err.text));
 }
 
-bool token_key_load(const struct config *config, struct token_key *out, struct error *err)
+static bool load_key(const char *path, bool create, struct token_key *out, struct error *err)
 {
-    AUTO(drop_str) char *own = xformat("%s/token.key", config->data_dir);
-    const char *path = config->auth.token_key_file ? config->auth.token_key_file : own;
     AUTO(buf_drop) struct buf text = { 0 };
 
     if (!file_read(path, KEY_FILE_MOST, &text, err)) {
-        if (path != own || err->kind != ERR_NOT_FOUND)
+        if (!create || err->kind != ERR_NOT_FOUND)
             return fail_context(err, "the token key");
         make_key_file(path, &text);
     }
@@ -53,6 +53,36 @@ bool token_key_load(const struct config *config, struct token_key *out, struct e
     memcpy(out->bytes, digest_of(DIGEST_SHA256, text.data, text.length).bytes, sizeof out->bytes);
     explicit_bzero(text.data, text.length);
     return true;
+}
+
+bool token_key_load(const struct config *config, struct token_key *out, struct error *err)
+{
+    AUTO(drop_str) char *own = xformat("%s/token.key", config->data_dir);
+
+    return load_key(config->auth.token_key_file ?: own, !config->auth.token_key_file, out, err);
+}
+
+bool admin_key_load(const struct config *config, bool create, struct token_key *out,
+                    struct error *err)
+{
+    AUTO(drop_str) char *path = xformat("%s/admin.key", config->data_dir);
+
+    return load_key(path, create, out, err);
+}
+
+/* The port keeps whatever listens on another one from using the token against the server. */
+char *admin_token_seal(const struct token_key *key, uint16_t port)
+{
+    return token_seal(key,
+                      &(struct claims){ .expires = clock_wall_ms() + MINUTE, .version = port });
+}
+
+bool admin_token_check(const struct token_key *key, uint16_t port, const char *token)
+{
+    AUTO(claims_drop) struct claims claims = { 0 };
+
+    return token_open(key, token, &claims) && claims.version == port &&
+           clock_wall_ms() < claims.expires;
 }
 
 /* In place, in either direction. */
@@ -87,6 +117,7 @@ char *token_seal(const struct token_key *key, const struct claims *claims)
     buf_add(&token, &claims->version, sizeof claims->version);
     add_text(&token, claims->user);
     add_text(&token, claims->login);
+    add_text(&token, claims->scopes);
     if (!transform(key, &token, true))
         abort();
     base64_encode(&text, token.data, token.length);
@@ -102,12 +133,13 @@ bool token_open(const struct token_key *key, const char *text, struct claims *ou
         return false;
 
     const char *numbers = token.data + HEAD_SIZE, *user = numbers + NUMBERS_SIZE;
-    const char *login = user + strlen(user) + 1;
+    const char *login = user + strlen(user) + 1, *scopes = login + strlen(login) + 1;
 
     memcpy(&out->expires, numbers, sizeof out->expires);
     memcpy(&out->version, numbers + sizeof out->expires, sizeof out->version);
     out->user = *user ? xstrdup(user) : NULL;
     out->login = *login ? xstrdup(login) : NULL;
+    out->scopes = scopes < token.data + token.length && *scopes ? xstrdup(scopes) : NULL;
     explicit_bzero(token.data, token.length);
     return true;
 }
@@ -116,4 +148,5 @@ void claims_drop(struct claims *claims)
 {
     drop_str(&claims->user);
     drop_secret(&claims->login);
+    drop_str(&claims->scopes);
 }

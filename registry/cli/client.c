@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "common/encoding.h"
+#include "registry/upstream/address.h"
 #include "registry/upstream/upstream.h"
 
 #define DEFAULT_SERVER "http://127.0.0.1:5000"
@@ -71,10 +72,44 @@ static bool parse_server(struct client *client, struct error *err)
     return true;
 }
 
+/* The settings of this machine's server, found as serve finds them, if its admin key is readable.
+ */
+static struct config *load_admin_key(struct client *client)
+{
+    struct error ignored;
+    AUTO(config_drop) struct config *config = config_load(&(struct config_source){ 0 }, &ignored);
+
+    return config && admin_key_load(config, false, &client->admin_key, &ignored) ? TAKE(config)
+                                                                                 : NULL;
+}
+
+static bool is_on_this_machine(const struct client *client, const struct config *own)
+{
+    const char *host = client->url.host;
+    struct address address;
+
+    return text_equal(host, "localhost") || text_equal(host, own->listen_host) ||
+           (address_parse(host, &address) && address_is_loopback(&address));
+}
+
+char *client_own_server(const struct config *config)
+{
+    const char *host = config->listen_host;
+
+    if (!host || text_equal(host, "0.0.0.0"))
+        host = "127.0.0.1";
+    else if (text_equal(host, "::"))
+        host = "::1";
+    return xformat("http://%s", url_endpoint(host, config->listen_port).text);
+}
+
 bool client_open(struct client *client, struct error *err)
 {
+    AUTO(config_drop) struct config *own = variable("STOWAGE_USER") ? NULL : load_admin_key(client);
+
     upstream_global_init();
-    client->server = client->server ?: variable("STOWAGE_SERVER") ?: DEFAULT_SERVER;
+    client->own_server = own && own->listen_port ? client_own_server(own) : NULL;
+    client->server = client->server ?: variable("STOWAGE_SERVER") ?: client->own_server ?: DEFAULT_SERVER;
     client->ca_file = client->ca_file ?: variable("STOWAGE_CA");
     client->timeout = DEFAULT_TIMEOUT;
     client->pool = http_pool_new();
@@ -83,7 +118,10 @@ bool client_open(struct client *client, struct error *err)
         return fail_errno(err, "reading the CA file %s", client->ca_file);
     if (!variable("STOWAGE_USER") != !variable("STOWAGE_PASSWORD"))
         return fail(err, ERR_INVALID, "set both STOWAGE_USER and STOWAGE_PASSWORD, or neither");
-    return parse_server(client, err);
+    if (!parse_server(client, err))
+        return false;
+    client->is_local_admin = own && is_on_this_machine(client, own);
+    return true;
 }
 
 void client_drop(struct client *client)
@@ -91,11 +129,20 @@ void client_drop(struct client *client)
     http_pool_drop(&client->pool);
     url_drop(&client->url);
     drop_str(&client->origin);
+    drop_str(&client->own_server);
 }
 
 static struct deadline patience(const struct client *client)
 {
     return (struct deadline){ clock_ms() + client->timeout };
+}
+
+static void add_admin_token(const struct client *client, struct strings *headers)
+{
+    AUTO(drop_str) char *token = admin_token_seal(&client->admin_key, client->url.port);
+    AUTO(drop_str) char *header = xformat(ADMIN_HEADER ": %s", token);
+
+    strings_add(headers, header);
 }
 
 static void add_login(struct strings *headers)
@@ -150,9 +197,12 @@ static bool explain_refusal(const struct client *client, struct http_stream *str
         json_member(json_array_get(json_object_get(reply, "errors"), 0), "message");
 
     if (client->status == 401)
-        return fail(err, ERR_UNAUTHORIZED, "%s; %s STOWAGE_USER and STOWAGE_PASSWORD",
-                    message ?: "the server asks for a login",
-                    variable("STOWAGE_USER") ? "check" : "set");
+        return fail(
+            err, ERR_UNAUTHORIZED, "%s; %s STOWAGE_USER and STOWAGE_PASSWORD%s",
+            message ?: "the server asks for a login", variable("STOWAGE_USER") ? "check" : "set",
+            variable("STOWAGE_USER") ? ""
+                                     : ", or run this beside the server, with its STOWAGE_CONFIG "
+                                       "or STOWAGE_DATA_DIR and the right to read its data folder");
     if (!message)
         return not_stowage(client, err);
     if (client->status == 403 && !client->url.secure && strstr(message, "tls.required"))
@@ -183,6 +233,8 @@ static struct http_stream *send_request(struct client *client, const char *path,
         strings_add(&headers, "Content-Type: application/json");
     if (!client->skip_verify)
         add_login(&headers);
+    if (client->is_local_admin)
+        add_admin_token(client, &headers);
 
     struct http_request request = {
         .method = body ? "POST" : NULL,

@@ -7,6 +7,7 @@
 
 #include <jansson.h>
 
+#include "registry/api/token.h"
 #include "registry/cli/command.h"
 #include "registry/upstream/http.h"
 
@@ -16,6 +17,11 @@ struct client {
     char *origin;                 /* "scheme://host:port" */
     struct http_pool *pool;
     int64_t timeout; /* for a reply, or its next line; a caller may change it after client_open */
+
+    /* Beside a server whose data folder is readable, a command needs no login. */
+    bool is_local_admin;
+    struct token_key admin_key;
+    char *own_server;
 
     /* How the last request went. */
     int status; /* 0 if no reply came */
@@ -36,6 +42,9 @@ struct client {
 /* After options_parse. It sends nothing, so a failure is wrong usage. */
 bool client_open(struct client *client, struct error *err);
 void client_drop(struct client *client);
+
+/* The plain HTTP URL of a server on this machine that has these settings; the caller frees it. */
+char *client_own_server(const struct config *config);
 
 /* Each of these fails on a status other than 2xx. `path` starts with "/" and may have a query.
  * A `body` makes the request a POST, and is borrowed. */

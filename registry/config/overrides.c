@@ -17,7 +17,12 @@ static const struct variable {
     { "REGISTRY_AUTH_HTPASSWD_PATH", "htpasswd", "auth" },
     { "REGISTRY_LOG_FORMATTER", "format", "log" },
     { "REGISTRY_LOG_LEVEL", "level", "log" },
-    { "REGISTRY_AUTH" },
+    { "REGISTRY_HTTP_HOST", "external_url" },
+    { "REGISTRY_HTTP_PREFIX", "path_prefix" },
+    { "REGISTRY_STORAGE_DELETE_ENABLED" },
+    { "REGISTRY_STORAGE_MAINTENANCE_READONLY" },
+    { "REGISTRY_STORAGE_MAINTENANCE_READONLY_ENABLED" },
+    { "REGISTRY_PROXY_EXEC_COMMAND" },
     { "REGISTRY_AUTH_HTPASSWD_REALM" },
     { "REGISTRY_PROXY_REMOTEURL" },
     { "REGISTRY_PROXY_USERNAME" },
@@ -40,6 +45,63 @@ static const struct variable {
     { "STOWAGE_CA" },
     { "STOWAGE_USER" },
     { "STOWAGE_PASSWORD" },
+};
+
+#define NO_LOGINS \
+    "Stowage checks logins only against an htpasswd file; set REGISTRY_AUTH_HTPASSWD_PATH"
+#define NO_STORAGE                                                    \
+    "Stowage keeps images only in a folder; mount a volume, and set " \
+    "REGISTRY_STORAGE_FILESYSTEM_ROOTDIRECTORY"
+#define NO_SECTIONS "Stowage reads no whole section from a variable; set one variable for each key"
+
+/* The other variables that guard access or place data. To ignore one would start a registry that is
+ * more open than its owner believes, or that keeps images elsewhere. The first match decides. */
+static const struct guard {
+    const char *pattern;
+    const char *refusal;  /* NULL if the variable is only ignored, with a warning */
+    const char *accepted; /* the values that say what Stowage does anyway, each between bars */
+} guards[] = {
+    { "REGISTRY_AUTH", NO_LOGINS, "|htpasswd|none|" },
+    { "REGISTRY_AUTH_FILE" },       /* podman's */
+    { "REGISTRY_AUTH_PREFERENCE" }, /* oc's */
+    { "REGISTRY_AUTH_*", NO_LOGINS },
+
+    { "REGISTRY_HTTP", NO_SECTIONS },
+    { "REGISTRY_HTTP_TLS", NO_SECTIONS },
+    { "REGISTRY_HTTP_NET", "Stowage listens only on TCP; set REGISTRY_HTTP_ADDR to a port",
+      "|tcp|" },
+    { "REGISTRY_HTTP_TLS_CLIENT*", "Stowage does not check client certificates; check them in a "
+                                   "proxy, or set REGISTRY_AUTH_HTPASSWD_PATH" },
+    { "REGISTRY_HTTP_TLS_LETSENCRYPT*", "Stowage does not use Let's Encrypt; set "
+                                        "REGISTRY_HTTP_TLS_CERTIFICATE and REGISTRY_HTTP_TLS_KEY" },
+    { "REGISTRY_HTTP_TLS_MINIMUMTLS", "Stowage always takes TLS 1.2 and 1.3; end TLS in a proxy",
+      "|tls1.0|tls1.1|tls1.2|" },
+    { "REGISTRY_HTTP_TLS_*", "Stowage has no such TLS setting; end TLS in a proxy" },
+
+    { "REGISTRY_STORAGE", NO_STORAGE, "|filesystem|" },
+    { "REGISTRY_STORAGE_CACHE*" },
+    { "REGISTRY_STORAGE_FILESYSTEM_MAXTHREADS" },
+    { "REGISTRY_STORAGE_MAINTENANCE_UPLOADPURGING*" },
+    { "REGISTRY_STORAGE_REDIRECT*" },
+    { "REGISTRY_STORAGE_TAG*" },
+    { "REGISTRY_STORAGE_DELETE", NO_SECTIONS },
+    { "REGISTRY_STORAGE_MAINTENANCE", NO_SECTIONS },
+    { "REGISTRY_STORAGE_*", NO_STORAGE },
+
+    { "REGISTRY_PROXY", NO_SECTIONS },
+    { "REGISTRY_PROXY_EXEC", NO_SECTIONS },
+    { "REGISTRY_MIDDLEWARE*", "Stowage has no middleware; use a proxy" },
+    { "REGISTRY_POLICY*", "Stowage has no such policy; use auth.rules" },
+    { "REGISTRY_VALIDATION", NO_SECTIONS },
+    { "REGISTRY_VALIDATION_MANIFESTS*",
+      "Stowage does not restrict the URLs or platforms in a manifest; check them before the push" },
+    { "REGISTRY_CONFIGURATION_PATH",
+      "Stowage does not read registry:2's config.yml; move its settings to variables, or to a file "
+      "that STOWAGE_CONFIG names" },
+
+    { "STOWAGE_AUTH*", "Stowage has no such variable; set STOWAGE_HTPASSWD or STOWAGE_ANONYMOUS" },
+    { "STOWAGE_HTPASSWD*", "Stowage has no such variable; set STOWAGE_HTPASSWD" },
+    { "STOWAGE_TLS_REQUIRED", "Stowage has no such variable; set tls.required in the config file" },
 };
 
 /* NULL for one that is unset or empty. */
@@ -68,20 +130,6 @@ static struct node *open_section(struct reader *reader, const char *key, const c
     return section;
 }
 
-static struct node *find_host(const struct node *upstreams, const char *written)
-{
-    struct error ignored; /* the reader reports it */
-    AUTO(drop_str) char *host = value_host_pattern(written, &ignored);
-
-    for (struct node *entry = upstreams->first; host && entry; entry = entry->next) {
-        AUTO(drop_str) char *name = value_host_pattern(entry->key, &ignored);
-
-        if (text_equal(name, host))
-            return entry;
-    }
-    return NULL;
-}
-
 /* Moves the file's settings for a host to its entry in the variable, whose scheme wins. */
 static void inherit(struct reader *reader, struct node *entry, struct node *known)
 {
@@ -107,7 +155,7 @@ static bool apply_upstreams(struct reader *reader)
         return false;
 
     for (struct node *entry = listed->first; in_file && entry; entry = entry->next) {
-        struct node *known = find_host(in_file, entry->key);
+        struct node *known = reader_find_host(in_file, entry->key);
 
         if (known)
             inherit(reader, entry, known);
@@ -122,9 +170,10 @@ static bool apply_remote(struct reader *reader)
     struct node *url = variable_node(reader, "REGISTRY_PROXY_REMOTEURL");
     struct node *username = variable_node(reader, "REGISTRY_PROXY_USERNAME");
     struct node *password = variable_node(reader, "REGISTRY_PROXY_PASSWORD");
+    struct node *helper = variable_node(reader, "REGISTRY_PROXY_EXEC_COMMAND");
 
-    if (!url && (username || password))
-        return fail_at(reader->err, username ? username : password,
+    if (!url && (username || password || helper))
+        return fail_at(reader->err, username ?: password ?: helper,
                        "there is no upstream for this login; set REGISTRY_PROXY_REMOTEURL");
     if (!url)
         return true;
@@ -138,7 +187,7 @@ static bool apply_remote(struct reader *reader)
     if (!reader_map_hosts(reader, upstreams))
         return false;
 
-    struct node *entry = find_host(upstreams, origin);
+    struct node *entry = reader_find_host(upstreams, origin);
     if (!entry) {
         entry = node_new(reader->tree, url->origin, NULL);
         put(reader, upstreams, origin, entry);
@@ -146,23 +195,53 @@ static bool apply_remote(struct reader *reader)
     put(reader, entry, "url", url);
     put(reader, entry, "username", username);
     put(reader, entry, "password", password);
+    put(reader, entry, "credential_helper", helper);
     put(reader, reader->tree->root, "default_upstream",
         node_new(reader->tree, url->origin, origin));
     return true;
 }
 
-/* Merely warning here would open a registry that its owner believes to be closed. */
+/* A registry that asks for htpasswd logins must not start without the file. */
 static bool check_registry_auth(struct reader *reader)
 {
     const struct node *kind = variable_node(reader, "REGISTRY_AUTH");
-    const struct node *token = variable_node(reader, "REGISTRY_AUTH_TOKEN_REALM");
+    const struct node *realm = variable_node(reader, "REGISTRY_AUTH_HTPASSWD_REALM");
     const struct node *file = node_get(node_get(reader->tree->root, "auth"), "htpasswd");
 
-    if ((file && file->text && *file->text) || (kind ? text_equal(kind->text, "none") : !token))
+    if ((file && file->text && *file->text) ||
+        (kind ? strcasecmp(text_trim(kind->text), "none") == 0 : !realm))
         return true;
-    return fail_at(reader->err, kind ? kind : token,
-                   "Stowage checks logins only against an htpasswd file; set "
-                   "REGISTRY_AUTH_HTPASSWD_PATH, or unset this to run without logins");
+    return fail_at(reader->err, kind ?: realm, NO_LOGINS ", or unset this to run without logins");
+}
+
+/* Takes `rights` from everyone if the variable is set to `when`. registry:2 reads values as YAML,
+ * and its read-only switch works only as a section: {"enabled": true}. */
+static bool withhold(struct reader *reader, const char *name, bool when, unsigned rights)
+{
+    const char *text = getenv(name);
+    AUTO(tree_drop) struct tree tree = { 0 };
+    bool value;
+
+    if (!text || !*text)
+        return true;
+    if (!tree_parse(&tree, name, text, strlen(text), reader->err))
+        return false;
+
+    const struct node *node = node_get(tree.root, "enabled") ?: tree.root;
+    if (!value_bool(node->text ?: text, &value, reader->err))
+        return fail_context(reader->err, "%s", name);
+    if (value == when)
+        reader->config->withheld_rights |= rights;
+    return true;
+}
+
+static bool apply_switches(struct reader *reader)
+{
+    return withhold(reader, "REGISTRY_STORAGE_DELETE_ENABLED", false, RIGHT_DELETE) &&
+           withhold(reader, "REGISTRY_STORAGE_MAINTENANCE_READONLY", true,
+                    RIGHT_PUSH | RIGHT_DELETE) &&
+           withhold(reader, "REGISTRY_STORAGE_MAINTENANCE_READONLY_ENABLED", true,
+                    RIGHT_PUSH | RIGHT_DELETE);
 }
 
 /* Kubernetes describes each Service X to every pod as X_PORT=tcp://..., X_PORT_5000_TCP...,
@@ -182,16 +261,49 @@ static bool is_known(const char *name)
     return false;
 }
 
-static void warn_of_others(struct reader *reader)
+static const struct guard *find_guard(const char *name)
+{
+    for (const struct guard *guard = guards; guard < guards + LENGTH(guards); guard++)
+        if (text_matches(guard->pattern, name))
+            return guard;
+    return NULL;
+}
+
+/* Never quotes the value, which may be a secret. */
+static bool check_other(struct reader *reader, const char *name, char *value)
+{
+    const struct guard *guard = find_guard(name);
+    const struct node place = { .origin = name };
+    AUTO(drop_secret) char *barred = xformat("|%s|", text_trim(value));
+
+    /* In registry:2 this value turns the catalog off. */
+    if (text_equal(name, "REGISTRY_CATALOG_MAXENTRIES") && text_equal(barred, "|0|"))
+        return fail_at(
+            reader->err, &place,
+            "Stowage cannot turn the catalog off; limit it with auth.rules, and unset this");
+    if (!guard || !guard->refusal) {
+        reader_warn(reader, &place, "Stowage has no such variable, and ignores it");
+        return true;
+    }
+    return (guard->accepted && strcasestr(guard->accepted, barred)) ||
+           fail_at(reader->err, &place, "%s, and unset this", guard->refusal);
+}
+
+static bool check_others(struct reader *reader)
 {
     for (char **entry = environ; entry && *entry; entry++) {
-        AUTO(drop_str) char *name = must(strndup(*entry, strcspn(*entry, "=")));
+        if (!text_after(*entry, "STOWAGE_") && !text_after(*entry, "REGISTRY_"))
+            continue;
 
-        if ((text_after(name, "STOWAGE_") || text_after(name, "REGISTRY_")) && !is_known(name) &&
-            !is_service_link(name, *entry + strlen(name)))
-            reader_warn(reader, &(struct node){ .origin = name },
-                        "Stowage has no such variable, and ignores it");
+        AUTO(drop_str) char *name = xstrdup(*entry);
+        char *value = name;
+
+        strsep(&value, "=");
+        if (value && *value && !is_known(name) && !is_service_link(name, value) &&
+            !check_other(reader, name, value))
+            return false;
     }
+    return true;
 }
 
 static void apply_flag(struct reader *reader, const char *flag, const char *key, const char *value)
@@ -213,9 +325,8 @@ bool overrides_apply(struct reader *reader, const struct config_source *source)
                 at->section ? open_section(reader, at->section, at->name) : reader->tree->root,
                 at->key, value);
     }
-    warn_of_others(reader);
 
     apply_flag(reader, "--listen", "listen", source->listen);
     apply_flag(reader, "--data-dir", "data_dir", source->data_dir);
-    return check_registry_auth(reader);
+    return check_others(reader) && check_registry_auth(reader) && apply_switches(reader);
 }

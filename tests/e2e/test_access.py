@@ -2,9 +2,10 @@
 
 import base64
 import re
+import resource
 
 import pytest
-from harness import basic, bearer, make_blob, make_image, wait_until, write_htpasswd
+from harness import basic, bearer, make_blob, make_image, run_stowage, wait_until, write_htpasswd
 
 USERS = {"alice": "wonder:land", "bob": "builder", "root": "toor"}
 RULES = [
@@ -46,7 +47,8 @@ def test_with_no_config_anyone_pulls_and_only_loopback_changes(sealed, make_stow
     stowage = make_stowage(listen=":0")
     image = stowage.push("app", make_image(), "v1")
     strangers = [stowage.client(host="10.99.0.1")] + [
-        stowage.client({header: "x"}) for header in ("X-Forwarded-For", "Forwarded", "Origin")]
+        stowage.client({header: "x"})
+        for header in ("X-Forwarded-For", "Forwarded", "X-Real-IP", "Origin")]
 
     for stranger in strangers:
         stranger.pull(image)
@@ -165,6 +167,124 @@ def test_token_cannot_be_forged_and_ends_with_its_password(make_guarded, tmp_pat
         stowage.get("/v2/", headers=basic(user, password)).expect(status)
 
 
+def test_token_carries_only_its_scopes(make_guarded):
+    stowage = make_guarded()
+    root = as_user(stowage, "root")
+    app, other = root.push("team/app", make_image(), "v1"), root.push("other", make_image(), "v1")
+    reader = stowage.client(token_for(root, "repository:team/app:pull"))
+
+    reader.pull(app)
+    reader.get("/v2/").expect(200)
+    for refusal, scope in (
+            (reader.get(other), "repository:other:pull"),
+            (reader.post("/v2/team/app/blobs/uploads/"), "repository:team/app:pull,push"),
+            (reader.delete(app), "repository:team/app:delete"),
+            (reader.get("/v2/_catalog"), "registry:catalog:*")):
+        assert refusal.expect(401).headers["WWW-Authenticate"].endswith(
+            f'scope="{scope}",error="insufficient_scope"')
+    for scope in "repository:team/app:*", "registry:catalog:*", "nonsense":
+        holder = stowage.client(token_for(root, scope))
+        for path in "/api/v1/images", "/metrics", other.path:
+            holder.get(path).expect(401)
+        holder.post("/api/v1/verify", body=b"{}",
+                    headers={"Content-Type": "application/json"}).expect(401)
+
+    catalog = stowage.get("/v2/_catalog", headers=token_for(root, "registry:catalog:*"))
+    assert catalog.json()["repositories"] == ["other", "team/app"]
+    stowage.delete(app, headers=token_for(root, "repository:team/app:*")).expect(202)
+
+
+def test_scopes_in_every_spelling_and_for_a_mount(make_guarded):
+    stowage = make_guarded()
+    root = as_user(stowage, "root")
+    blob = root.push("base", make_blob())
+    push, pull = "repository:app:push,pull", "repository(plugin):base:pull"
+    form = f"grant_type=password&username=root&password=toor&scope={push}"
+
+    def by_form(text):
+        return bearer(stowage.post("/token", body=text).expect(200).json()["access_token"])
+
+    def mount(token):
+        return stowage.post(f"/v2/app/blobs/uploads/?mount={blob.digest}&from=base", headers=token)
+
+    mount(token_for(root, push)).expect(202)
+    mount(by_form(form)).expect(202)
+    mount(by_form(f"{form}+{pull}")).expect(201)
+    for separator in "&scope=", "%20", "+":
+        mount(token_for(root, push + separator + pull)).expect(201)
+    assert "4.0 KiB" in root.get("/token?scope=" + "a" * 5000).expect(400).message
+
+
+def test_scope_grants_nothing_that_the_user_lacks(make_guarded):
+    stowage = make_guarded(rules=RULES)
+    token = token_for(as_user(stowage, "bob"), "repository:team/app:pull,push")
+
+    stowage.post("/v2/team/app/blobs/uploads/", headers=token).expect(403)
+
+
+@pytest.mark.parametrize("fault", ["missing", "a folder", "out of descriptors"])
+def test_unreadable_htpasswd_refuses_logins_until_it_can_be_read(make_guarded, tmp_path, fault):
+    stowage, users = make_guarded(), tmp_path / "users"
+    token, connection = token_for(as_user(stowage, "bob")), stowage.connection()
+    limits = resource.prlimit(stowage.pid, resource.RLIMIT_NOFILE)
+
+    def status(headers):
+        connection.request("GET", "/v2/", headers=headers)
+        reply = connection.getresponse()
+        reply.read()
+        return reply.status
+
+    alice, bob = (basic(user, USERS[user]) for user in ("alice", "bob"))
+    assert status(bob) == 200
+    users.unlink()
+    if fault == "a folder":
+        users.mkdir()
+    if fault == "out of descriptors":
+        write_htpasswd(users, {"alice": USERS["alice"]})
+        resource.prlimit(stowage.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+
+    assert [status(login) for login in (bob, bob, token, alice)] == [401] * 4
+    assert stowage.log.count("logins are refused until") == 1
+
+    resource.prlimit(stowage.pid, resource.RLIMIT_NOFILE, limits)
+    if fault == "a folder":
+        users.rmdir()
+    if not users.exists():
+        write_htpasswd(users, {"alice": USERS["alice"]})
+    assert [status(login) for login in (bob, token, alice)] == [401, 401, 200]
+
+
+@pytest.mark.parametrize("tls_required", [False, True])
+def test_whoever_can_read_the_data_folder_administers(make_guarded, tls_required):
+    stowage = make_guarded(rules=RULES[:1])
+    as_user(stowage, "alice").push("team/app", make_image(), "v1")
+    stowage.restart(tls={"required": tls_required})
+    beside = {"STOWAGE_CONFIG": stowage.config_path}
+
+    assert stowage.command("ls").returncode == 1
+    assert "team/app" in run_stowage("ls", env=beside, check=True).stdout
+    stowage.command("rm", f"{stowage.address}/team/app:v1",
+                    "--server", f"https://{stowage.address}",
+                    "--ca", stowage.ca_file, env={"STOWAGE_DATA_DIR": stowage.data_dir}, check=True)
+
+    assert "team/app" not in run_stowage("ls", env=beside, check=True).stdout
+    assert (stowage.data_dir / "admin.key").stat().st_mode & 0o077 == 0
+    stowage.wait_for_log("path=/api/v1/remove .*user=\"?local:admin")
+
+
+def test_admin_token_opens_no_other_server_and_cannot_be_relayed(make_guarded, origin):
+    stowage, other = make_guarded(), make_guarded()
+    beside = {"STOWAGE_CONFIG": stowage.config_path}
+
+    assert other.command("ls", env=beside).returncode == 1
+    run_stowage("ls", "--server", origin.url, env=beside)
+
+    overheard = origin.log[-1].headers["Stowage-Admin"]
+    ordinary = token_for(as_user(stowage, "root"))["Authorization"][7:]
+    for token in overheard, ordinary, (stowage.data_dir / "admin.key").read_text():
+        stowage.get("/api/v1/images", headers={"Stowage-Admin": token}).expect(401)
+
+
 def test_replicas_with_one_key_take_each_others_tokens(make_guarded, tmp_path):
     (tmp_path / "key").write_text("0123456789abcdef0123456789abcdef\n")
     first, second = (make_guarded(token_key_file=tmp_path / "key") for _ in range(2))
@@ -178,7 +298,7 @@ def test_replicas_with_one_key_take_each_others_tokens(make_guarded, tmp_path):
 
 def test_push_outlives_its_token(make_guarded):
     stowage = make_guarded(token_ttl="1s")
-    client = stowage.client(token_for(as_user(stowage, "bob")))
+    client = stowage.client(token_for(as_user(stowage, "bob"), "repository:team/app:pull,push"))
     blob = make_blob()
     location = client.start_upload("team/app")
     wait_until(lambda: client.get("/v2/").status == 401)
@@ -251,13 +371,21 @@ class TestPassthrough:
 
     def test_second_secret_is_checked_once_and_shares_the_cache(self, origin, stowage, private):
         asked = len(origin.requests("blobs"))
-        dave = token_for(stowage, headers=basic("dave", "his own"))
+        dave = token_for(stowage, f"repository:{private.name}:pull",
+                         headers=basic("dave", "his own"))
 
         for blob in private.blobs:
             stowage.pull(blob, headers=dave)
 
         assert {request.method for request in origin.requests("blobs")[asked:]} == {"HEAD"}
         assert [request.status for request in origin.requests("blobs")[asked:]].count(200) == 1
+
+    def test_secret_in_a_token_serves_only_its_scopes(self, stowage, private):
+        token = token_for(stowage, "repository:other:pull", headers=basic("carol", self.SECRET))
+
+        challenge = stowage.get(private.tag_path, headers=token).expect(401).headers
+
+        assert f'{private.name}:pull",error="insufficient_scope"' in challenge["WWW-Authenticate"]
 
     def test_public_repository_needs_no_secret_and_reveals_nothing_private(self, origin, stowage,
                                                                            private):
@@ -281,9 +409,9 @@ class TestPassthrough:
         origin.close()
 
         stowage.pull(private, headers=basic("carol", self.SECRET))
-        for headers in ({}, basic("dave", "his own")):
-            stowage.get(private.tag_path, headers=headers).expect(502)
-            stowage.get(private.layers[0], headers=headers).expect(502)
+        for headers, status in ({}, 401), (basic("dave", "his own"), 502):
+            stowage.get(private.tag_path, headers=headers).expect(status)
+            stowage.get(private.layers[0], headers=headers).expect(status)
 
     def test_in_an_outage_a_public_repository_ignores_an_unverified_secret(self, origin, stowage):
         public = origin.add_image("team/public")
@@ -324,7 +452,8 @@ class TestPassthrough:
         dave.get(layer).expect(502)
 
     def test_secret_is_never_stored_or_logged(self, stowage, private):
-        token = token_for(stowage, headers=basic("carol", self.SECRET))
+        token = token_for(stowage, f"repository:{private.name}:pull",
+                          headers=basic("carol", self.SECRET))
         stowage.pull(private, headers=token)
         stowage.stop()
 

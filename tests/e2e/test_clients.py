@@ -180,6 +180,16 @@ def test_containerd_pushes_and_pulls(stowage, make_containerd):
     assert node.files(reference) == files_of(image)
 
 
+def test_containerd_pulls_by_the_name_of_a_published_port(stowage, containerd):
+    """kind's recipe for a local registry."""
+    image = stowage.push("app", make_image(), "1")
+    containerd.mirror("localhost:5001", stowage.url)
+
+    containerd.pull("localhost:5001/app:1")
+
+    assert containerd.digest("localhost:5001/app:1") == image.digest
+
+
 def test_oras_attaches_and_discovers_an_artifact(stowage, oras, tmp_path):
     stowage.push("team/app", make_image(), "v1")
     repository, trust = f"{stowage.address}/team/app", ("--ca-file", stowage.ca_file)

@@ -73,30 +73,80 @@ def test_a_registry_2_mirror_keeps_its_variables_and_its_volume(serve, make_regi
 
 
 def test_other_variables_draw_a_warning_and_service_links_none(serve):
-    links = {f"{service}_{suffix}": value for service in ("STOWAGE", "REGISTRY", "STOWAGE_TLS")
+    services = "STOWAGE", "REGISTRY", "STOWAGE_TLS", "REGISTRY_AUTH", "REGISTRY_STORAGE"
+    links = {f"{service}_{suffix}": value for service in services
              for suffix, value in {
                  "PORT": "tcp://10.96.0.50:5000", "PORT_5000_TCP": "tcp://10.96.0.50:5000",
                  "PORT_5000_TCP_ADDR": "10.96.0.50", "PORT_5000_TCP_PORT": "5000",
                  "PORT_5000_TCP_PROTO": "tcp", "SERVICE_HOST": "10.96.0.50",
                  "SERVICE_PORT": "5000", "SERVICE_PORT_REGISTRY": "5000"}.items()}
     server = serve(STOWAGE_LISTEN="127.0.0.1:0", STOWAGE_UPSTREAMS="none", **links,
-                   REGISTRY_HTTP_SECRET="not-for-logs", STOWAGE_MAXSIZE="1GiB")
+                   REGISTRY_HTTP_SECRET="not-for-logs", STOWAGE_MAXSIZE="1GiB",
+                   REGISTRY_AUTH_FILE="/podman.json", REGISTRY_STORAGE="filesystem",
+                   REGISTRY_STORAGE_CACHE_BLOBDESCRIPTOR="inmemory", REGISTRY_HTTP_NET="tcp",
+                   REGISTRY_STORAGE_DELETE_ENABLED="true", REGISTRY_STORAGE_S3_BUCKET="",
+                   REGISTRY_HTTP_TLS_MINIMUMTLS="tls1.2")
 
     server.pull(server.push("team/app", make_image(), "v1"))
     warned = re.findall(r" warn .*?((?:STOWAGE|REGISTRY)_\w+)", server.process.log)
-    assert sorted(warned) == ["REGISTRY_HTTP_SECRET", "STOWAGE_MAXSIZE"]
+    assert sorted(warned) == ["REGISTRY_AUTH_FILE", "REGISTRY_HTTP_SECRET",
+                              "REGISTRY_STORAGE_CACHE_BLOBDESCRIPTOR", "STOWAGE_MAXSIZE"]
     assert "not-for-logs" not in server.process.log
 
 
 @pytest.mark.parametrize("name, value", [
     ("REGISTRY_HTTP_ADDR", "tcp://10.96.0.50:5000"),
     ("REGISTRY_AUTH", "token"),
+    ("REGISTRY_AUTH_HTPASSWD_REALM", "Registry Realm"),
     ("REGISTRY_PROXY_PASSWORD", "secret"),
     ("STOWAGE_MAX_SIZE", "plenty"),
 ])
 def test_a_wrong_variable_is_named(name, value, tmp_path):
     done = run_stowage("check", env={name: value, "STOWAGE_DATA_DIR": tmp_path})
     assert done.returncode == 2 and name in done.stderr
+
+
+def test_a_variable_that_guards_access_or_places_data_stops_the_start(tmp_path):
+    settings = {
+        "REGISTRY_AUTH": "token", "REGISTRY_AUTH_TOKEN_ISSUER": "x",
+        "REGISTRY_AUTH_SILLY_REALM": "x", "REGISTRY_AUTH_HTPASSWD": "{path: /users}",
+        "REGISTRY_HTTP_TLS_CLIENTCAS": "[/ca.pem]", "REGISTRY_HTTP_TLS_CLIENTCAS_0": "/ca.pem",
+        "REGISTRY_HTTP_TLS_CLIENTAUTH": "require-and-verify-client-cert",
+        "REGISTRY_HTTP_TLS_LETSENCRYPT_EMAIL": "a@b.test", "REGISTRY_HTTP_NET": "unix",
+        "REGISTRY_HTTP_TLS_MINIMUMTLS": "tls1.3", "REGISTRY_HTTP_TLS_CIPHERSUITES": "[x]",
+        "REGISTRY_HTTP": "{tls: {clientcas: [/ca.pem]}}", "REGISTRY_STORAGE": "s3",
+        "REGISTRY_STORAGE_S3_SECRETKEY": "not-for-logs", "REGISTRY_STORAGE_AZURE_CONTAINER": "x",
+        "REGISTRY_STORAGE_GCS_BUCKET": "x", "REGISTRY_STORAGE_INMEMORY": "{}",
+        "REGISTRY_STORAGE_FILESYSTEM": "{rootdirectory: /x}",
+        "REGISTRY_STORAGE_DELETE_ENABLED": "maybe", "REGISTRY_MIDDLEWARE_STORAGE": "[{name: x}]",
+        "REGISTRY_VALIDATION_MANIFESTS_URLS_DENY": "[x]", "REGISTRY_CATALOG_MAXENTRIES": "0",
+        "REGISTRY_CONFIGURATION_PATH": "/config.yml", "STOWAGE_HTPASSWD_PATH": "/users",
+    }
+    base = {"STOWAGE_DATA_DIR": tmp_path / "data", "STOWAGE_UPSTREAMS": "none",
+            "STOWAGE_LISTEN": "127.0.0.1:0",
+            "STOWAGE_HTPASSWD": write_htpasswd(tmp_path / "users", {"ci": "secret"})}
+
+    for name, value in settings.items():
+        done = run_stowage("serve", env=base | {name: value}, timeout=PATIENCE)
+
+        assert done.returncode == 2 and f"{name}: " in done.stderr, name
+        assert "not-for-logs" not in done.stderr
+    assert not (tmp_path / "data").exists()
+
+
+@pytest.mark.parametrize("name, value, push", [
+    ("REGISTRY_STORAGE_DELETE_ENABLED", "False", 202),
+    ("REGISTRY_STORAGE_MAINTENANCE_READONLY_ENABLED", '"true"', 405),
+    ("REGISTRY_STORAGE_MAINTENANCE_READONLY", '{"enabled":true}', 405),
+])
+def test_registry_2_switches_for_deleting_and_pushing_are_honoured(stowage, name, value, push):
+    image = stowage.push("app", make_image(), "v1")
+    stowage.env[name] = value
+    stowage.restart()
+
+    assert stowage.delete(image).expect(405).message.count(name[:24]) == 1
+    stowage.post("/v2/app/blobs/uploads/").expect(push)
+    stowage.pull(image)
 
 
 def test_health_finds_the_server_as_serve_does(make_stowage):

@@ -219,6 +219,17 @@ def test_own_name_as_ns_means_local(origin, make_stowage):
         assert stowage.get(f"{image.tag_path}?ns={host}").expect(200).body == image.data
 
 
+def test_loopback_name_as_ns_means_local_unless_it_is_an_upstream(origin, make_stowage):
+    stowage = make_stowage(upstreams={"localhost:6000": origin.upstream()})
+    ours, theirs = stowage.push("app", make_image(), "v1"), origin.add_image("app", "v1")
+
+    for host in "localhost:5001", "LOCALHOST", "127.0.0.9:32000", "[::1]:5001", "k3d.localhost:1":
+        assert stowage.get(f"{ours.tag_path}?ns={host}").expect(200).body == ours.data
+    assert stowage.get(f"{ours.tag_path}?ns=localhost:6000").expect(200).body == theirs.data
+    for host in "localhost.test:5001", "notlocalhost:5001", "192.0.2.1:5001":
+        stowage.get(f"{ours.tag_path}?ns={host}").expect(404)
+
+
 def test_unconfigured_host_is_never_contacted(make_origin, stowage):
     stranger = make_origin()
     stranger.add_image("app")

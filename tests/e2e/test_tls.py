@@ -385,7 +385,7 @@ def test_client_that_stops_reading_is_cut(make_stowage, large, tls):
 def occupy(server, tls):
     """A connection in the middle of a request, which `finish_request` completes."""
     sock = server.connect(tls=tls)
-    sock.sendall(REQUEST.replace(b"\r\n\r\n", b"\r\nExpect: 100-continue\r\nContent-Length: 1\r\n\r\n"))
+    sock.sendall(REQUEST[:-2] + b"Expect: 100-continue\r\nContent-Length: 1\r\n\r\n")
     assert sock.recv(100).startswith(b"HTTP/1.1 100")
     return sock
 

@@ -32,12 +32,14 @@ void fuzz(char *input, size_t length)
     check_encodings(input, length);
 
     char *user = next_line(&input);
-    struct claims claims = { (int64_t)length, ~length, *user ? user : NULL, *input ? input : NULL };
+    struct claims claims = { (int64_t)length, ~length, *user ? user : NULL, *input ? input : NULL,
+                             *user ? user : NULL };
     AUTO(drop_str) char *token = token_seal(&key, &claims);
 
     assert(!token_open(&other_key, token, &opened) && token_open(&key, token, &opened));
     assert(opened.expires == claims.expires && opened.version == claims.version);
     assert(text_equal(opened.user, claims.user) && text_equal(opened.login, claims.login));
+    assert(text_equal(opened.scopes, claims.scopes));
 
     /* The last characters hold padding bits. */
     char *changed = token + length * 7 % (strlen(token) - 4);
