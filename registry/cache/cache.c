@@ -67,13 +67,14 @@ struct cache *cache_new(struct store *store, struct config *config, struct error
     cache->backlog = backlog_new(cache);
     cache->writes = write_queue_new();
     random_bytes(cache->salt, sizeof cache->salt);
+    upstream_keep_addresses(config->data_dir);
     cache_reconfigure(cache, config);
     return cache_spawn(cache, "expiry", expiry_main, cache, err) ? TAKE(cache) : NULL;
 }
 
 void cache_reconfigure(struct cache *cache, struct config *config)
 {
-    struct upstream_set *upstreams = upstream_set_new(config);
+    struct upstream_set *upstreams = upstream_set_reload(cache->upstreams, config);
     AUTO(upstream_set_drop) struct upstream_set *old_upstreams = NULL;
     AUTO(config_drop) struct config *old_config = NULL;
 

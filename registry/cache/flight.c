@@ -76,7 +76,8 @@ struct upstream_stream *flight_request(struct flight *flight, struct upstream_re
     flight->asked_at = clock_ms();
     for (int attempt = 1; attempt <= BODY_ATTEMPTS; attempt++) {
         stream = errand_ask(&flight->errand, request, NULL, 0, err);
-        if (!stream || !body || read_body(flight, stream, body, limit, err))
+        if (!stream || !body || (request.head && !upstream_reply(stream)->has_body) ||
+            read_body(flight, stream, body, limit, err))
             break;
         upstream_close(&stream);
         if (err->kind != ERR_UPSTREAM)
@@ -128,6 +129,12 @@ static void flight_main(void *arg)
     bool ok = flight->question.resolve(flight, &err);
 
     land(flight, ok, &err);
+}
+
+bool flight_is_refreshing(struct flight *flight)
+{
+    LOCKED(&flight->errand.cache->lock);
+    return flight->refreshes;
 }
 
 void flights_cancel(struct cache *cache)

@@ -41,8 +41,7 @@ struct flight {
     /* Under the cache's lock. */
     LIST_ENTRY(flight) link;
     unsigned references, waiters;
-    bool refreshes; /* a client went on with an older answer, which this one is to replace */
-    bool landed, ok;
+    bool refreshes, landed, ok;
     struct error error;
     pthread_cond_t changed;
 };
@@ -66,6 +65,9 @@ void flight_drop(struct flight **flight); /* accepts NULL; suits AUTO */
  * over `limit` is ERR_UPSTREAM. */
 struct upstream_stream *flight_request(struct flight *flight, struct upstream_request request,
                                        struct document *body, size_t limit, struct error *err);
+
+/* Whether a client has gone on with an older answer, which this flight's is to replace. */
+bool flight_is_refreshing(struct flight *flight);
 
 /* Ends the requests of all flights, once the cache is stopping. */
 void flights_cancel(struct cache *cache);

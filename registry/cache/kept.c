@@ -7,7 +7,8 @@
 #include "registry/cache/backlog.h"
 
 #define MAX_QUEUED_SIZE (16 * MIB)
-#define QUICK_WRITE 250
+#define QUICK_WRITE 250         /* the longest that a client waits for a write */
+#define SLOW_WRITE SECOND       /* after one that took longer, no client waits at all */
 #define DRAIN_TIME (5 * SECOND) /* for what is still queued when the server stops */
 
 enum write_kind { WRITE_MANIFEST, WRITE_TAG };
@@ -158,8 +159,7 @@ static bool perform(struct cache *cache, const struct queued_write *write, struc
         return write_tag(cache->store, write, err);
     if (!repository_cache_manifest(cache->store, &write->repo, &write->document, write->name, err))
         return false;
-    if (!write->name)
-        backlog_notice(cache->backlog, &write->repo);
+    backlog_notice(cache->backlog, &write->repo);
     return true;
 }
 
@@ -190,7 +190,7 @@ static void writer_main(void *arg)
             until = MIN(until, began + DRAIN_TIME);
         pthread_mutex_lock(&queue->lock);
         if (write->kind == WRITE_MANIFEST)
-            queue->slow = clock_ms() - began > QUICK_WRITE;
+            queue->slow = clock_ms() - began > SLOW_WRITE;
         dequeue(queue, write);
     }
     queue->has_writer = false;

@@ -233,11 +233,15 @@ bool manifest_note_missing(struct cache *cache, const struct repo *repo,
     return true;
 }
 
-static bool can_answer_with(const struct flight *flight, const struct manifest_head *head)
+static bool can_answer_with(struct flight *flight, const struct manifest_head *head)
 {
     const struct digest *wanted = &flight->question.reference.digest;
 
     if (!flight->question.head || !manifest_head_is_complete(head))
+        return false;
+
+    /* No client has seen this digest, so none will fetch it; yet the stored tag has to move. */
+    if (flight->question.revalidates && flight_is_refreshing(flight))
         return false;
     if (wanted->algorithm)
         return digest_equal(wanted, &head->digest);

@@ -1,13 +1,15 @@
 /* Passthrough upstreams: each client proves its own right to a repository, on cache hits too. */
 #include "registry/cache/flight.h"
 #include "registry/cache/grants.h"
+#include "registry/cache/kept.h"
 #include "storage/variants.h"
 
 /* Asks for the client's own resource with the client's own login. */
-static bool ask(struct flight *flight, struct digest *manifest, struct error *err)
+static bool ask(struct flight *flight, const struct reference *wanted, struct digest *manifest,
+                struct error *err)
 {
     enum upstream_resource resource = flight->question.resource;
-    struct digest_text reference = reference_text(&flight->question.reference);
+    struct digest_text reference = reference_text(wanted);
     struct upstream_request request = {
         .resource = resource,
         .reference = resource == UPSTREAM_TAGS ? NULL : reference.text,
@@ -23,6 +25,17 @@ static bool ask(struct flight *flight, struct digest *manifest, struct error *er
     if (stream && resource == UPSTREAM_MANIFEST && upstream_reply(stream)->digest)
         digest_parse(upstream_reply(stream)->digest, manifest, err);
     return stream;
+}
+
+/* After a 404 for a cached tag, its digest shows whether the tag was deleted or is being hidden. */
+static bool ask_for_cached_digest(struct flight *flight, struct digest *manifest, struct error *err)
+{
+    const struct reference *reference = &flight->question.reference;
+    struct tag tag;
+
+    return err->kind == ERR_NOT_FOUND && *reference->tag &&
+           kept_tag(flight->errand.cache, &flight->errand.repo, reference->tag, &tag) &&
+           ask(flight, &(struct reference){ .digest = tag.digest }, manifest, &(struct error){ 0 });
 }
 
 /* Some registries answer 404 to a login that has lost its right. That shows when the cache holds
@@ -48,7 +61,8 @@ static bool resolve(struct flight *flight, struct error *err)
     const struct errand *errand = &flight->errand;
     struct digest manifest = { 0 };
 
-    if (ask(flight, &manifest, err)) {
+    if (ask(flight, &flight->question.reference, &manifest, err) ||
+        ask_for_cached_digest(flight, &manifest, err)) {
         grant_allow(errand->cache, &errand->repo, errand->login,
                     manifest.algorithm ? &manifest : NULL);
         return true;

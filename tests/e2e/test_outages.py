@@ -67,7 +67,7 @@ def test_cached_tag_outlasts_errors_and_refusals(origin, stowage, image, status)
     assert fault.hits > 0
 
 
-@pytest.mark.parametrize("status, answer", [(500, 502), (400, 502), (429, 429), (403, 404)])
+@pytest.mark.parametrize("status, answer", [(500, 502), (400, 403), (429, 429), (403, 403)])
 def test_uncached_tag_gets_a_status_that_sends_the_client_on(origin, stowage, status, answer):
     image = origin.add_image("team/app")
     origin.fail(status)
