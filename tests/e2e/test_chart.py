@@ -290,4 +290,4 @@ def test_a_fleet_runs_with_given_keys_users_and_tls_throughout(render, site, ca,
     for part in pushed.walk():
         fleet.start("GET", f"{part.path}?ns=fleet.test").verify(part)
     fleet.post("/v2/theirs/app/blobs/uploads/", headers=basic("ci", "pw")).expect(403)
-    assert not accepts(Client(NODE, 5000))
+    Client(NODE, 5000, fleet.ca_file, tls=True).pull(pushed)

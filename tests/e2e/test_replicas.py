@@ -49,10 +49,11 @@ def make_proxy(spawn, cleanup, new_folder, keys):
             (r"log /dev/log local0 notice", "log stderr format raw local0"),
             (r"bind :5000", f"bind 127.0.0.1:{plain}"),
             (r"bind :5443", f"bind 127.0.0.1:{secure}"),
+            (r"abns@stowage-tls", f"abns@stowage-tls-{plain}"),
             (r"/etc/stowage/keys", str(keys)),
             (r"-m str docker\.io", "-m str origin.test ported.test:5000"),
             (r"( +server .* id \d+\n)+", servers),
-            (r"\S+ no-check", f"{replicas[0].address} no-check"),
+            (r"\S+ no-check track", f"{replicas[0].address} no-check track"),
         ):
             text, count = re.subn(pattern, replacement, text)
             assert count, f"deploy/haproxy.cfg has no line like {pattern}"
@@ -275,6 +276,23 @@ def test_clients_of_a_proxy_on_the_same_machine_are_not_loopback(make_replicas, 
     replicas[0].push("team/app", make_blob())
     for headers in ({}, {"Connection": "X-Forwarded-For"}, {"X-Forwarded-For": "127.0.0.1"}):
         assert proxy.post("/v2/team/app/blobs/uploads/", headers=headers).status == 403
+
+
+def test_the_first_port_takes_http_and_tls(origin, make_replicas, make_proxy, keys, tmp_path):
+    users = write_htpasswd(tmp_path / "users", {"ci": "password"})
+    proxy = make_proxy(make_replicas(1, auth={"htpasswd": users, "anonymous": "pull"}))
+    proxy.ca_file = keys / "ca.crt"
+    blob = origin.add_blob("team/app", 4 * MIB)
+
+    for tls, scheme in (False, "http"), (True, "https"):
+        connection = proxy.connection(tls=tls)
+        for _ in range(3):
+            connection.request("GET", blob.path)
+            assert connection.getresponse().read() == blob.data
+        # The replica learns the client's scheme and address, whichever way it came.
+        refusal = proxy.post("/v2/team/app/blobs/uploads/", tls=tls, source="127.0.0.9").expect(401)
+        assert f'realm="{scheme}://{proxy.address}/token"' in refusal.headers["WWW-Authenticate"]
+    proxy.process.wait_for_log(r"^127\.0\.0\.9:.*POST /v2/team/app", 2)
 
 
 def test_one_login_works_on_every_replica(skopeo, origin, make_replicas, make_proxy, tmp_path):

@@ -21,7 +21,8 @@ resolvers cluster
 defaults
     mode http
     log global
-    option httplog
+    # Close to httplog, which a frontend that starts in TCP mode cannot have.
+    log-format '%ci:%cp [%t] %ft %b/%s %Tt %ST %B %ts "%[capture.req.method] %[capture.req.uri] %[capture.req.ver]"'
     option dontlognull
     option splice-response
 
@@ -55,10 +56,17 @@ frontend probe
     monitor-uri /healthz
 
 frontend stowage
-    {{- if not $required }}
-    bind :::5000 v4v6
-    {{- end }}
+    bind :::5000 v4v6{{ if $required }} ssl crt /run/stowage/tls/proxy.pem alpn http/1.1{{ end }}
     bind :::5443 v4v6 ssl crt /run/stowage/tls/proxy.pem alpn http/1.1
+    bind abns@stowage-tls accept-proxy ssl crt /run/stowage/tls/proxy.pem alpn http/1.1
+
+    # Port 5000 takes HTTP and TLS. HTTP is served on the spot. A connection that starts with a TLS
+    # record goes once through the backend "tls", and comes back on the abns socket to be decrypted.
+    # HAProxy 2.6 warns that this frontend "needs mode http"; the switch below gives it that.
+    mode tcp
+    tcp-request inspect-delay 10s
+    tcp-request content set-var(txn.hello) bool(true) if !{ ssl_fc } { req.payload(0,1) -m bin 16 }
+    tcp-request content switch-mode http unless { var(txn.hello) -m found }
 
     acl upstream always_false
     {{- range $key, $_ := include "stowage.upstreams" . | fromYaml }}
@@ -84,7 +92,7 @@ frontend stowage
     acl reads method GET HEAD
     acl repository path -m reg ^/v2/.+/
     acl blob path -m reg /blobs/[^/]+$
-    acl stateless path -m str /v2 /v2/ /token /ca.crt /healthz /readyz /api/v1/info
+    acl stateless path -m str /v2 /v2/ /token /v2/token /ca.crt /healthz /readyz /api/v1/info
     acl has_parts var(txn.name) -m sub /
     acl has_ns url_param(ns) -m len gt 0
 
@@ -104,10 +112,15 @@ frontend stowage
     # No pull would find such an image again.
     http-request return status 403 content-type application/json string '{"errors":[{"code":"DENIED","message":"this fleet takes pushes only under the prefixes in its HAProxy config (acl pushed)"}]}' if repository !reads !upstream !pushed
 
+    use_backend tls if { var(txn.hello) -m found }
     use_backend spread if stateless
     use_backend spread if reads repository upstream
     use_backend spread if reads repository !pushed
     default_backend first
+
+backend tls
+    mode tcp
+    server self abns@stowage-tls send-proxy-v2 no-check no-ssl
 
 backend spread
     balance hdr(X-Stowage-Key)

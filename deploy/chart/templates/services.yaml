@@ -1,8 +1,9 @@
 {{- $name := include "stowage.name" . }}
 {{- $service := .Values.service }}
 {{- $fleet := include "stowage.isFleet" . }}
+{{- $onePort := eq (int $service.port) (int $service.tlsPort) }}
 {{- $role := list . (ternary "proxy" "registry" (eq $fleet "true")) }}
-# What nodes and everyone else use. Its address stays when replicas are added.
+# What nodes and everyone else use. Its address and ports stay when replicas are added.
 apiVersion: v1
 kind: Service
 metadata:
@@ -24,7 +25,7 @@ spec:
   {{- end }}
   selector: {{- include "stowage.selector" $role | nindent 4 }}
   ports:
-    {{- if not (and $fleet (include "stowage.tlsRequired" .)) }}
+    {{- if not (and $fleet $onePort) }}
     - name: registry
       port: {{ $service.port }}
       targetPort: registry
@@ -32,10 +33,10 @@ spec:
       nodePort: {{ . }}
       {{- end }}
     {{- end }}
-    {{- if $fleet }}
+    {{- if or $fleet (not $onePort) }}
     - name: tls
       port: {{ $service.tlsPort }}
-      targetPort: tls
+      targetPort: {{ ternary "tls" "registry" (eq $fleet "true") }}
       {{- with $service.tlsNodePort }}
       nodePort: {{ . }}
       {{- end }}
