@@ -66,6 +66,51 @@ install_packages() {
     apt_install "${missing[@]}"
 }
 
+debian_mirror() {
+    # shellcheck disable=SC2016 # apt expands it
+    apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian' | sed -n 1p
+}
+
+# unpack_packages FOLDER RELEASE PROBE PACKAGE...
+# Puts the programs of another Debian release's packages in FOLDER/bin, unless FOLDER exists. It
+# suits Go programs, which need little but the C library. PROBE is a command line that shows that
+# they run. The packages come from the mirror that apt is set up for, or from $DEBIAN_MIRROR.
+unpack_packages() (
+    target=$top/$1 release=$2 probe=$3
+    keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+    shift 3
+    [[ ! -d $target ]] || return 0
+
+    mirror=${DEBIAN_MIRROR:-$(debian_mirror)}
+    [[ $mirror ]] || die "apt knows no Debian mirror; run apt-get update, or set DEBIAN_MIRROR"
+    [[ -e $keyring ]] || die "$keyring is missing; install debian-archive-keyring"
+    say "unpacking $* from Debian $release into ${target#"$top"/}"
+
+    # The work is done beside the target, so that one rename publishes a whole folder.
+    mkdir -p "${target%/*}"
+    work=$(mktemp -d "$target.XXXXXX")
+    trap 'rm -rf "$work"' EXIT
+    cd "$work" || exit
+    mkdir -p lists/partial release/bin
+    touch status
+    echo "deb [signed-by=$keyring] $mirror $release main" >sources.list
+
+    # With a state of its own, apt leaves the machine's lists and packages alone.
+    apt=(apt-get -qq -o Dir::Etc::SourceList="$work/sources.list" -o Dir::Etc::SourceParts=-
+        -o Dir::State="$work" -o Dir::State::status="$work/status" -o Dir::Cache="$work"
+        -o APT::Sandbox::User="$(id -un)" -o Acquire::Retries=3)
+    "${apt[@]}" update --error-on=any
+    "${apt[@]}" download "$@"
+    for package in *.deb; do
+        dpkg-deb --extract "$package" files
+    done
+    find files -type f -executable \( -path '*bin/*' -o -path '*/cli-plugins/*' \) \
+        -exec mv -t release/bin {} +
+    sh -c "release/bin/$probe" >&2 ||
+        die "the ${probe%% *} of Debian $release does not run on this system"
+    mv -T release "$target"
+)
+
 # configure FOLDER [MESON OPTION...]
 configure() {
     local folder=$top/$1 output

@@ -11,6 +11,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).resolve().parents[3]
 LONG = os.environ.get("STOWAGE_LONG") == "1"
 
@@ -18,7 +20,8 @@ LONG = os.environ.get("STOWAGE_LONG") == "1"
 PATIENCE = 45
 
 # The distribution's programs come before any that a developer has put on PATH.
-_TOOL_PATH = f"/usr/sbin:/usr/bin:/sbin:/bin:{ROOT}/.tools/bin:{os.environ.get('PATH', '')}"
+_TOOL_PATH = (f"/usr/sbin:/usr/bin:/sbin:/bin:{ROOT}/.tools/bin:{ROOT}/.tools/debian/bin:"
+              f"{os.environ.get('PATH', '')}")
 _INHERITED_SETTING = re.compile(
     r"(?i:.*_proxy)|(REGISTRY|STOWAGE|DOCKER|CONTAINERD?|CONTAINERS|HELM|SSL_CERT)_.*"
     r"|NOTIFY_SOCKET|STATE_DIRECTORY"
@@ -26,8 +29,10 @@ _INHERITED_SETTING = re.compile(
 
 
 def need(program):
-    """The path of a program. A missing one fails the test; it never skips it."""
+    """The path of a program. A missing one fails the test, unless scripts/test cannot get it."""
     path = shutil.which(program, path=_TOOL_PATH)
+    if not path and program in os.environ.get("STOWAGE_UNAVAILABLE", "").split():
+        pytest.skip(f"{program} comes from conda-forge, and no conda client is installed")
     assert path, f"{program} is not installed; run scripts/test install"
     return path
 
