@@ -1,24 +1,14 @@
 #include "registry/cli/batch.h"
 
+#include <libgen.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "common/platform.h"
 #include "registry/cli/output.h"
-
-#define MAX_LIST_SIZE (4 * MIB)
-#define BYTE_ORDER_MARK "\xef\xbb\xbf"
-
-static bool add_image(struct strings *images, const char *text, struct error *err)
-{
-    struct reference reference;
-    struct repo repo;
-
-    if (!image_parse(text, &repo, &reference, err))
-        return fail_context(err, "\"%.300s\"", text);
-    strings_add(images, text);
-    return true;
-}
+#include "registry/images/image_list.h"
 
 static void drop_file(FILE **file)
 {
@@ -26,56 +16,73 @@ static void drop_file(FILE **file)
         fclose(*file);
 }
 
-static bool read_text(const char *path, struct buf *out, struct error *err)
+static bool read_bytes(const char *path, struct buf *out, struct error *err)
 {
     AUTO(drop_file) FILE *file = text_equal(path, "-") ? stdin : fopen(path, "re");
     char piece[16 * KIB];
     size_t count;
 
-    while (file && out->length <= MAX_LIST_SIZE && (count = fread(piece, 1, sizeof piece, file)))
+    buf_add_str(out, "");
+    while (file && out->length <= IMAGE_LIST_MAX_SIZE &&
+           (count = fread(piece, 1, sizeof piece, file)))
         buf_add(out, piece, count);
     if (!file || ferror(file))
         return fail_errno(err, "reading %s", path);
-    if (out->length > MAX_LIST_SIZE)
-        return fail(err, ERR_TOO_LARGE, "the list is larger than the limit of %s",
-                    human_size(MAX_LIST_SIZE).text);
-    buf_add_str(out, "");
-    return strlen(out->data) == out->length ||
-           fail(err, ERR_INVALID, "the list is not plain text; save it as UTF-8, not UTF-16");
+    return out->length <= IMAGE_LIST_MAX_SIZE ||
+           fail(err, ERR_TOO_LARGE,
+                "the list is larger than the limit of %s; give it in parts, or the names alone",
+                human_size(IMAGE_LIST_MAX_SIZE).text);
 }
 
-/* Any white space separates names, as in what kubectl's jsonpath prints. */
-static bool read_list(const char *path, struct strings *images, struct error *err)
+/* Compose takes variables from this file too, so the environment alone could give another image. */
+static bool has_env_file_beside(const char *path)
 {
-    AUTO(buf_drop) struct buf text = { 0 };
+    AUTO(drop_str) char *copy = xstrdup(path);
+    AUTO(drop_str) char *env_file = xformat("%s/.env", dirname(copy));
 
-    if (!read_text(path, &text, err))
+    return access(env_file, F_OK) == 0;
+}
+
+static bool read_list(const char *path, struct image_list *images, struct error *err)
+{
+    AUTO(buf_drop) struct buf bytes = { 0 };
+
+    if (!read_bytes(path, &bytes, err))
         return false;
 
-    char *rest = text.data + (text_after(text.data, BYTE_ORDER_MARK) ? 3 : 0);
-    for (unsigned number = 1; rest; number++) {
-        char *line = strsep(&rest, "\n");
-
-        line[strcspn(line, "#")] = '\0';
-        for (const char *word; (word = strsep(&line, " \t\r"));)
-            if (*word && !add_image(images, word, err))
-                return fail_context(err, "%s:%u", text_equal(path, "-") ? "standard input" : path,
-                                    number);
-    }
-    return true;
+    struct image_file file = {
+        .origin = text_equal(path, "-") ? "standard input" : path,
+        .bytes = bytes.data,
+        .length = bytes.length,
+        .lookup = has_env_file_beside(path) ? NULL : getenv,
+    };
+    return image_list_add_file(images, &file, err);
 }
 
-static bool gather_images(char **arguments, const struct strings *lists, struct strings *images,
+/* "pods.yaml" is a valid name on Docker Hub, but hardly what was meant. */
+static bool check_not_a_file(const char *argument, struct error *err)
+{
+    const char *extension = strrchr(argument, '.') ?: "";
+    bool is_list = text_equal(extension, ".yaml") || text_equal(extension, ".yml") ||
+                   text_equal(extension, ".json") || text_equal(extension, ".txt");
+
+    return !is_list || access(argument, F_OK) < 0 ||
+           fail(err, ERR_INVALID, "%s is a file; to read images from it, write --file before it",
+                argument);
+}
+
+static bool gather_images(char **arguments, const struct strings *lists, struct image_list *images,
                           struct error *err)
 {
     for (; *arguments; arguments++)
         if (!(text_equal(*arguments, "-") ? read_list("-", images, err)
-                                          : add_image(images, *arguments, err)))
+                                          : check_not_a_file(*arguments, err) &&
+                                                image_list_add_argument(images, *arguments, err)))
             return false;
     for (size_t i = 0; i < lists->count; i++)
         if (!read_list(lists->items[i], images, err))
             return false;
-    return images->count || fail(err, ERR_INVALID, "no image was named");
+    return images->names.count || fail(err, ERR_INVALID, "no image was named");
 }
 
 static bool gather_platforms(const struct strings *flags, json_t *platforms, struct error *err)
@@ -134,11 +141,12 @@ int batch_run(const struct batch *batch, const struct command *command, int argc
     AUTO(client_drop) struct client client = { 0 };
     AUTO(strings_drop) struct strings lists = { 0 };
     AUTO(strings_drop) struct strings platform_flags = { 0 };
-    AUTO(strings_drop) struct strings images = { 0 };
+    AUTO(image_list_drop) struct image_list images = { .for_removal = batch->removes };
     json_auto_t *platforms = batch->takes_platforms ? json_array() : NULL;
     bool as_json = false;
     const struct flag flags[] = {
-        { "file", "FILE", "read images from a list; - is standard input", .list = &lists },
+        { "file", "FILE", "a list, Kubernetes manifests or a compose file; - is standard input",
+          .list = &lists },
         { "json", NULL, "print one JSON object per image, each on a line", .given = &as_json },
         CLIENT_FLAGS(&client),
         { platforms ? "platform" : NULL, "LIST",
@@ -152,5 +160,5 @@ int batch_run(const struct batch *batch, const struct command *command, int argc
     if (!gather_platforms(&platform_flags, platforms, &err) ||
         !gather_images(argv + first, &lists, &images, &err) || !client_open(&client, &err))
         return usage_error(command, "%s", make_printable(err.text));
-    return send_all(batch, &client, &images, platforms, as_json);
+    return send_all(batch, &client, &images.names, platforms, as_json);
 }

@@ -14,6 +14,7 @@ struct batch {
     /* Sends the order for one image, and returns the result for the caller to json_decref. */
     json_t *(*send)(struct client *client, const json_t *order, struct error *err);
     void (*print)(const json_t *result);
+    bool removes; /* a list that can be read in two ways is refused */
 };
 
 /* The whole command. Every name is checked before the first is sent. */

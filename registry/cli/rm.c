@@ -23,7 +23,8 @@ static void print_removed(const json_t *result)
 
 static int run_rm(const struct command *command, int argc, char **argv)
 {
-    return batch_run(&(struct batch){ false, send_rm, print_removed }, command, argc, argv);
+    return batch_run(&(struct batch){ false, send_rm, print_removed, .removes = true }, command,
+                     argc, argv);
 }
 
 const struct command rm_command = {

@@ -138,6 +138,8 @@ def test_a_list_may_be_untidy(stowage, origin, tmp_path):
     assert done(stowage, "warm", "-", input=text).count("cached already") == 3
     assert "standard input:2:" in failed(stowage, "warm", "--file", "-", input=f"{a}\nB!", status=2)
     (tmp_path / "list").write_bytes(text.encode("utf-16"))
+    assert done(stowage, "warm", "--file", tmp_path / "list").count("cached already") == 3
+    (tmp_path / "list").write_bytes(text.encode("utf-32"))
     assert "UTF-8" in failed(stowage, "warm", "--file", tmp_path / "list", status=2)
 
 
