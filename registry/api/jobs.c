@@ -86,10 +86,11 @@ static bool reply_job(struct job started)
 static enum progress advance_warming(struct job *job, json_t **line, struct error *err)
 {
     enum progress progress = warming_advance(job->warming, LINE_INTERVAL, err);
-    const struct warming_status *status = warming_status(job->warming);
+    const struct image_fetch_status *status = warming_status(job->warming);
+    const struct warming_attachments *attachments = warming_attachments(job->warming);
 
     /* clang-format off */
-    *line = json_pack("{so sb ss? so sb sI sI sI}",
+    *line = json_pack("{so sb ss? so sb sI sI sI sI so*}",
         "image", admin_image_name(job->request, &job->image.repo, &job->image.reference),
         "local", repo_is_local(&job->image.repo),
         "digest", status->digest.algorithm ? digest_text(&status->digest).text : NULL,
@@ -97,7 +98,9 @@ static enum progress advance_warming(struct job *job, json_t **line, struct erro
         "stale", status->stale,
         "size", (json_int_t)status->size,
         "stored", (json_int_t)status->stored,
-        "fetched", (json_int_t)status->fetched);
+        "fetched", (json_int_t)status->fetched,
+        "attachments", (json_int_t)attachments->count,
+        "attachments_error", attachments->error.kind ? json_text(attachments->error.text) : NULL);
     /* clang-format on */
     return progress;
 }

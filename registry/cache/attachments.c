@@ -5,8 +5,6 @@
 
 #include "common/encoding.h"
 
-#define MAX_PAGES 32 /* of one referrer list */
-
 /* "sha256-HEX" and a suffix. The distribution specification cuts a longer digest to 64 digits. */
 static struct reference tag_for(const struct digest *subject, const char *suffix)
 {
@@ -34,34 +32,34 @@ static bool find_tagged(struct cache *cache, const struct target *target, struct
     return true;
 }
 
+/* Stops once it has more than the limit, which is enough for the caller to notice. */
 static bool find_referrers(struct cache *cache, const struct target *target,
                            const struct digest *subject, struct buf *found, struct error *err)
 {
-    AUTO(drop_str) char *next = NULL;
-    size_t count = 0;
+    struct digest_text last = { "" };
 
-    for (unsigned number = 0; number < MAX_PAGES; number++) {
-        struct page_query query = { .limit = ATTACHMENTS_MAX_COUNT, .encoded = next };
+    for (size_t count = 0; count <= ATTACHMENTS_MAX_COUNT;) {
+        struct page_query query = { ATTACHMENTS_MAX_COUNT, count ? last.text : NULL };
         AUTO(page_drop) struct page page = { 0 };
         struct digest digest;
 
         if (!cache_referrers(cache, target, subject, &query, &page, err))
             return false;
-        /* One over the limit is enough for the caller to notice. */
+        if (page.partial)
+            return fail(err, ERR_UPSTREAM, "%s did not give a list of referrers",
+                        target->repo.host);
         for (size_t i = 0; i < json_array_size(page.items) && count <= ATTACHMENTS_MAX_COUNT; i++) {
             if (!digest_parse(json_member(json_array_get(page.items, i), "digest") ?: "", &digest,
                               err))
-                continue;
+                return fail_context(err, "in a list of referrers");
             buf_add(found, &digest, sizeof digest);
+            last = digest_text(&digest);
             count++;
         }
-        if (!page.next || count > ATTACHMENTS_MAX_COUNT)
-            return true;
-        drop_str(&next);
-        next = TAKE(page.next);
+        if (!page.next || json_array_size(page.items) == 0)
+            break;
     }
-    return fail(err, ERR_TOO_LARGE, "a referrer list has more than the limit of %d pages",
-                MAX_PAGES);
+    return true;
 }
 
 bool attachments_find(struct cache *cache, const struct target *target,

@@ -3,7 +3,9 @@
  * A page ends with a cursor, "host/name:tag" or "host/name@digest", that names its last image. */
 #include <string.h>
 
+#include "registry/cache/attachments.h"
 #include "registry/cache/images.h"
+#include "registry/cache/pins.h"
 #include "registry/cache/survey.h"
 
 #define BATCH 256
@@ -48,10 +50,31 @@ static void offer(struct listing *listing, const struct reference *reference, bo
                                                 digest_text(&reference->digest).text);
 }
 
-static void offer_tag(struct listing *listing, const char *name)
+/* An attachment has no pin of its own, and is held by its image's. */
+static bool is_held(const struct listing *listing, const struct digest *digest)
+{
+    return !repo_is_local(&listing->repo) &&
+           inventory_in_use(listing->store, &listing->repo, digest);
+}
+
+static bool is_tag_pinned(const struct listing *listing, const char *tag,
+                          const struct digest *digest)
 {
     struct reference reference = { 0 };
     struct digest pinned;
+
+    TEXT_COPY(reference.tag, tag);
+    for (enum pin_owner owner = PIN_OPERATOR; owner < PIN_OWNER_COUNT; owner++)
+        if (repository_pinned(listing->store, &listing->repo, pin_name(owner, &reference).text,
+                              &pinned) &&
+            digest_equal(&pinned, digest))
+            return true;
+    return attachments_use_tag(tag) && is_held(listing, digest);
+}
+
+static void offer_tag(struct listing *listing, const char *name)
+{
+    struct reference reference = { 0 };
     struct error ignored; /* it was deleted since it was listed */
     struct tag tag;
 
@@ -59,9 +82,7 @@ static void offer_tag(struct listing *listing, const char *name)
         return;
     TEXT_COPY(reference.tag, name);
     reference.digest = tag.digest;
-    offer(listing, &reference,
-          repository_pinned(listing->store, &listing->repo, name, &pinned) &&
-              digest_equal(&pinned, &tag.digest));
+    offer(listing, &reference, is_tag_pinned(listing, name, &tag.digest));
 }
 
 static bool list_tags(struct listing *listing, const char *after, struct error *err)
@@ -88,20 +109,35 @@ static void set_drop(struct table *set)
     table_clear(set, NULL);
 }
 
+static bool is_shown_by_tag(const struct listing *listing, const struct stored_pin *pin)
+{
+    struct error ignored;
+    struct tag tag;
+
+    return repository_tag(listing->store, &listing->repo, pin_reference(pin), &tag, &ignored) &&
+           digest_equal(&tag.digest, &pin->manifest);
+}
+
 /* The manifests held by a pin that no tag's line shows: it is by digest, or its tag has moved. */
 static bool find_pinned_apart(struct listing *listing, struct table *set, struct error *err)
 {
     AUTO(drop_mem) struct stored_pin *pins = NULL;
-    struct error ignored;
-    struct tag tag;
+    AUTO(set_drop) struct table shown = { 0 };
     size_t count;
 
     if (!inventory_pins(listing->store, &listing->repo, &pins, &count, err))
         return false;
     for (size_t i = 0; i < count; i++)
-        if (!repository_tag(listing->store, &listing->repo, pins[i].name.text, &tag, &ignored) ||
-            !digest_equal(&tag.digest, &pins[i].manifest))
-            table_put(set, digest_text(&pins[i].manifest).text, set);
+        if (is_shown_by_tag(listing, &pins[i]))
+            table_put(&shown, digest_text(&pins[i].manifest).text, &shown);
+    for (size_t i = 0; i < count; i++) {
+        struct digest_text key = digest_text(&pins[i].manifest);
+
+        /* A pod pins its image by both tag and digest, and one line is enough for that. */
+        if (pin_owner_of(&pins[i]) == PIN_PODS ? !table_get(&shown, key.text)
+                                               : !is_shown_by_tag(listing, &pins[i]))
+            table_put(set, key.text, set);
+    }
     return true;
 }
 
@@ -135,7 +171,7 @@ static bool list_untagged(struct listing *listing, const struct digest *after, s
 
         if (memcmp(&reference.digest, after, sizeof *after) > 0 &&
             (is_pinned || !(manifests[i].tagged || table_get(&entries, key.text))))
-            offer(listing, &reference, is_pinned);
+            offer(listing, &reference, is_pinned || is_held(listing, &reference.digest));
     }
     return true;
 }

@@ -3,14 +3,20 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/log.h"
+
+#define REPOSITORY_BATCH 256
+
 /* The prefixes are part of the index format. No tag or digest has a slash, and the longest prefix
  * leaves room for the longest tag. */
 static const struct {
-    const char *prefix, *how_to_release;
+    const char *name, *prefix, *how_to_release;
 } owners[PIN_OWNER_COUNT] = {
-    [PIN_OPERATOR] = { "", "it is pinned; run stowage unpin first" },
-    [PIN_PRELOAD] = { "config/", "it is pinned by `preload` in the config; remove it there" },
-    [PIN_PODS] = { "pods/", "it is pinned while a pod uses it (kubernetes.keep_pod_images)" },
+    [PIN_OPERATOR] = { "operator", "", "it is pinned; run stowage unpin first" },
+    [PIN_PRELOAD] = { "preload", "config/",
+                      "it is pinned by `preload` in the config; remove it there" },
+    [PIN_PODS] = { "pods", "pods/",
+                   "it is pinned while a pod uses it (kubernetes.keep_pod_images)" },
 };
 
 struct digest_text pin_name(enum pin_owner owner, const struct reference *reference)
@@ -86,4 +92,55 @@ bool pins_release(struct store *store, const struct repo *repo, const struct ref
     }
     return released || (pins_check_unpinned(store, repo, reference, err) &&
                         fail(err, ERR_NOT_FOUND, "it is not pinned; stowage ls shows what is"));
+}
+
+struct pin_key pin_key(const struct repo *repo, const char *name)
+{
+    struct pin_key key;
+
+    snprintf(key.text, sizeof key.text, "%s %s", repo_text(repo).text, name);
+    return key;
+}
+
+/* `listed` is "host/name", as repository_list gives it. */
+static bool release_in_repository(struct store *store, const char *listed, enum pin_owner owner,
+                                  const struct table *wanted, struct error *err)
+{
+    AUTO(drop_mem) struct stored_pin *pins = NULL;
+    size_t host_length = strcspn(listed, "/"), count;
+    struct repo repo = { 0 };
+
+    text_copy(repo.host, host_length + 1, listed);
+    TEXT_COPY(repo.name, listed + host_length + 1);
+    if (!inventory_pins(store, &repo, &pins, &count, err))
+        return false;
+    for (const struct stored_pin *pin = pins; pin < pins + count; pin++) {
+        if (pin_owner_of(pin) != owner || table_get(wanted, pin_key(&repo, pin->name.text).text))
+            continue;
+        if (!repository_unpin(store, &repo, pin->name.text, err))
+            return false;
+        log_event(LOG_INFO, "pin released", LOG_STR("repository", listed),
+                  LOG_STR("reference", pin_reference(pin)), LOG_STR("owner", owners[owner].name));
+    }
+    return true;
+}
+
+bool pins_release_others(struct store *store, enum pin_owner owner, const struct table *wanted,
+                         struct error *err)
+{
+    AUTO(drop_str) char *last = NULL;
+
+    for (;;) {
+        AUTO(strings_drop) struct strings names = { 0 };
+
+        if (!repository_list(store, NULL, last, REPOSITORY_BATCH, &names, err))
+            return false;
+        for (size_t i = 0; i < names.count; i++)
+            if (!release_in_repository(store, names.items[i], owner, wanted, err))
+                return false;
+        if (names.count < REPOSITORY_BATCH)
+            return true;
+        drop_str(&last);
+        last = xstrdup(names.items[names.count - 1]);
+    }
 }

@@ -4,6 +4,7 @@
  * Threads: any function, any thread. */
 #pragma once
 
+#include "common/table.h"
 #include "storage/inventory.h"
 
 enum pin_owner { PIN_OPERATOR, PIN_PRELOAD, PIN_PODS, PIN_OWNER_COUNT };
@@ -26,3 +27,13 @@ bool pins_check_unpinned(struct store *store, const struct repo *repo,
 /* Releases the operator's pin of a tag, or each of the operator's pins that holds a digest. */
 bool pins_release(struct store *store, const struct repo *repo, const struct reference *reference,
                   struct error *err);
+
+/* Identifies a pin among those of all repositories. By value: pin_key(repo, name).text. */
+struct pin_key {
+    char text[sizeof(struct repo_text) + sizeof(struct digest_text)];
+};
+struct pin_key pin_key(const struct repo *repo, const char *name);
+
+/* Releases each pin of `owner` whose key is not in `wanted`, and logs that. */
+bool pins_release_others(struct store *store, enum pin_owner owner, const struct table *wanted,
+                         struct error *err);

@@ -44,9 +44,13 @@ static enum state visit_index(struct survey *survey, const struct manifest *inde
     size_t found[LENGTH(states)] = { 0 };
 
     for (size_t i = 0; i < index->child_count; i++) {
-        enum state state = visit(survey, &index->children[i].digest, true, depth + 1);
-        struct platform platform = platform_of(&index->children[i]);
+        const struct descriptor *entry = &index->children[i];
+        enum state state = visit(survey, &entry->digest, entry->is_manifest, depth + 1);
+        struct platform platform = platform_of(entry);
 
+        /* BuildKit's exported cache lists layers, and needs them all. */
+        if (!entry->is_manifest && state == ABSENT)
+            state = PARTIAL;
         if (platform_is_unknown(&platform))
             continue;
         found[state]++;
@@ -68,6 +72,7 @@ static enum state examine(struct survey *survey, const struct digest *digest, bo
     survey->size += info.size;
     if (!is_manifest)
         return WHOLE;
+    buf_add(&survey->manifests, digest, sizeof *digest);
     if (depth > MANIFEST_MAX_NESTING ||
         !manifest_peek(survey->store, survey->repo, digest, &manifest))
         return PARTIAL;
@@ -93,11 +98,6 @@ bool survey_add(struct survey *survey, const struct digest *manifest)
     return visit(survey, manifest, true, 0) == WHOLE;
 }
 
-bool survey_saw(const struct survey *survey, const struct digest *digest)
-{
-    return table_get(&survey->seen, digest_text(digest).text);
-}
-
 const struct digest *survey_held(const struct survey *survey, size_t *count)
 {
     *count = survey->held.length / sizeof(struct digest);
@@ -108,6 +108,7 @@ void survey_drop(struct survey *survey)
 {
     table_clear(&survey->seen, NULL);
     buf_drop(&survey->held);
+    buf_drop(&survey->manifests);
     strings_drop(&survey->platforms);
     strings_drop(&survey->partial_platforms);
 }

@@ -1,4 +1,4 @@
-/* What the store has of an image, found by reading its manifests. Private to cache/.
+/* What the store has of an image, found by reading its manifests.
  *
  * Nothing here counts as a use. Ownership: start from { store, repo }; survey_drop suits AUTO.
  * Threads: one at a time. */
@@ -11,9 +11,10 @@ struct survey {
     struct store *store;
     const struct repo *repo;
 
-    struct table seen; /* digest -> what was found there, stored or not */
-    struct buf held;   /* the digests of what is stored, each manifest before its parts */
-    uint64_t size;     /* of those */
+    struct table seen;    /* digest -> what was found there, stored or not */
+    struct buf held;      /* the digests of what is stored, each manifest before its parts */
+    uint64_t size;        /* of those */
+    struct buf manifests; /* the digests of the manifests among them */
     struct strings platforms, partial_platforms; /* that are whole, and that are begun */
 };
 
@@ -21,7 +22,6 @@ struct survey {
  * platform is there and none is there in part. */
 bool survey_add(struct survey *survey, const struct digest *manifest);
 
-bool survey_saw(const struct survey *survey, const struct digest *digest);
 const struct digest *survey_held(const struct survey *survey, size_t *count);
 void survey_drop(struct survey *survey);
 

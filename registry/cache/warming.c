@@ -1,42 +1,77 @@
 #include "registry/cache/warming.h"
 
-#include "common/encoding.h"
+#include "registry/cache/attachments.h"
 #include "registry/cache/survey.h"
 #include "registry/cache/variant.h"
 
-#define LANES 4         /* blobs at once; a large one takes several connections by itself */
-#define MAX_PARTS 16384 /* manifests and blobs of one image */
-#define GLANCE 20       /* the longest that a finished lane goes unnoticed */
+#define MAX_ATTACHMENT_FAILURES 16 /* after which the rest are not tried */
 
-struct part {
-    struct digest digest;
-    uint64_t size;
-    unsigned depth;
-};
-
-struct queue {
-    struct part *parts;
-    size_t count, taken;
-};
-
-struct lane {
-    struct reader *reader;
-    uint64_t size, counted;
+/* Digests in the order in which they were added, each once. */
+struct digest_queue {
+    struct buf digests;
+    struct table added;
+    size_t taken;
 };
 
 struct warming {
     struct cache *cache;
     struct warming_order order;
     struct target target;
-    struct warming_status status;
+    uint64_t room; /* for further attachments */
 
-    struct table queued; /* a set of digests */
-    struct queue manifests, blobs;
-    struct strings offered; /* platforms */
-    bool matched[PLATFORM_MAX_COUNT];
-    struct lane lanes[LANES];
-    size_t turn;
+    struct image_fetch *image;
+    bool image_is_stored;
+    struct digest_queue parts; /* to pin: the image's, its manifest first, then attachments' */
+
+    /* An attachment can be signed too, so its manifests become subjects in their turn. */
+    struct digest_queue subjects, found;
+    enum attachment_source source; /* the next to ask about the first subject that is not taken */
+    struct image_fetch *attachment;
+    struct warming_attachments attachments;
+    unsigned failures;
 };
+
+static size_t queue_length(const struct digest_queue *queue)
+{
+    return queue->added.count;
+}
+
+static const struct digest *queue_at(const struct digest_queue *queue, size_t index)
+{
+    return (const struct digest *)queue->digests.data + index;
+}
+
+static void queue_add(struct digest_queue *queue, const struct digest *digest)
+{
+    if (!table_put(&queue->added, digest_text(digest).text, queue))
+        buf_add(&queue->digests, digest, sizeof *digest);
+}
+
+static void queue_add_all(struct digest_queue *queue, const struct buf *digests)
+{
+    for (size_t i = 0; i < digests->length / sizeof(struct digest); i++)
+        queue_add(queue, (const struct digest *)digests->data + i);
+}
+
+static void queue_drop(struct digest_queue *queue)
+{
+    buf_drop(&queue->digests);
+    table_clear(&queue->added, NULL);
+}
+
+static struct image_fetch *start_fetch(struct warming *warming, struct reference reference,
+                                       bool is_image)
+{
+    struct image_fetch_request request = {
+        .reference = reference,
+        .platforms = warming->order.platforms,
+        .platform_count = warming->order.platform_count,
+        .needs_every_platform = is_image,
+        .room = warming->room,
+    };
+
+    return image_fetch_start(warming->cache, &warming->target, &request);
+}
 
 struct warming *warming_start(struct cache *cache, const struct warming_order *order,
                               struct error *err)
@@ -50,6 +85,9 @@ struct warming *warming_start(struct cache *cache, const struct warming_order *o
     if (!cache_target(cache, &order->repo, &warming->target, err))
         return NULL;
     warming->target.requester = order->requester;
+    warming->target.background = true;
+    warming->room = store_usage(cache_store(cache)).limit;
+    warming->image = start_fetch(warming, order->reference, true);
     return TAKE(warming);
 }
 
@@ -59,217 +97,199 @@ void warming_drop(struct warming **pointer)
 
     if (!warming)
         return;
-    for (size_t i = 0; i < LANES; i++)
-        reader_close(&warming->lanes[i].reader);
-    drop_mem(&warming->manifests.parts);
-    drop_mem(&warming->blobs.parts);
-    table_clear(&warming->queued, NULL);
-    strings_drop(&warming->offered);
-    strings_drop(&warming->status.platforms);
+    image_fetch_drop(&warming->image);
+    image_fetch_drop(&warming->attachment);
+    queue_drop(&warming->parts);
+    queue_drop(&warming->subjects);
+    queue_drop(&warming->found);
     target_drop(&warming->target);
 }
 
-const struct warming_status *warming_status(const struct warming *warming)
+const struct image_fetch_status *warming_status(const struct warming *warming)
 {
-    return &warming->status;
+    return image_fetch_status(warming->image);
 }
 
-static void add_platform(struct strings *list, const struct platform *platform)
+const struct warming_attachments *warming_attachments(const struct warming *warming)
 {
-    if (list->count < PLATFORM_MAX_COUNT && !strings_contain(list, platform->text))
-        strings_add(list, platform->text);
+    return &warming->attachments;
 }
 
-static bool wants_entry(struct warming *warming, const struct descriptor *entry)
+/* Pins. */
+
+static bool wants_pin(const struct warming *warming)
+{
+    return warming->order.pin && warming->target.upstream;
+}
+
+static bool is_pinned(const struct warming *warming)
 {
     const struct warming_order *order = &warming->order;
-    const char *attested =
-        json_member(json_object_get(entry->json, "annotations"), "vnd.docker.reference.digest");
-    struct platform platform = platform_of(entry);
-    bool wanted = false;
+    struct digest pinned;
 
-    /* dockerd pulls an image's attestations with it. */
-    if (!*platform.text || (attested && table_get(&warming->queued, attested)))
-        return true;
-    for (size_t i = 0; i < order->platform_count; i++)
-        if (platform_matches(&order->platforms[i], &platform))
-            wanted = warming->matched[i] = true;
-    if (platform_is_unknown(&platform))
-        return wanted;
-    add_platform(&warming->offered, &platform);
-    if (wanted)
-        add_platform(&warming->status.platforms, &platform);
-    return wanted;
+    return repository_pinned(cache_store(warming->cache), &order->repo,
+                             pin_name(order->owner, &order->reference).text, &pinned) &&
+           digest_equal(&pinned, &warming_status(warming)->digest);
 }
 
-static bool enqueue_children(struct warming *warming, const struct manifest *manifest,
-                             unsigned depth, struct error *err)
-{
-    struct queue *queue = manifest->is_index ? &warming->manifests : &warming->blobs;
-
-    if (manifest->is_index && depth >= MANIFEST_MAX_NESTING)
-        return fail(err, ERR_TOO_LARGE, "indexes nest deeper than the limit of %d",
-                    MANIFEST_MAX_NESTING);
-    queue->parts = xresize(queue->parts, queue->count + manifest->child_count, sizeof(struct part));
-    for (size_t i = 0; i < manifest->child_count; i++) {
-        const struct descriptor *child = &manifest->children[i];
-
-        if ((manifest->is_index ? wants_entry(warming, child) : !child->foreign) &&
-            !table_put(&warming->queued, digest_text(&child->digest).text, warming))
-            queue->parts[queue->count++] = (struct part){ child->digest, child->size, depth + 1 };
-    }
-    return warming->queued.count <= MAX_PARTS ||
-           fail(err, ERR_TOO_LARGE, "the image has more than the limit of %d parts", MAX_PARTS);
-}
-
-/* Once every manifest is read. */
-static bool settle_plan(struct warming *warming, struct error *err)
-{
-    AUTO(buf_drop) struct buf offered = { 0 };
-    uint64_t *size = &warming->status.size;
-
-    for (size_t i = 0; i < warming->offered.count; i++)
-        buf_printf(&offered, "%s%s", i ? ", " : "", warming->offered.items[i]);
-    for (size_t i = 0; i < warming->order.platform_count && offered.length; i++)
-        if (!warming->matched[i])
-            return fail(err, ERR_NOT_FOUND, "it has no %s; choose with --platform among %s",
-                        warming->order.platforms[i].text, offered.data);
-    for (size_t i = 0; i < warming->blobs.count; i++)
-        *size += MIN(warming->blobs.parts[i].size, INT64_MAX - *size);
-    return true;
-}
-
-static bool read_manifest(struct warming *warming, const struct reference *reference,
-                          unsigned depth, struct error *err)
-{
-    AUTO(document_drop) struct document document = { 0 };
-    AUTO(manifest_drop) struct manifest manifest = { 0 };
-    enum outcome outcome;
-
-    if (!cache_admit(warming->cache, &warming->target, UPSTREAM_MANIFEST,
-                     reference_text(reference).text, err) ||
-        !cache_manifest(warming->cache, &warming->target, reference, &document, &outcome, err) ||
-        !manifest_parse(document.body.data, document.body.length, &manifest, err))
-        return false;
-    if (depth == 0) {
-        warming->status.digest = document.digest;
-        warming->status.stale = outcome == OUTCOME_STALE;
-    }
-    return enqueue_children(warming, &manifest, depth, err) &&
-           (warming->manifests.taken < warming->manifests.count || settle_plan(warming, err));
-}
-
-/* Starts the next blob if the lane is free, and waits up to `patience` for the one that it has. */
-static bool tend(struct warming *warming, struct lane *lane, int64_t patience, struct error *err)
-{
-    struct queue *blobs = &warming->blobs;
-    uint64_t arrived;
-
-    if (!lane->reader && blobs->taken < blobs->count) {
-        const struct part *blob = &blobs->parts[blobs->taken++];
-
-        *lane = (struct lane){ reader_open(warming->cache, &warming->target, &blob->digest, err),
-                               blob->size };
-        return lane->reader;
-    }
-    if (!lane->reader)
-        return true;
-
-    enum progress progress = reader_await(lane->reader, patience, &arrived, err);
-
-    /* A download that starts over must not make the sum fall. */
-    arrived = progress == PROGRESS_STORED ? lane->size : MIN(arrived, lane->size);
-    arrived = MAX(arrived, lane->counted);
-    warming->status.stored += arrived - lane->counted;
-    if (reader_outcome(lane->reader) == OUTCOME_MISS)
-        warming->status.fetched += arrived - lane->counted;
-    lane->counted = arrived;
-    if (progress != PROGRESS_RUNNING)
-        reader_close(&lane->reader);
-    return progress != PROGRESS_FAILED;
-}
-
-static size_t busy_lanes(const struct warming *warming)
-{
-    size_t count = 0;
-
-    for (size_t i = 0; i < LANES; i++)
-        count += warming->lanes[i].reader != NULL;
-    return count;
-}
-
-static bool step(struct warming *warming, struct error *err)
-{
-    if (!warming->status.digest.algorithm)
-        return read_manifest(warming, &warming->order.reference, 0, err);
-    if (warming->manifests.taken < warming->manifests.count) {
-        struct part next = warming->manifests.parts[warming->manifests.taken++];
-
-        return read_manifest(warming, &(struct reference){ .digest = next.digest }, next.depth,
-                             err);
-    }
-    /* One lane per step, since starting a blob waits for the upstream. */
-    return tend(warming, &warming->lanes[warming->turn++ % LANES], GLANCE / LANES, err);
-}
-
-static bool has_work(const struct warming *warming)
-{
-    return !warming->status.digest.algorithm ||
-           warming->manifests.taken < warming->manifests.count ||
-           warming->blobs.taken < warming->blobs.count || busy_lanes(warming);
-}
-
-static bool all_stored(const struct warming *warming, const struct queue *queue)
-{
-    struct blob_info info;
-
-    for (size_t i = 0; i < queue->count; i++)
-        if (!inventory_has(cache_store(warming->cache), &warming->order.repo,
-                           &queue->parts[i].digest, &info))
-            return false;
-    return true;
-}
-
-/* All that is stored, so that pinning another platform does not let go of the first. */
 static bool pin(struct warming *warming, struct error *err)
 {
     const struct warming_order *order = &warming->order;
-    AUTO(survey_drop) struct survey survey = { cache_store(warming->cache), &order->repo };
-    size_t count;
+    struct store *store = cache_store(warming->cache);
+    AUTO(buf_drop) struct buf stored = { 0 };
+    struct blob_info info;
 
-    survey_add(&survey, &warming->status.digest);
+    for (size_t i = 0; i < queue_length(&warming->parts); i++)
+        if (i == 0 || blob_info(store, &order->repo, queue_at(&warming->parts, i), &info))
+            buf_add(&stored, queue_at(&warming->parts, i), sizeof(struct digest));
+    return repository_pin(store, &order->repo, pin_name(order->owner, &order->reference).text,
+                          (const struct digest *)stored.data, stored.length / sizeof(struct digest),
+                          err);
+}
 
-    const struct digest *held = survey_held(&survey, &count);
-    if (!count)
-        return fail(err, ERR_NO_SPACE, "it was evicted before it could be pinned; raise max_size");
-    return repository_pin(survey.store, &order->repo, reference_text(&order->reference).text, held,
-                          count, err);
+/* The image. */
+
+static void take_parts(struct warming *warming, const struct image_fetch *fetch)
+{
+    AUTO(buf_drop) struct buf digests = { 0 };
+
+    image_fetch_manifests(fetch, &digests);
+    queue_add_all(&warming->subjects, &digests);
+    image_fetch_blobs(fetch, &digests);
+    queue_add_all(&warming->parts, &digests);
+    warming->room -= MIN(warming->room, image_fetch_status(fetch)->size);
+}
+
+/* So that pinning another platform releases neither the first nor its attachments. */
+static void take_stored_platforms(struct warming *warming)
+{
+    AUTO(survey_drop) struct survey survey = { cache_store(warming->cache), &warming->order.repo };
+
+    survey_add(&survey, &warming_status(warming)->digest);
+    queue_add_all(&warming->parts, &survey.held);
+    queue_add_all(&warming->subjects, &survey.manifests);
+}
+
+static bool step_image(struct warming *warming, struct error *err)
+{
+    enum progress progress = image_fetch_step(warming->image, err);
+
+    if (progress != PROGRESS_STORED)
+        return progress == PROGRESS_RUNNING;
+    warming->image_is_stored = true;
+    take_parts(warming, warming->image);
+    if (!wants_pin(warming))
+        return true;
+    if (warming->order.owner == PIN_OPERATOR)
+        take_stored_platforms(warming);
+
+    /* At once, so that it is not evicted meanwhile. An existing pin still holds attachments. */
+    return is_pinned(warming) || pin(warming, err);
+}
+
+/* Attachments. */
+
+static void note_failure(struct warming *warming, const struct error *err)
+{
+    /* Each further question would wait as long, or use up more of a rate limit. */
+    bool is_final = err->kind == ERR_TIMEOUT || err->kind == ERR_RATE_LIMITED ||
+                    err->kind == ERR_BUSY || warming_status(warming)->stale;
+
+    if (!warming->failures)
+        warming->attachments.error = *err;
+    warming->failures += is_final ? MAX_ATTACHMENT_FAILURES : 1;
+}
+
+static bool step_search(struct warming *warming, struct error *err)
+{
+    struct digest subject = *queue_at(&warming->subjects, warming->subjects.taken), list;
+    enum attachment_source source = warming->source++;
+    AUTO(buf_drop) struct buf found = { 0 };
+
+    if (warming->source == ATTACHMENT_SOURCE_COUNT) {
+        warming->source = 0;
+        warming->subjects.taken++;
+    }
+
+    bool whole = attachments_find(warming->cache, &warming->target, &subject, source, &found, err);
+    if (source == ATTACHMENT_REFERRERS &&
+        attachments_stored_list(cache_store(warming->cache), &warming->order.repo, &subject, &list))
+        queue_add(&warming->parts, &list);
+    queue_add_all(&warming->found, &found);
+    return whole;
+}
+
+static bool start_attachment(struct warming *warming, struct error *err)
+{
+    const struct digest *digest = queue_at(&warming->found, warming->found.taken++);
+
+    if (warming->found.taken > ATTACHMENTS_MAX_COUNT ||
+        queue_length(&warming->parts) > IMAGE_MAX_PARTS) {
+        warming->found.taken = queue_length(&warming->found);
+        warming->subjects.taken = queue_length(&warming->subjects);
+        return fail(err, ERR_TOO_LARGE, "there are more than the limit of %d, or of %d parts",
+                    ATTACHMENTS_MAX_COUNT, IMAGE_MAX_PARTS);
+    }
+    warming->attachment = start_fetch(warming, (struct reference){ .digest = *digest }, false);
+    return true;
+}
+
+static bool step_attachment(struct warming *warming, struct error *err)
+{
+    enum progress progress = image_fetch_step(warming->attachment, err);
+
+    if (progress == PROGRESS_STORED) {
+        take_parts(warming, warming->attachment);
+        warming->attachments.count++;
+    }
+    if (progress != PROGRESS_RUNNING)
+        image_fetch_drop(&warming->attachment);
+    return progress != PROGRESS_FAILED;
+}
+
+/* False once there is nothing more to do. */
+static bool step_attachments(struct warming *warming)
+{
+    bool (*step)(struct warming *, struct error *);
+    struct error err;
+
+    if (!warming->target.upstream || warming->failures >= MAX_ATTACHMENT_FAILURES)
+        return false;
+    /* In an outage nothing new can be fetched, but a pin needs the answers that were kept. */
+    if (warming_status(warming)->stale && !wants_pin(warming))
+        return false;
+    if (warming->attachment)
+        step = step_attachment;
+    else if (warming->found.taken < queue_length(&warming->found))
+        step = start_attachment;
+    else if (warming->subjects.taken < queue_length(&warming->subjects))
+        step = step_search;
+    else
+        return false;
+
+    if (!step(warming, &err))
+        note_failure(warming, &err);
+    return true;
 }
 
 static bool finish(struct warming *warming, struct error *err)
 {
-    struct queue top = { &(struct part){ warming->status.digest }, 1 };
-
-    /* The last layers may have evicted the first. */
-    if (!all_stored(warming, &top) || !all_stored(warming, &warming->manifests) ||
-        !all_stored(warming, &warming->blobs))
-        return fail(err, ERR_NO_SPACE,
-                    "its %s do not fit in the cache at once; raise max_size, or unpin or "
-                    "remove other images",
-                    human_size(warming->status.size).text);
-    if (warming->order.pin && warming->target.upstream && !pin(warming, err))
+    if (!image_fetch_check_stored(warming->image, err) ||
+        (wants_pin(warming) && !pin(warming, err)))
         return false;
-    variant_request(warming->cache, &warming->target, &warming->status.digest);
+    variant_request(warming->cache, &warming->target, &warming_status(warming)->digest);
     return true;
 }
 
 enum progress warming_advance(struct warming *warming, int64_t duration, struct error *err)
 {
-    for (int64_t deadline = clock_ms() + duration; has_work(warming);) {
-        if (clock_ms() >= deadline)
-            return PROGRESS_RUNNING;
-        if (!step(warming, err))
-            return PROGRESS_FAILED;
+    for (int64_t deadline = clock_ms() + duration; clock_ms() < deadline;) {
+        if (!warming->image_is_stored) {
+            if (!step_image(warming, err))
+                return PROGRESS_FAILED;
+        } else if (!step_attachments(warming)) {
+            return finish(warming, err) ? PROGRESS_STORED : PROGRESS_FAILED;
+        }
     }
-    return finish(warming, err) ? PROGRESS_STORED : PROGRESS_FAILED;
+    return PROGRESS_RUNNING;
 }

@@ -1,12 +1,13 @@
-/* Fetching a whole image ahead of its clients, through the same shared downloads.
+/* Fetching a whole image ahead of its clients, then its attachments, and pinning both if asked.
+ * Its downloads wait behind those of pulls.
  *
  * The caller drives it in short steps, so that it can report between them.
  * Ownership: the starter's, until warming_drop; downloads that have begun go on after that.
  * Threads: one at a time. */
 #pragma once
 
-#include "common/platform.h"
-#include "registry/cache/reader.h"
+#include "registry/cache/image_fetch.h"
+#include "registry/cache/pins.h"
 
 struct warming_order {
     struct repo repo;
@@ -14,15 +15,14 @@ struct warming_order {
     struct requester requester; /* the caller keeps its strings alive */
     struct platform platforms[PLATFORM_MAX_COUNT];
     size_t platform_count; /* 0 for this machine's */
-    bool pin;              /* at the end, pin all that is stored of the image */
+    bool pin;
+    enum pin_owner owner; /* of the pin. An operator's also takes other platforms that are stored */
 };
 
-struct warming_status {
-    struct digest digest;
-    bool stale;               /* the upstream did not confirm the tag */
-    uint64_t size;            /* of the blobs; 0 until every manifest is read */
-    uint64_t stored, fetched; /* how much of that is there, and had to be downloaded */
-    struct strings platforms; /* those taken from an index */
+/* An image can be pulled without its attachments, so a failure among them is only reported. */
+struct warming_attachments {
+    size_t count;       /* that are stored */
+    struct error error; /* the first; its kind is 0 if there was none */
 };
 
 struct warming;
@@ -34,5 +34,6 @@ struct warming *warming_start(struct cache *cache, const struct warming_order *o
 /* Works for about `duration`, or for as long as one answer of the upstream takes. */
 enum progress warming_advance(struct warming *warming, int64_t duration, struct error *err);
 
-const struct warming_status *warming_status(const struct warming *warming);
+const struct image_fetch_status *warming_status(const struct warming *warming);
+const struct warming_attachments *warming_attachments(const struct warming *warming);
 void warming_drop(struct warming **warming); /* accepts NULL; suits AUTO */

@@ -1,4 +1,5 @@
 /* warm and pin, which differ only in what the server does at the end. */
+#include <inttypes.h>
 #include <stdio.h>
 
 #include "registry/cli/batch.h"
@@ -45,6 +46,9 @@ static json_t *follow(struct client *client, const char *path, const json_t *ord
                 "stowage: warning: the upstream did not confirm %s; this is what the tag meant "
                 "when it last did\n",
                 member_text(last, "image"));
+    if (json_member(last, "attachments_error"))
+        fprintf(stderr, "stowage: warning: %s may lack signatures or other attachments: %s\n",
+                member_text(last, "image"), member_text(last, "attachments_error"));
     return TAKE(last);
 }
 
@@ -52,6 +56,7 @@ static void print_result(const char *verb, const json_t *result)
 {
     AUTO(buf_drop) struct buf details = { 0 };
     uint64_t fetched = member_count(result, "fetched");
+    uint64_t attachments = member_count(result, "attachments");
 
     if (member_flag(result, "local")) {
         printf("%s was pushed here, and is never evicted\n", member_text(result, "image"));
@@ -63,6 +68,8 @@ static void print_result(const char *verb, const json_t *result)
     else
         buf_add_str(&details, ", cached already");
     join_strings(&details, json_object_get(result, "platforms"), "");
+    if (attachments)
+        buf_printf(&details, ", %" PRIu64 " attachment%s", attachments, attachments > 1 ? "s" : "");
     printf("%s %s (%s)\n", verb, member_text(result, "image"), details.data);
 }
 
@@ -85,8 +92,9 @@ const struct command warm_command = {
     .name = "warm",
     .summary = "fetch images into the cache before a rollout",
     .arguments = "[--platform LIST] [--file FILE] IMAGE...",
-    .help = "Has the server fetch each image, several layers at a time. If one fails, the rest\n"
-            "still run. A list may have blank lines and # comments.\n" BATCH_NAMES_HELP "\n\n"
+    .help = "Has the server fetch each image, with its signatures and other attachments. If one\n"
+            "fails, the rest still run. FILE is a list of names with # comments, Kubernetes\n"
+            "manifests in YAML or JSON, or a compose file.\n" BATCH_NAMES_HELP "\n\n"
             "Example: stowage warm --platform linux/amd64,linux/arm64 ubuntu:24.04",
     .run = run_warm,
 };
