@@ -6,6 +6,8 @@
 #include "registry/api/api.h"
 #include "registry/cli/command.h"
 #include "registry/cli/notify.h"
+#include "registry/images/completion.h"
+#include "registry/images/keeper.h"
 
 static void apply_logging(const struct config *config)
 {
@@ -68,8 +70,24 @@ static const char *needs_restart(const struct config *running, const struct conf
     return NULL;
 }
 
+struct keepers {
+    struct keeper *preload, *pods;
+};
+
+static void keepers_configure(const struct keepers *keepers, struct config *config)
+{
+    keeper_configure(keepers->preload, config);
+    keeper_configure(keepers->pods, config);
+}
+
+static void keepers_drop(struct keepers *keepers)
+{
+    keeper_drop(&keepers->preload);
+    keeper_drop(&keepers->pods);
+}
+
 static void reload(const struct config_source *source, const struct config *running,
-                   struct cache *cache, struct api *api)
+                   struct cache *cache, struct api *api, const struct keepers *keepers)
 {
     struct error err;
     AUTO(config_drop) struct config *config = config_load(source, &err);
@@ -80,6 +98,7 @@ static void reload(const struct config_source *source, const struct config *runn
     }
     cache_reconfigure(cache, config);
     apply_logging(config);
+    keepers_configure(keepers, config);
     if (needs_restart(running, config))
         log_event(LOG_WARN, "a change waits for a restart",
                   LOG_STR("key", needs_restart(running, config)));
@@ -97,6 +116,8 @@ static bool serve(const struct config_source *source, struct config *config, str
     /* Dropped in the reverse order, each before what it uses. */
     AUTO(store_drop) struct store *store = NULL;
     AUTO(cache_drop) struct cache *cache = NULL;
+    AUTO(completion_drop) struct completion *completion = NULL;
+    AUTO(keepers_drop) struct keepers keepers = { 0 };
     AUTO(net_drop) struct net *net = NULL;
     AUTO(api_drop) struct api *api = NULL;
     sigset_t signals;
@@ -111,15 +132,20 @@ static bool serve(const struct config_source *source, struct config *config, str
 
     keep_memory_small();
     upstream_global_init();
-    if (!(store = store_open(&options, err)) || !(cache = cache_new(store, config, err)) ||
-        !(net = net_open(config, err)) || !(api = api_start(config, cache, net, err)))
+    if (!(store = store_open(&options, err)) || !(cache = cache_new(store, config, err)))
         return false;
+    completion = completion_new(cache);
+    if (!(net = net_open(config, err)) || !(api = api_start(config, cache, net, err)))
+        return false;
+    keepers =
+        (struct keepers){ keeper_new(&preload_keeper, cache), keeper_new(&pod_keeper, cache) };
+    keepers_configure(&keepers, config);
 
     announce(config, net);
     notify_ready();
     while (sigwait(&signals, &received) == 0 && received == SIGHUP) {
         notify_reloading();
-        reload(source, config, cache, api);
+        reload(source, config, cache, api, &keepers);
         notify_ready();
     }
     notify_stopping();
@@ -164,10 +190,9 @@ const struct command serve_command = {
     .name = "serve",
     .summary = "run the cache and registry",
     .arguments = "[--config FILE] [--listen ADDR] [--data-dir DIR]",
-    .help =
-        "Serves HTTP and TLS on one port. With no config it caches the well-known public\n"
-        "registries, lets anyone pull, and lets only this machine push.\n"
-        "SIGHUP reloads upstreams and access rules; SIGTERM lets transfers finish, then exits.\n\n"
-        "Example: stowage serve --listen :5000 --data-dir /var/lib/stowage",
+    .help = "Serves HTTP and TLS on one port. With no config it caches the well-known public\n"
+            "registries, lets anyone pull, and lets only this machine push.\n"
+            "SIGHUP reloads the config; SIGTERM lets transfers finish, then exits.\n\n"
+            "Example: stowage serve --listen :5000 --data-dir /var/lib/stowage",
     .run = run,
 };

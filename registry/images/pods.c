@@ -1,0 +1,166 @@
+/* Pins what the cache holds of the images that a cluster's pods use. It fetches nothing.
+ *
+ * Pins are released only after a complete listing, so they outlast an outage of the API server.
+ * Memory grows with the images that are stored, not with the number of pods. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/encoding.h"
+#include "common/log.h"
+#include "registry/cache/survey.h"
+#include "registry/images/keeper.h"
+#include "registry/images/kubernetes.h"
+#include "registry/images/workload.h"
+
+struct pod_pins {
+    struct keeper *keeper;
+    struct cache *cache;
+    const struct config *config;
+    /* pin_key() -> a hash of what the pin holds, so that one that is right is not written again. */
+    struct table previous, current;
+};
+
+static void pod_pins_drop(struct pod_pins *pins)
+{
+    table_clear(&pins->previous, free);
+    table_clear(&pins->current, free);
+}
+
+static bool find_stored(struct store *store, const struct repo *repo,
+                        const struct reference *reference, struct digest *manifest)
+{
+    struct tag tag = { .digest = reference->digest };
+    struct blob_info info;
+    struct error ignored;
+
+    if (!tag.digest.algorithm && !repository_tag(store, repo, reference->tag, &tag, &ignored))
+        return false;
+    *manifest = tag.digest;
+    return blob_info(store, repo, manifest, &info);
+}
+
+/* A pod names the upstream's host if its node has a mirror, and otherwise this server's, followed
+ * by the upstream's or by a name that default_upstream answers for. */
+static bool find_cached(const struct pod_pins *pins, struct repo *repo,
+                        const struct reference *reference, struct digest *manifest)
+{
+    struct store *store = cache_store(pins->cache);
+    AUTO(target_drop) struct target routed = { 0 };
+    AUTO(target_drop) struct target by_default = { 0 };
+    struct error ignored;
+
+    if (find_stored(store, repo, reference, manifest))
+        return true;
+    if (!cache_route(pins->cache, pins->config, repo->name, NULL, false, &routed, &ignored))
+        return false;
+    if (routed.upstream)
+        *repo = routed.repo;
+    else if (!config_find_upstream(pins->config, repo->host) &&
+             cache_route_default(pins->cache, pins->config, &routed.repo, &by_default))
+        *repo = by_default.repo;
+    else
+        return false;
+    return find_stored(store, repo, reference, manifest);
+}
+
+static void pin(struct pod_pins *pins, const struct repo *repo, const char *name,
+                const struct digest *manifest)
+{
+    AUTO(survey_drop) struct survey survey = { cache_store(pins->cache), repo };
+    struct pin_key key = pin_key(repo, name);
+    struct error err;
+    size_t count;
+
+    if (table_get(&pins->current, key.text))
+        return;
+    survey_add(&survey, manifest);
+
+    const struct digest *held = survey_held(&survey, &count);
+    const struct digest *before = table_get(&pins->previous, key.text);
+    struct digest *hash = xalloc(sizeof *hash);
+
+    /* Even if pinning fails, an earlier pin of this name is still wanted. */
+    table_put(&pins->current, key.text, hash);
+    if (count == 0)
+        return;
+    *hash = digest_of(DIGEST_SHA256, held, count * sizeof *held);
+    if ((before && digest_equal(before, hash)) ||
+        repository_pin(survey.store, repo, name, held, count, &err))
+        return;
+    *hash = (struct digest){ 0 };
+    log_event(LOG_WARN, "a pod's image was not pinned", LOG_STR("repository", repo_text(repo).text),
+              LOG_STR("error", err.text));
+}
+
+static bool pin_image(void *arg, const char *image)
+{
+    struct reference reference;
+    struct digest manifest;
+    struct error ignored;
+    struct repo repo;
+
+    if (image_parse(image, &repo, &reference, &ignored) &&
+        find_cached(arg, &repo, &reference, &manifest))
+        pin(arg, &repo, pin_name(PIN_PODS, &reference).text, &manifest);
+    return true;
+}
+
+/* A tag may have moved since the pod started, so the digest that it runs is pinned as well. */
+static void pin_running(struct pod_pins *pins, const json_t *statuses)
+{
+    for (size_t i = 0; i < json_array_size(statuses); i++) {
+        const char *id = json_member(json_array_get(statuses, i), "imageID");
+
+        if (id && strchr(id, '@'))
+            pin_image(pins, text_after(id, "docker-pullable://") ?: id);
+    }
+}
+
+static bool pin_pod(void *arg, json_t *pod, struct error *err)
+{
+    struct pod_pins *pins = arg;
+    const json_t *status = json_object_get(pod, "status");
+
+    workload_images(pod, pin_image, pins);
+    pin_running(pins, json_object_get(status, "initContainerStatuses"));
+    pin_running(pins, json_object_get(status, "containerStatuses"));
+    return keeper_may_continue(pins->keeper) || fail(err, ERR_BUSY, "interrupted");
+}
+
+static bool refresh(struct pod_pins *pins, struct error *err)
+{
+    bool done = kubernetes_list_pods(&pins->config->kubernetes, keeper_stop_latch(pins->keeper),
+                                     pin_pod, pins, err) &&
+                pins_release_others(cache_store(pins->cache), PIN_PODS, &pins->current, err);
+
+    table_clear(&pins->previous, free);
+    pins->previous = pins->current;
+    pins->current = (struct table){ 0 };
+    return done;
+}
+
+static void run(struct keeper *keeper, struct cache *cache, const struct config *config)
+{
+    AUTO(pod_pins_drop) struct pod_pins pins = { keeper, cache, config };
+    int64_t interval = config->kubernetes.interval;
+    size_t logged = SIZE_MAX;
+    unsigned failures = 0;
+    struct error err;
+
+    do {
+        failures = refresh(&pins, &err) ? 0 : failures + 1;
+        if (failures && keeper_may_continue(keeper))
+            log_event(LOG_WARN, "listing pods failed; their pins stay", LOG_STR("error", err.text));
+        if (!failures && logged != pins.previous.count)
+            log_event(LOG_INFO, "keeping the images of pods", LOG_NUM("pins", pins.previous.count));
+        logged = failures ? SIZE_MAX : pins.previous.count;
+    } while (
+        keeper_sleep(keeper, clock_ms() + (failures ? retry_pause(failures, interval) : interval)));
+}
+
+static bool is_on(const struct config *config)
+{
+    return config->kubernetes.keep_pod_images;
+}
+
+const struct keeper_kind pod_keeper = { "pods", PIN_PODS, is_on, run };

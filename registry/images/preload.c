@@ -1,0 +1,183 @@
+/* Keeps the images of the config's `preload` fetched and pinned.
+ *
+ * The pins in the index are the only state, so a restart and a reload are the same as a start. A
+ * tag's old image stays pinned until the new one is whole. */
+#include "common/log.h"
+#include "registry/cache/warming.h"
+#include "registry/images/keeper.h"
+
+#define AT_ONCE 4 /* images, so that a large one does not hold up the list */
+#define TURN 50   /* milliseconds for each of them */
+
+struct preload_image {
+    const char *name; /* the config's */
+    struct strings platforms;
+    struct warming *warming; /* while it is being fetched */
+    int64_t due;
+    unsigned failures; /* in a row */
+    struct digest logged;
+};
+
+struct preload_list {
+    struct cache *cache;
+    int64_t interval;
+    struct preload_image *images;
+    size_t count;
+    struct table by_pin; /* pin_key() -> struct preload_image */
+    bool has_released;
+};
+
+static void list_drop(struct preload_list *list)
+{
+    for (size_t i = 0; i < list->count; i++) {
+        warming_drop(&list->images[i].warming);
+        strings_drop(&list->images[i].platforms);
+    }
+    drop_mem(&list->images);
+    table_clear(&list->by_pin, NULL);
+}
+
+static void add_platform(struct preload_image *image, const char *platform)
+{
+    if (image->platforms.count < PLATFORM_MAX_COUNT &&
+        !strings_contain(&image->platforms, platform))
+        strings_add(&image->platforms, platform);
+}
+
+/* Items that mean the same image share one pin, which takes the platforms of them all. */
+static void list_add(struct preload_list *list, const struct config_preload *item)
+{
+    struct reference reference;
+    struct error ignored;
+    struct repo repo;
+
+    if (!image_parse(item->image, &repo, &reference, &ignored))
+        return;
+
+    struct pin_key key = pin_key(&repo, pin_name(PIN_PRELOAD, &reference).text);
+    struct preload_image *image = table_get(&list->by_pin, key.text);
+    if (!image) {
+        image = &list->images[list->count++];
+        image->name = item->image;
+        table_put(&list->by_pin, key.text, image);
+    }
+    if (item->platforms.count == 0)
+        add_platform(image, platform_native().text);
+    for (size_t i = 0; i < item->platforms.count; i++)
+        add_platform(image, item->platforms.items[i]);
+}
+
+static bool start(struct preload_list *list, struct preload_image *image, struct error *err)
+{
+    struct warming_order order = { .pin = true, .owner = PIN_PRELOAD };
+
+    for (size_t i = 0; i < image->platforms.count; i++)
+        TEXT_COPY(order.platforms[order.platform_count++].text, image->platforms.items[i]);
+    return image_parse(image->name, &order.repo, &order.reference, err) &&
+           (image->warming = warming_start(list->cache, &order, err));
+}
+
+static void retry_later(const struct preload_list *list, struct preload_image *image,
+                        const char *message, const struct error *err)
+{
+    int64_t pause = retry_pause(++image->failures, list->interval);
+
+    /* Every attempt at an image that does not fit evicts others. */
+    if (err->kind == ERR_NO_SPACE)
+        pause = list->interval;
+    image->due = clock_ms() + pause;
+    log_event(LOG_WARN, message, LOG_STR("image", image->name), LOG_STR("error", err->text),
+              LOG_NUM("retry_ms", pause));
+}
+
+static void note_stored(const struct preload_list *list, struct preload_image *image)
+{
+    const struct image_fetch_status *status = warming_status(image->warming);
+    const struct warming_attachments *attachments = warming_attachments(image->warming);
+
+    if (!digest_equal(&status->digest, &image->logged) || status->fetched)
+        log_event(LOG_INFO, "preloaded", LOG_STR("image", image->name),
+                  LOG_STR("digest", digest_text(&status->digest).text),
+                  LOG_NUM("fetched", status->fetched), LOG_NUM("attachments", attachments->count));
+    image->logged = status->digest;
+    if (attachments->error.kind) {
+        retry_later(list, image, "preloaded without all attachments", &attachments->error);
+        return;
+    }
+    image->failures = 0;
+    image->due = clock_ms() + list->interval;
+}
+
+static void advance(struct keeper *keeper, struct preload_list *list, struct preload_image *image)
+{
+    struct error err;
+    enum progress progress = image->warming || start(list, image, &err)
+                                 ? warming_advance(image->warming, TURN, &err)
+                                 : PROGRESS_FAILED;
+
+    if (progress == PROGRESS_STORED)
+        note_stored(list, image);
+    else if (progress == PROGRESS_FAILED && keeper_may_continue(keeper))
+        retry_later(list, image, "preload failed", &err);
+    if (progress != PROGRESS_RUNNING)
+        warming_drop(&image->warming);
+}
+
+/* Gives each image that is being fetched a turn, and starts the one that has been due the longest
+ * if there is room. Returns when there will next be work. */
+static int64_t take_turns(struct keeper *keeper, struct preload_list *list)
+{
+    struct preload_image *next = NULL;
+    size_t running = 0;
+
+    for (size_t i = 0; i < list->count; i++) {
+        struct preload_image *image = &list->images[i];
+
+        if (image->warming && keeper_may_continue(keeper))
+            advance(keeper, list, image);
+        if (image->warming)
+            running++;
+        else if (!next || image->due < next->due)
+            next = image;
+    }
+    if (!next || running == AT_ONCE)
+        return 0;
+    if (next->due > clock_ms())
+        return running ? 0 : next->due;
+    advance(keeper, list, next);
+    return 0;
+}
+
+/* Before anything is fetched, since the new images may need the room. */
+static void release_unlisted(struct preload_list *list)
+{
+    struct error err;
+
+    list->has_released =
+        pins_release_others(cache_store(list->cache), PIN_PRELOAD, &list->by_pin, &err);
+    if (!list->has_released)
+        log_event(LOG_WARN, "pins not released", LOG_STR("error", err.text));
+}
+
+static void run(struct keeper *keeper, struct cache *cache, const struct config *config)
+{
+    AUTO(list_drop) struct preload_list list = { cache, config->preload_interval };
+    int64_t release_at = 0;
+
+    list.images = xalloc(config->preload_count * sizeof *list.images);
+    for (size_t i = 0; i < config->preload_count; i++)
+        list_add(&list, &config->preload[i]);
+    do {
+        if (!list.has_released && clock_ms() >= release_at) {
+            release_unlisted(&list);
+            release_at = clock_ms() + list.interval;
+        }
+    } while (keeper_sleep(keeper, take_turns(keeper, &list)));
+}
+
+static bool is_on(const struct config *config)
+{
+    return config->preload_count > 0;
+}
+
+const struct keeper_kind preload_keeper = { "preload", PIN_PRELOAD, is_on, run };
