@@ -1,5 +1,7 @@
 #include "common/budget.h"
 
+#include <unistd.h>
+
 #include "common/clock.h"
 #include "common/thread.h"
 
@@ -8,6 +10,7 @@
 static const size_t uncounted[] = {
     [BUDGET_REQUESTS] = BUDGET_UNCOUNTED,
     [BUDGET_DOCUMENTS] = BUDGET_UNCOUNTED,
+    [BUDGET_COPIES] = BUDGET_UNCOUNTED,
     [BUDGET_PARSED] = 4 * BUDGET_UNCOUNTED,
 };
 
@@ -18,6 +21,16 @@ static struct pool_state {
     int64_t moved; /* when a reservation was last made or dropped */
 } pools[LENGTH(uncounted)];
 
+static _Thread_local unsigned held[LENGTH(pools)];
+
+static bool is_under_way(enum budget_pool pool)
+{
+    for (size_t later = pool; later < LENGTH(held); later++)
+        if (held[later])
+            return true;
+    return false;
+}
+
 static bool has_room(const struct pool_state *state, size_t size)
 {
     return state->used == 0 || state->used + size <= BUDGET_SIZE;
@@ -27,7 +40,8 @@ static struct reservation grant(enum budget_pool pool, size_t size)
 {
     pools[pool].used += size;
     pools[pool].moved = clock_ms();
-    return (struct reservation){ pool, size };
+    held[pool]++;
+    return (struct reservation){ pool, size, gettid() };
 }
 
 struct reservation budget_reserve(enum budget_pool pool, size_t size)
@@ -38,7 +52,7 @@ struct reservation budget_reserve(enum budget_pool pool, size_t size)
         return (struct reservation){ 0 };
 
     LOCKED(&state->lock);
-    while (!has_room(state, size) && clock_ms() < state->moved + STANDSTILL)
+    while (!has_room(state, size) && !is_under_way(pool) && clock_ms() < state->moved + STANDSTILL)
         cond_wait_until(&state->freed, &state->lock, state->moved + STANDSTILL);
     return grant(pool, size);
 }
@@ -65,6 +79,8 @@ void reservation_drop(struct reservation *reservation)
 
     if (!reservation->size)
         return;
+    if (reservation->thread == gettid())
+        held[reservation->pool]--;
 
     LOCKED(&state->lock);
     state->used -= reservation->size;

@@ -10,20 +10,23 @@
 #define BUDGET_SIZE (24 * MIB) /* of each pool */
 #define BUDGET_UNCOUNTED (64 * KIB)
 
-/* Pools are separate because whoever holds some of one goes on to wait for the next. */
+/* In the order in which work moves through them. A thread that already holds some of a pool, or of
+ * a later one, does not wait for it, so that waits cannot form a cycle. */
 enum budget_pool {
     BUDGET_REQUESTS,  /* bodies that clients are sending */
     BUDGET_DOCUMENTS, /* bytes from the store or from an upstream */
+    BUDGET_COPIES,    /* of those, one for each client of a shared fetch */
     BUDGET_PARSED,    /* jansson's trees */
 };
 
 struct reservation {
     enum budget_pool pool;
     size_t size;
+    pid_t thread; /* that made it */
 };
 
-/* Waits for room, and cannot fail. The holders may themselves be waiting, as in a walk of nested
- * indexes, so a pool in which nothing has moved for two seconds lets one more caller in. */
+/* Waits for room, and cannot fail. The holders may themselves be waiting for the caller's thread,
+ * or for slow clients, so a pool in which nothing has moved for two seconds lets one more caller in. */
 struct reservation budget_reserve(enum budget_pool pool, size_t size);
 
 /* Never exceeds the pool. False at the deadline, or when the thread's client hangs up. */
