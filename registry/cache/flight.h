@@ -61,8 +61,8 @@ struct flight *flight_ask(struct cache *cache, const struct target *target,
                           bool *gave_up, struct error *err);
 void flight_drop(struct flight **flight); /* accepts NULL; suits AUTO */
 
-/* For `resolve`: errand_ask, within the flight's time. Replaces `body` unless that is NULL; one
- * over `limit` is ERR_UPSTREAM. */
+/* For `resolve`: errand_ask, within the flight's time. The reply's body, if it has one, replaces
+ * `body` unless that is NULL. One over `limit` is ERR_UPSTREAM. */
 struct upstream_stream *flight_request(struct flight *flight, struct upstream_request request,
                                        struct document *body, size_t limit, struct error *err);
 

@@ -4,20 +4,21 @@
 
 #define SCHEMA1_TYPES "application/vnd.docker.distribution.manifest.v1+"
 
-/* Sends a GET, or a HEAD if `body` is NULL. */
-static bool send_request(struct flight *flight, const char *reference, struct document *body,
-                         struct manifest_head *out, struct error *err)
+static bool send_request(struct flight *flight, const char *reference, bool head,
+                         struct document *body, struct manifest_head *out, struct error *err)
 {
     struct upstream_request request = { .resource = UPSTREAM_MANIFEST,
                                         .reference = reference,
-                                        .head = !body };
+                                        .head = head };
     AUTO(upstream_close)
     struct upstream_stream *stream = flight_request(flight, request, body, MANIFEST_MAX_SIZE, err);
     struct error ignored;
 
     *out = (struct manifest_head){ 0 };
-    if (!stream)
+    if (!stream) {
+        document_drop(body);
         return false;
+    }
 
     const struct upstream_reply *reply = upstream_reply(stream);
     if (reply->digest)
@@ -30,7 +31,8 @@ static bool send_request(struct flight *flight, const char *reference, struct do
 
 bool manifest_fetch_head(struct flight *flight, struct manifest_head *out, struct error *err)
 {
-    return send_request(flight, reference_text(&flight->question.reference).text, NULL, out, err);
+    return send_request(flight, reference_text(&flight->question.reference).text, true,
+                        &flight->document, out, err);
 }
 
 bool manifest_head_is_complete(const struct manifest_head *head)
@@ -40,18 +42,6 @@ bool manifest_head_is_complete(const struct manifest_head *head)
     return head->digest.algorithm && head->size > 0 && head->size <= MANIFEST_MAX_SIZE &&
            (text_equal(type, MEDIA_OCI_MANIFEST) || text_equal(type, MEDIA_OCI_INDEX) ||
             text_equal(type, MEDIA_DOCKER_MANIFEST) || text_equal(type, MEDIA_DOCKER_LIST));
-}
-
-/* Sends a GET, and gives the digest that the upstream claims. */
-static bool ask(struct flight *flight, const char *reference, struct document *out,
-                struct digest *claimed, struct error *err)
-{
-    struct manifest_head head;
-    bool answered = send_request(flight, reference, out, &head, err);
-
-    *claimed = head.digest;
-    TEXT_COPY(out->media_type, head.media_type);
-    return answered;
 }
 
 static bool hashes_to(struct document *document, const struct digest *digest)
@@ -86,12 +76,20 @@ static bool settle_type(struct flight *flight, struct document *document, bool v
     return true;
 }
 
-static bool fetch_by_digest(struct flight *flight, const struct digest *digest,
-                            struct document *out, struct error *err)
+/* Sends a GET, unless `head` is that of a reply whose body is in `out` already. */
+static bool get(struct flight *flight, const char *reference, struct manifest_head *head,
+                struct document *out, struct error *err)
 {
-    struct digest claimed;
+    if (!out->body.data && !send_request(flight, reference, false, out, head, err))
+        return false;
+    TEXT_COPY(out->media_type, head->media_type);
+    return true;
+}
 
-    if (!ask(flight, digest_text(digest).text, out, &claimed, err))
+static bool fetch_by_digest(struct flight *flight, const struct digest *digest,
+                            struct manifest_head head, struct document *out, struct error *err)
+{
+    if (!get(flight, digest_text(digest).text, &head, out, err))
         return false;
     if (hashes_to(out, digest))
         return settle_type(flight, out, true, err);
@@ -102,22 +100,21 @@ static bool fetch_by_digest(struct flight *flight, const struct digest *digest,
     return false;
 }
 
-static bool fetch_by_tag(struct flight *flight, struct error *err)
+static bool fetch_by_tag(struct flight *flight, struct manifest_head head, struct error *err)
 {
     AUTO(document_drop) struct document second = { 0 };
     struct document *document = &flight->document;
-    struct digest claimed;
 
-    if (!ask(flight, flight->question.reference.tag, document, &claimed, err))
+    if (!get(flight, flight->question.reference.tag, &head, document, err))
         return false;
 
     /* The digest of a signed schema 1 manifest leaves out the signatures. */
-    bool vouched = hashes_to(document, &claimed);
-    if (vouched || !claimed.algorithm || text_after(document->media_type, SCHEMA1_TYPES))
+    bool vouched = hashes_to(document, &head.digest);
+    if (vouched || !head.digest.algorithm || text_after(document->media_type, SCHEMA1_TYPES))
         return settle_type(flight, document, vouched, err);
 
     /* Either the body or the header is wrong. If the upstream knows no such digest, the header. */
-    if (!fetch_by_digest(flight, &claimed, &second, err))
+    if (!fetch_by_digest(flight, &head.digest, head, &second, err))
         return err->kind == ERR_NOT_FOUND && settle_type(flight, document, false, err);
     document_drop(document);
     *document = second;
@@ -125,10 +122,10 @@ static bool fetch_by_tag(struct flight *flight, struct error *err)
     return true;
 }
 
-bool manifest_fetch(struct flight *flight, struct error *err)
+bool manifest_fetch(struct flight *flight, const struct manifest_head *head, struct error *err)
 {
     const struct digest *digest = &flight->question.reference.digest;
 
-    return digest->algorithm ? fetch_by_digest(flight, digest, &flight->document, err)
-                             : fetch_by_tag(flight, err);
+    return digest->algorithm ? fetch_by_digest(flight, digest, *head, &flight->document, err)
+                             : fetch_by_tag(flight, *head, err);
 }

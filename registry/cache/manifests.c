@@ -237,7 +237,7 @@ static bool can_answer_with(struct flight *flight, const struct manifest_head *h
 {
     const struct digest *wanted = &flight->question.reference.digest;
 
-    if (!flight->question.head || !manifest_head_is_complete(head))
+    if (!flight->question.head || flight->document.body.data || !manifest_head_is_complete(head))
         return false;
 
     /* No client has seen this digest, so none will fetch it; yet the stored tag has to move. */
@@ -272,7 +272,7 @@ static bool ask_upstream(struct flight *flight, struct error *err)
         record_head(flight, &head);
         return true;
     }
-    if (!manifest_fetch(flight, err))
+    if (!manifest_fetch(flight, &head, err))
         return false;
     record_fetched(flight);
     return true;
