@@ -17,12 +17,13 @@ static void wipe(struct buf *buf)
     buf_drop(buf);
 }
 
-static bool parse_file(struct tree *tree, const char *path, struct error *err)
+static bool parse_file(struct tree *tree, const char *path, bool *is_blank, struct error *err)
 {
     AUTO(wipe) struct buf bytes = { 0 };
 
     if (!file_read(path, TREE_MAX_SIZE, &bytes, err))
         return fail_context(err, "config file");
+    *is_blank = strspn(bytes.data, " \t\r\n") == bytes.length;
     return tree_parse(tree, path, bytes.data, bytes.length, err) &&
            suggest_check_product(tree->root, err);
 }
@@ -36,10 +37,15 @@ static bool load(struct config *config, const struct config_source *source, stru
     const char *path = source->path ? source->path : variable && *variable ? variable : NULL;
 
     if (path) {
+        bool is_blank; /* as a failed export leaves it, with no access rules */
+
         /* Not through realpath: Kubernetes swaps the target of a mounted file at each update. */
         config->path = path_absolute(NULL, path, err);
-        if (!config->path || !parse_file(&tree, path, err))
+        if (!config->path || !parse_file(&tree, path, &is_blank, err))
             return false;
+        if (is_blank)
+            reader_warn(&reader, &(struct node){ .origin = path },
+                        "the file is empty, so the defaults apply; write {} if that is meant");
         folder = xstrdup(config->path);
         reader.folder = dirname(folder);
     } else {

@@ -15,6 +15,7 @@
 #define MAX_NAME_SIZE (1 * KIB)
 #define MAX_LINE_WORDS IMAGE_LIST_MAX_NAMES
 
+#define COMPOSE_FIX "give the output of docker compose config instead"
 #define DOCKER_FORMAT "docker images --format '{{.Repository}}:{{.Tag}}'"
 
 void image_list_drop(struct image_list *list)
@@ -223,6 +224,8 @@ static bool add_found(void *arg, const char *image)
     AUTO(drop_str) char *name = must(strndup(image, MAX_NAME_SIZE));
 
     search->found++;
+    if (!*name)
+        return fail(search->err, ERR_INVALID, "an image is empty; a value may be missing");
     if (strpbrk(name, "${"))
         return fail(search->err, ERR_INVALID,
                     "\"%.300s\" has a placeholder; render the file first, as helm template or "
@@ -243,20 +246,32 @@ static bool add_service(struct list_search *search, const char *image)
         error_set(&why, ERR_INVALID, "its variables may be set elsewhere, as in a .env file");
     else if (compose_expand(image, search->file->lookup, &name, &why))
         return add_found(search, name.data);
-    return fail(err, ERR_INVALID,
-                "\"%.300s\": %s; give the output of docker compose config instead", image,
-                why.text);
+    return fail(err, ERR_INVALID, "\"%.300s\": %s; " COMPOSE_FIX, image, why.text);
 }
 
-static bool search_services(struct list_search *search, json_t *services)
+/* A service that is only built has no image to fetch. */
+static bool search_service(struct list_search *search, const json_t *service)
+{
+    const json_t *extends = json_object_get(service, "extends");
+
+    if (json_member(service, "image"))
+        return add_service(search, json_member(service, "image"));
+    if (json_object_get(service, "build") || json_object_get(service, "provider") ||
+        (extends && !json_object_get(extends, "file")))
+        return true;
+    return fail(search->err, ERR_INVALID,
+                "it has no image here; if another file names it, " COMPOSE_FIX);
+}
+
+static bool search_compose(struct list_search *search, json_t *document)
 {
     const char *name;
     json_t *service;
 
-    json_object_foreach (services, name, service) {
-        const char *image = json_member(service, "image");
-
-        if (image && !add_service(search, image))
+    if (json_object_get(document, "include"))
+        return fail(search->err, ERR_INVALID, "it includes other files; " COMPOSE_FIX);
+    json_object_foreach (json_object_get(document, "services"), name, service) {
+        if (!search_service(search, service))
             return fail_context(search->err, "service %.100s", name);
     }
     return true;
@@ -282,7 +297,7 @@ static bool search_document(struct list_search *search, json_t *document)
     if (json_object_get(document, "kind"))
         return workload_images(document, add_found, search);
     if (json_is_object(services))
-        return search_services(search, services);
+        return search_compose(search, document);
     /* What `stowage ls --json` prints, and a list under a heading. */
     if (json_member(document, "image"))
         return add_found(search, json_member(document, "image"));
@@ -292,28 +307,42 @@ static bool search_document(struct list_search *search, json_t *document)
 /* Values one after another, as jq and kubectl print them. libyaml would refuse that, and some
  * characters that JSON allows. NULL if it is not JSON. The main thread has the stack for jansson's
  * own limit on nesting, which custom resource definitions need. */
-static json_t *parse_json(const char *text)
+static json_t *parse_json(const char *text, json_error_t *why)
 {
     json_auto_t *documents = json_array();
     const char *end = strchr(text, '\0');
-    json_error_t parsed;
 
-    while (*(text += strspn(text, " \t\r\n"))) {
-        json_t *document = json_loadb(text, (size_t)(end - text),
-                                      JSON_DISABLE_EOF_CHECK | JSON_DECODE_INT_AS_REAL, &parsed);
+    for (const char *at = text; *(at += strspn(at, " \t\r\n")); at += why->position) {
+        json_t *document = json_loadb(at, (size_t)(end - at),
+                                      JSON_DISABLE_EOF_CHECK | JSON_DECODE_INT_AS_REAL, why);
 
-        if (!document)
+        if (!document) {
+            for (; text < at; text++)
+                why->line += *text == '\n';
             return NULL;
+        }
         json_array_append_new(documents, document);
-        text += parsed.position;
     }
     return TAKE(documents);
+}
+
+static json_t *parse_documents(const char *origin, const char *text, struct error *err)
+{
+    json_error_t why;
+    json_t *documents = parse_json(text, &why) ?: yaml_json_parse(origin, text, err);
+    const char *start = text + strspn(text, " \t\r\n");
+
+    if (!documents && strspn(start, "[{/") && !text_after(start, "{{"))
+        error_set(err, ERR_INVALID,
+                  "%s:%d: not valid JSON (%s); look for a comment, or a part that is missing",
+                  origin, why.line, why.text);
+    return documents;
 }
 
 static bool add_documents(struct image_list *list, const struct image_file *file, const char *text,
                           struct error *err)
 {
-    json_auto_t *documents = parse_json(text) ?: yaml_json_parse(file->origin, text, err);
+    json_auto_t *documents = parse_documents(file->origin, text, err);
     struct list_search search = { list, file, .err = err };
 
     if (!documents)

@@ -71,8 +71,9 @@ static bool start(struct preload_list *list, struct preload_image *image, struct
 {
     struct warming_order order = { .pin = true, .owner = PIN_PRELOAD };
 
-    for (size_t i = 0; i < image->platforms.count; i++)
-        TEXT_COPY(order.platforms[order.platform_count++].text, image->platforms.items[i]);
+    order.platform_count = image->platforms.count;
+    for (size_t i = 0; i < order.platform_count; i++)
+        TEXT_COPY(order.platforms[i].text, image->platforms.items[i]);
     return image_parse(image->name, &order.repo, &order.reference, err) &&
            (image->warming = warming_start(list->cache, &order, err));
 }

@@ -41,7 +41,9 @@ static const char *image_of(const json_t *value, const char *parent)
 
     if (text_equal(parent, "volumes"))
         return json_member(json_object_get(value, "image"), "reference");
-    return image && (is_one_of(parent, containers) || is_full_name(image)) ? image : NULL;
+    if (is_one_of(parent, containers))
+        return json_is_null(json_object_get(value, "image")) ? "" : image;
+    return image && is_full_name(image) ? image : NULL;
 }
 
 static bool search_value(const struct workload_search *search, json_t *value, const char *parent)
@@ -53,7 +55,7 @@ static bool search_value(const struct workload_search *search, json_t *value, co
     const char *image = image_of(value, parent), *key;
     json_t *member;
 
-    if (image && *image && !search->visit(search->arg, image))
+    if (image && !search->visit(search->arg, image))
         return false;
     for (size_t i = 0; i < json_array_size(value); i++)
         if (!search_value(search, json_array_get(value, i), parent))

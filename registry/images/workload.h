@@ -5,7 +5,7 @@
 
 #include "common/base.h"
 
-/* Returns false to end the search. */
+/* Returns false to end the search. `image` is unchecked, and may be empty. */
 typedef bool workload_visitor(void *arg, const char *image);
 
 /* Searches one object, or a list of them, of any kind: pod templates are found wherever they are,

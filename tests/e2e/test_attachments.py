@@ -34,7 +34,8 @@ def warm(server, *arguments, command="warm"):
 def test_cosign_and_oras_work_in_an_outage_after_a_warm(sealed, registry, make_stowage, oras,
                                                         tmp_path):
     def cosign(*arguments):
-        return run("cosign", *arguments, cwd=tmp_path, env={"COSIGN_PASSWORD": "", "HOME": tmp_path})
+        return run("cosign", *arguments, cwd=tmp_path,
+                   env={"COSIGN_PASSWORD": "", "HOME": tmp_path})
 
     images = {}
     cosign("generate-key-pair")
@@ -54,7 +55,8 @@ def test_cosign_and_oras_work_in_an_outage_after_a_warm(sealed, registry, make_s
 
     name = f"{server.address}/registry.test/app"
     for bundle, image in images.items():
-        verified = cosign("verify", "--key=cosign.pub", "--insecure-ignore-tlog", f"{name}:{bundle}")
+        verified = cosign("verify", "--key=cosign.pub", "--insecure-ignore-tlog",
+                          f"{name}:{bundle}")
         assert image.digest in verified.stdout
     found = json.loads(oras("discover", "--plain-http", "--format=json", f"{name}:false").stdout)
     (sbom,) = found.get("manifests") or found["referrers"]
@@ -96,7 +98,8 @@ def test_a_pin_holds_a_referrer_list_that_is_kept_under_a_tag(make_stowage, orig
     server = make_stowage(origin, max_size="8MiB")
     image = origin.add_image("app")
     sbom = attach(origin, image)
-    listing = origin.add("app", make_index([sbom], manifests=[sbom.descriptor()]), cosign_tag(image))
+    listing = origin.add("app", make_index([sbom], manifests=[sbom.descriptor()]),
+                         cosign_tag(image))
     origin.fail(404, "referrers")
     warm(server, "origin.test/app", command="pin")
     flood(server, origin)
@@ -125,7 +128,7 @@ def test_a_bad_attachment_is_a_warning(make_stowage, origin, fault, cause):
 
 def test_attachments_are_limited(stowage, origin):
     image = origin.add_image("app")
-    for number in range(260):
-        origin.add("app", make_index([], subject=image.descriptor(), annotations={"n": str(number)}))
+    for n in range(260):
+        origin.add("app", make_index([], subject=image.descriptor(), annotations={"n": f"{n}"}))
     result = warm(stowage, "origin.test/app")
     assert result["attachments"] == 256 and "limit of 256" in result["attachments_error"]

@@ -67,7 +67,8 @@ def test_preload_follows_a_tag_once_the_new_image_is_whole(make_stowage, origin)
 def test_preload_retries_and_one_image_does_not_hold_up_the_rest(make_stowage, origin):
     slow, good = origin.add_image("slow"), origin.add_image("good")
     origin.pause_at(slow.layers[0], 100)
-    server = make_stowage(origin, preload=[ref(slow), "origin.test/late", "other.test/a", ref(good)])
+    names = [ref(slow), "origin.test/late", "other.test/a", ref(good)]
+    server = make_stowage(origin, preload=names)
     await_pinned(server, good)
     server.wait_for_log("preload failed.*origin.test/late")
     assert "add other.test to extra_upstreams" in server.log
@@ -91,7 +92,8 @@ def test_preload_pins_the_platforms_that_are_listed(make_stowage, origin):
 
 @pytest.mark.parametrize("change", ["reload", "restart"])
 def test_a_name_that_leaves_is_released_but_an_operators_pin_stays(make_stowage, origin, change):
-    first, last, shared = origin.add_image("a"), origin.add("b", make_image()), origin.add_image("c")
+    first, shared = origin.add_image("a"), origin.add_image("c")
+    last = origin.add("b", make_image())
     server = make_stowage(origin, preload=[ref(first), ref(last), ref(shared)])
     await_pinned(server, first, last, shared)
     for command in ["rm", "unpin"]:

@@ -45,6 +45,7 @@ static struct config *load_bytes(const char *bytes, size_t length, struct error 
 
 static struct config *load(const char *yaml, struct error *err)
 {
+    yaml = *yaml ? yaml : "{}"; /* an empty file draws a warning */
     return load_bytes(yaml, strlen(yaml), err);
 }
 
@@ -179,6 +180,7 @@ static void files_are_read_as_people_write_them(UNUSED void **state)
 {
     static const struct config_case cases[] = {
         { "# nothing\n", "listen=:5000" },
+        { "\n", "warning=etc/c.yaml: the file is empty" },
         { "\xef\xbb\xbflisten: 80\r\nmax_size: 200 GB\r\n", "listen=:80 max=200000000000" },
         { "---\n---\nlisten: \"[::1]:80\"\n...\n---\n", "listen=::1:80" },
         { "{\"listen\": 80, \"log\": {\"format\": \"JSON\"}}", "listen=:80 max=0 log=1,1" },
