@@ -15,6 +15,7 @@
 #include "registry/upstream/findings.h"
 
 #define SYSTEM_ROOTS "/etc/ssl/certs/ca-certificates.crt"
+#define NO_FILE "its defaults"
 
 struct visit {
     struct client client;
@@ -63,8 +64,7 @@ static bool is_server(const struct visit *visit, const struct url *url)
 /* With nothing configured for it, a node asks the image's own host, which may be Stowage. */
 static void add_direct_endpoint(struct visit *visit)
 {
-    struct endpoint *endpoint =
-        inspection_add(&visit->inspection, "its defaults", visit->repo.host);
+    struct endpoint *endpoint = inspection_add(&visit->inspection, NO_FILE, visit->repo.host);
     struct address address;
 
     /* Only containers/image verifies a registry on loopback. */
@@ -176,6 +176,40 @@ static bool check_node(struct visit *visit)
     return step_passed(visit->findings, "node", "by %s, %s asks %s://%s", endpoint->file,
                        visit->runtime->name, endpoint->url.secure ? "https" : "http",
                        endpoint->url.authority);
+}
+
+/* Files that are right do nothing until the runtime has read them. */
+static bool check_running(const struct visit *visit)
+{
+    const struct endpoint *endpoint = visit->endpoint;
+    struct error why;
+
+    if (!endpoint || text_equal(endpoint->file, NO_FILE))
+        return true;
+
+    AUTO(drop_str)
+    char *url =
+        xformat("%s://%s", endpoint->url.secure ? "https" : "http", endpoint->url.authority);
+    AUTO(drop_str) char *restart = xformat("run `%s`", visit->runtime->restart ?: "");
+    AUTO(strings_drop) struct strings hosts = { 0 };
+
+    strings_add(&hosts, visit->repo.host);
+    switch (runtime_ask(visit->runtime, (struct running_query){ visit->root, url, &hosts }, &why)) {
+    case RUNNING_CURRENT:
+        return step_passed(visit->findings, "runtime", "the running %s has those settings",
+                           visit->runtime->name);
+    case RUNNING_STALE:
+        return step_failed(visit->findings, "runtime", restart, "%s", why.text);
+    case RUNNING_STOPPED:
+    case RUNNING_WITHOUT_CRI:
+        return step_warned(visit->findings, "runtime", restart, "%s", why.text);
+    case RUNNING_UNKNOWN:
+        break;
+    }
+    return !*why.text ||
+           step_skipped(visit->findings, "runtime", "run this as root, on the node",
+                        "the running %s could not be asked whether it has those settings: %s",
+                        visit->runtime->name, why.text);
 }
 
 static bool explain_unreached(const struct visit *visit, enum http_fault fault,
@@ -408,7 +442,8 @@ static int run(const struct command *command, int argc, char **argv)
                 visit.reference.digest.algorithm ? "@" : ":",
                 reference_text(&visit.reference).text);
 
-    bool ok = check_node(&visit) && check_stowage(&visit) && check_server(&visit);
+    bool ok = check_node(&visit) && check_running(&visit) && check_stowage(&visit) &&
+              check_server(&visit);
     print_result(&visit, argv[first], as_json);
     return finish_output(ok ? EXIT_DONE : EXIT_FAILED);
 }

@@ -28,37 +28,43 @@ static char *old_address(const char *text)
     return NULL;
 }
 
+/* Appends the items of `mirrors`, which may be NULL, to an open list, less two addresses. */
+static void add_other_mirrors(struct buf *list, const struct toml_entry *mirrors,
+                              const char *address, const char *old)
+{
+    for (size_t i = 0; mirrors && i < mirrors->values.count; i++) {
+        const char *item = mirrors->values.items[i];
+
+        if (text_equal(item, address) || text_equal(item, old))
+            continue;
+        buf_add_str(list, list->length > 1 ? ", " : "");
+        quote_encode(list, item);
+    }
+    buf_add_str(list, "]");
+}
+
 /* Puts our address first among the mirrors in one of the user's tables, and parses the result. */
 static bool join_table(struct toml *toml, const char *table, const char *address, const char *old)
 {
     AUTO(drop_str) char *path = xformat("%s" DOT "mirrors", table);
     AUTO(buf_drop) struct buf list = { 0 };
     const struct toml_entry *mirrors = toml_find(toml, path);
-    struct error ignored;
 
     if (mirrors && mirrors->values.count && text_equal(mirrors->values.items[0], address))
         return true;
     if (mirrors && memchr(toml->text + mirrors->start, '#', mirrors->end - mirrors->start))
         return false;
     buf_printf(&list, "[\"%s\"", address);
-    for (size_t i = 0; mirrors && i < mirrors->values.count; i++) {
-        const char *item = mirrors->values.items[i];
-
-        if (text_equal(item, address) || text_equal(item, old))
-            continue;
-        buf_add_str(&list, ", ");
-        quote_encode(&list, item);
-    }
-    buf_add_str(&list, "]");
-
-    AUTO(drop_str) char *text = toml_set(toml, table, "mirrors", list.data);
-    return text && toml_parse(text, toml, &ignored);
+    add_other_mirrors(&list, mirrors, address, old);
+    return toml_replace(toml, toml_set(toml, table, "mirrors", list.data));
 }
 
 static void add_own_table(struct buf *lines, const struct mirror *mirror)
 {
     buf_printf(lines, "[registry.\"%s\"]\n%s%s", mirror->address,
                mirror->ca ? "ca = [\"" CA_FILE "\"]\n" : "", mirror->secure ? "" : "http = true\n");
+    for (size_t i = 0; mirror->alias_ca && i < mirror->aliases.count; i++)
+        buf_printf(lines, "[registry.\"%s\"]\nca = [\"" CA_FILE "\"]\n", mirror->aliases.items[i]);
 }
 
 static void plan_config(const struct mirror *mirror, struct change *change)
@@ -89,14 +95,17 @@ static void plan_config(const struct mirror *mirror, struct change *change)
     }
     change->lines = buf_take(&shown);
     change->needs_restart = true;
-    if (!change->refusal)
-        change_set(change, block_insert(toml.text, strlen(toml.text), block.data));
+    if (change->refusal)
+        return;
+    change_set(change, block_insert(toml.text, strlen(toml.text), block.data));
+    if (!toml_replace(&toml, xstrdup(change->after)))
+        change_refuse(change, "it has its own settings for an --alias; remove them");
 }
 
 static bool plan(UNUSED const struct runtime *runtime, const struct mirror *mirror,
                  struct setup *setup, UNUSED struct error *err)
 {
-    setup_put(setup, CA_FILE, mirror->ca);
+    setup_put(setup, CA_FILE, mirror_shared_ca(mirror));
 
     struct change *change = setup_open(setup, CONFIG_FILE);
     if (change)
@@ -107,6 +116,62 @@ static bool plan(UNUSED const struct runtime *runtime, const struct mirror *mirr
                    "`upstreams`",
                    mirror->patterns.items[i]);
     return true;
+}
+
+/* Takes our address out of the mirrors at `path`, unless the `original` file had it there. */
+static bool leave_table(struct toml *toml, const struct toml *original, const char *path,
+                        const char *address)
+{
+    AUTO(drop_str) char *table = xformat("%.*s", (int)(strlen(path) - strlen(DOT "mirrors")), path);
+    AUTO(buf_drop) struct buf list = { 0 };
+    AUTO(buf_drop) struct buf old_list = { 0 };
+    const struct toml_entry *old = toml_find(original, path);
+
+    buf_add_str(&list, "[");
+    add_other_mirrors(&list, toml_find(toml, path), address, NULL);
+    buf_add_str(&old_list, "[");
+    add_other_mirrors(&old_list, old, address, NULL);
+    if (text_equal(list.data, old_list.data))
+        return toml_revert(toml, original, table, "mirrors");
+    return (old && strings_contain(&old->values, address)) ||
+           toml_replace(toml, toml_set(toml, table, "mirrors", list.data));
+}
+
+static void undo_config(struct change *change)
+{
+    AUTO(drop_str) char *address = old_address(change->before);
+    AUTO(strings_drop) struct strings backups = { 0 };
+    AUTO(strings_drop) struct strings paths = { 0 };
+    AUTO(toml_drop) struct toml toml = { 0 };
+    AUTO(toml_drop) struct toml original = { 0 };
+
+    change->needs_restart = true;
+    if (!change_read_toml(change, &toml))
+        return;
+    change_read_backups(change, &backups);
+    for (size_t i = 0; i < backups.count && !original.text; i++) {
+        AUTO(drop_str) char *earlier_address = old_address(backups.items[i]);
+
+        if (!earlier_address)
+            toml_replace(&original, xstrdup(backups.items[i]));
+    }
+    TOML_EACH (entry, &toml)
+        if (address && text_ends_with(entry->path, DOT "mirrors") &&
+            strings_contain(&entry->values, address))
+            strings_add(&paths, entry->path);
+    for (size_t i = 0; i < paths.count; i++)
+        if (!leave_table(&toml, &original, paths.items[i], address))
+            change_refuse(change, "a list of mirrors that names %s is written inline", address);
+    change_restore(change, xstrdup(toml.text));
+}
+
+static void undo(UNUSED const struct runtime *runtime, struct setup *setup)
+{
+    struct change *change = setup_open(setup, CONFIG_FILE);
+
+    if (change && change->before)
+        undo_config(change);
+    undo_own_files(setup, CA_FILE);
 }
 
 static bool inspect_address(struct inspection *inspection, const struct toml *toml,
@@ -153,5 +218,6 @@ const struct runtime buildkit_runtime = {
     .signs = { "/etc/buildkit" },
     .services = { "buildkit" },
     .plan = plan,
+    .undo = undo,
     .inspect = inspect,
 };

@@ -1,265 +1,201 @@
-/* containerd: a hosts.toml for each upstream, in the folder that config_path names. */
+/* containerd: a hosts.toml for each upstream, in the folders that config_path names. */
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/encoding.h"
 #include "registry/node/block.h"
 #include "registry/node/containerd_config.h"
-
-#define ANY_HOST "_default"
+#include "registry/node/hosts_file.h"
 
 /* Relative, so that `ctr --hosts-dir` finds it wherever the folder is mounted. */
-#define CA_VALUE "\"../" CA_FILE_NAME "\""
+#define CA_PATH "../" CA_FILE_NAME
 
-/* containerd reads the first folder that exists, with or without a hosts.toml. NULL for none. */
-static char *find_host_folder(const char *root, const char *folder, const char *host)
+struct hosts_planner {
+    const struct mirror *mirror;
+    struct setup *setup;
+    const char *ca;
+    struct strings folders; /* in the order in which containerd tries them */
+    struct strings used;    /* those of them that we write into */
+};
+
+static void hosts_planner_drop(struct hosts_planner *planner)
 {
-    const char *colon = strrchr(host, ':');
-    AUTO(drop_str) char *plain = xformat("%s/%s", folder, host);
-    AUTO(drop_str)
-    char *portable =
-        colon ? xformat("%s/%.*s_%s_", folder, (int)(colon - host), host, colon + 1) : NULL;
-
-    if (portable && root_has(root, portable))
-        return TAKE(portable);
-    return root_has(root, plain) ? TAKE(plain) : NULL;
+    strings_drop(&planner->folders);
+    strings_drop(&planner->used);
 }
 
-static char *hosts_file(const char *root, const char *folder, const char *host)
+static void put_ca(struct setup *setup, const char *folder, const char *ca)
 {
-    AUTO(drop_str) char *found = find_host_folder(root, folder, host);
+    AUTO(drop_str) char *path = xformat("%s/" CA_FILE_NAME, folder);
 
-    return found ? xformat("%s/hosts.toml", found) : xformat("%s/%s/hosts.toml", folder, host);
+    setup_put(setup, path, ca);
 }
 
-/* The URL of a [host."URL"] header; NULL for any other entry. */
-static const char *host_url(const struct toml_entry *entry)
+static void plan_file(struct hosts_planner *planner, const char *folder, const char *host)
 {
-    const char *url = entry->kind == TOML_TABLE ? text_after(entry->path, "host" DOT) : NULL;
+    const struct mirror *mirror = planner->mirror;
+    AUTO(drop_str) char *file = hosts_file_path(planner->setup->root, folder, host);
 
-    return url && !strstr(url, DOT) ? url : NULL;
+    strings_add(&planner->used, folder);
+    put_ca(planner->setup, folder, planner->ca);
+    hosts_plan(mirror, planner->setup,
+               (struct hosts_entry){ file, CA_PATH, text_equal(host, mirror->address) });
 }
 
-/* Without a hosts.toml, containerd takes certificates from the folder as dockerd does. With one it
- * stops, so they have to be named. */
-static char *loose_certificates(const char *root, const char *file)
+static bool has_host(const char *root, const char *folder, const char *host)
 {
-    AUTO(drop_str) char *folder = path_beside(file, ".");
-    AUTO(strings_drop) struct strings cas = { 0 };
-    AUTO(strings_drop) struct strings clients = { 0 };
-    struct buf lines = { 0 };
+    AUTO(drop_str) char *found = hosts_find_folder(root, folder, host);
 
-    root_list(root, folder, "*.crt", &cas);
-    for (size_t i = 0; i < cas.count; i++) {
-        buf_add_str(&lines, i ? ", " : "ca = [");
-        quote_encode(&lines, strrchr(cas.items[i], '/') + 1);
-    }
-    buf_add_str(&lines, cas.count ? "]\n" : "");
-    root_list(root, folder, "*.cert", &clients);
-    for (size_t i = 0; i < clients.count; i++) {
-        const char *cert = clients.items[i];
-        AUTO(drop_str) char *key = must(xstrdup(cert));
-
-        text_copy(key + strlen(key) - strlen("cert"), sizeof "key", "key");
-        buf_add_str(&lines, i ? ", [" : "client = [[");
-        quote_encode(&lines, strrchr(cert, '/') + 1);
-        buf_add_str(&lines, ", ");
-        quote_encode(&lines, strrchr(root_has(root, key) ? key : cert, '/') + 1);
-        buf_add_str(&lines, "]");
-    }
-    buf_add_str(&lines, clients.count ? "]\n" : "");
-    return buf_take(&lines);
+    return found;
 }
 
-/* Always with a [host] table: containerd 1.6 ignores a file that has none. Never with the
- * capability "referrers", for which containerd before 2.2 drops the file. */
-static char *host_lines(const struct mirror *mirror, bool is_own, bool is_alone)
-{
-    const char *ca = mirror->ca ? "ca = " CA_VALUE "\n" : "";
-    struct buf lines = { 0 };
-
-    /* Or else a missing image would be reported as the fallback's certificate error. */
-    if (is_own && is_alone)
-        buf_printf(&lines, "server = \"%s\"\n%s", mirror->url, ca);
-    buf_printf(&lines, "[host.\"%s\"]\ncapabilities = [\"pull\", \"resolve\"%s]\n%s", mirror->url,
-               is_own ? ", \"push\"" : "", ca);
-    return buf_take(&lines);
-}
-
-/* The user's own table for this address may hold a login, so it stays, and only gains the CA. */
-static void adopt_table(const struct mirror *mirror, const struct toml *toml,
-                        const struct toml_entry *table, struct setup *setup, struct change *change)
-{
-    bool lacks_ca = mirror->ca && !toml_member(toml, table, "ca");
-
-    change_set(change,
-               lacks_ca ? toml_set(toml, table->path, "ca", CA_VALUE) : xstrdup(toml->text));
-    if (!change->after)
-        change_refuse(change, "its `ca` for %s is a table", mirror->url);
-    setup_note(setup, "%s has its own table for %s, which is kept", change->path, mirror->url);
-}
-
-static void plan_host(const struct mirror *mirror, struct setup *setup, const char *folder,
-                      const char *host)
-{
-    AUTO(drop_str) char *file = hosts_file(setup->root, folder, host);
-    AUTO(drop_str) char *table = xformat("host" DOT "%s", mirror->url);
-    AUTO(toml_drop) struct toml toml = { 0 };
-    struct change *change = setup_open(setup, file);
-    struct error ignored;
-
-    if (!change)
-        return;
-
-    bool is_read = change_read_toml(change, &toml);
-    if (!change->before) {
-        AUTO(drop_str) char *lines = loose_certificates(setup->root, file);
-
-        toml_parse(lines, &toml, &ignored);
-    }
-    change->lines = host_lines(mirror, text_equal(host, mirror->address), is_read && !toml.count);
-    if (!is_read)
-        return;
-
-    const struct toml_entry *theirs = toml_find(&toml, table);
-    if (theirs && theirs->kind == TOML_TABLE)
-        adopt_table(mirror, &toml, theirs, setup, change);
-    else if (toml_can_open(&toml, table) && !toml_below(&toml, table))
-        change_set(change, block_insert(toml.text, toml_table_end(&toml, NULL), change->lines));
-    else
-        change_refuse(change, "its `host` table is written inline or with dotted keys");
-}
-
-/* Takes our lines out of the files for upstreams, or for an address, that Stowage no longer has. */
-static void plan_removals(struct setup *setup, const char *folder)
-{
-    AUTO(strings_drop) struct strings hosts = { 0 };
-
-    root_list(setup->root, folder, "*", &hosts);
-    for (size_t i = 0; i < hosts.count; i++) {
-        AUTO(drop_str) char *file = xformat("%s/hosts.toml", hosts.items[i]);
-        AUTO(drop_secret) char *text = NULL;
-        struct error ignored;
-
-        if (!root_read(setup->root, file, &text, &ignored) || !text)
-            continue;
-
-        AUTO(drop_secret) char *theirs = block_strip(text, &ignored);
-        struct change *change =
-            theirs && !text_equal(theirs, text) ? setup_open(setup, file) : NULL;
-        if (change)
-            change_set(change, *theirs ? TAKE(theirs) : NULL);
-    }
-}
-
+/* Whether _default holds settings or certificates that are not ours. */
 static bool has_own_default(const char *root, const char *folder)
 {
-    AUTO(drop_str) char *file = hosts_file(root, folder, ANY_HOST);
-    AUTO(drop_secret) char *text = NULL;
-    struct error ignored;
+    AUTO(drop_str) char *file = hosts_file_path(root, folder, ANY_HOST_FOLDER);
+    AUTO(drop_secret) char *text = root_text(root, file);
+    AUTO(drop_str) char *certificates = hosts_loose_certificates(root, file);
 
-    return root_read(root, file, &text, &ignored) && text && !block_is_all(text);
+    return (text && !block_is_all(text)) || *certificates;
+}
+
+/* Edits the file that applies to the host, since a new folder would hide that file from it. */
+static void plan_host(struct hosts_planner *planner, const char *host)
+{
+    const char *root = planner->setup->root;
+
+    for (size_t i = 0; i < planner->folders.count; i++) {
+        const char *folder = planner->folders.items[i];
+        bool has_folder = has_host(root, folder, host);
+
+        if (!has_folder && !has_own_default(root, folder))
+            continue;
+        plan_file(planner, folder,
+                  has_folder || text_equal(host, planner->mirror->address) ? host
+                                                                           : ANY_HOST_FOLDER);
+        return;
+    }
+    plan_file(planner, planner->folders.items[0], host);
+}
+
+/* The host that a subfolder is named for. A port may be spelled "_5000_". */
+static char *host_of_folder(const char *path)
+{
+    char *host = xstrdup(strrchr(path, '/') + 1);
+
+    if (text_ends_with(host, "_")) {
+        host[strlen(host) - 1] = '\0';
+
+        char *separator = strrchr(host, '_');
+        if (separator)
+            *separator = ':';
+    }
+    return host;
+}
+
+/* A host with a folder of its own never gets to _default, so its own file has to name Stowage. */
+static void plan_matching_hosts(struct hosts_planner *planner, const char *folder)
+{
+    AUTO(strings_drop) struct strings paths = { 0 };
+
+    root_list(planner->setup->root, folder, "[!._]*", &paths);
+    for (size_t i = 0; i < paths.count; i++) {
+        AUTO(drop_str) char *host = host_of_folder(paths.items[i]);
+        AUTO(drop_str) char *self = xformat("%s/hosts.toml", paths.items[i]);
+        AUTO(drop_secret) char *text = root_text(planner->setup->root, self);
+        AUTO(strings_drop) struct strings files = { 0 };
+
+        root_list(planner->setup->root, paths.items[i], "*", &files);
+        if (files.count && !(text && block_is_all(text)) &&
+            text_matches_any(&planner->mirror->patterns, host))
+            plan_file(planner, folder, host);
+    }
+}
+
+/* A _default ends the search, so a new one goes into the last folder, where it hides nothing. */
+static void plan_patterns(struct hosts_planner *planner)
+{
+    for (size_t i = 0; i < planner->folders.count; i++) {
+        const char *folder = planner->folders.items[i];
+
+        plan_matching_hosts(planner, folder);
+        if (i + 1 == planner->folders.count ||
+            has_host(planner->setup->root, folder, ANY_HOST_FOLDER)) {
+            plan_file(planner, folder, ANY_HOST_FOLDER);
+            break;
+        }
+    }
+    setup_note(planner->setup,
+               "Patterns such as %s go through " ANY_HOST_FOLDER ", which needs containerd "
+               "1.6.17; Stowage is asked for other hosts too, and declines at once",
+               planner->mirror->patterns.items[0]);
 }
 
 static bool plan(UNUSED const struct runtime *runtime, const struct mirror *mirror,
                  struct setup *setup, UNUSED struct error *err)
 {
-    AUTO(containerd_config_drop) struct containerd_config config = { 0 };
+    AUTO(containerd_config_drop) struct containerd_config config = { .skips_drop_ins = true };
+    AUTO(hosts_planner_drop)
+    struct hosts_planner planner = { mirror, setup, mirror_shared_ca(mirror) };
     struct error problem;
     bool is_read = containerd_config_read(setup->root, &config, &problem);
-    AUTO(drop_str) char *folder = containerd_config_folder(setup->root, &config);
-    AUTO(drop_str) char *ca_file = xformat("%s/" CA_FILE_NAME, folder);
-    bool share_default = has_own_default(setup->root, folder);
 
-    setup_put(setup, ca_file, mirror->ca);
-    plan_host(mirror, setup, folder, mirror->address);
-    for (size_t i = 0; i < mirror->hosts.count; i++) {
-        const char *host = mirror->hosts.items[i];
-        AUTO(drop_str) char *existing = find_host_folder(setup->root, folder, host);
+    containerd_config_folders(&config, &planner.folders);
+    plan_host(&planner, mirror->address);
+    for (size_t i = 0; i < mirror->aliases.count; i++) {
+        AUTO(drop_str) char *url = NULL;
+        struct mirror alias = mirror_alias(mirror, i, &url);
 
-        /* A new folder would hide the user's _default from this host. */
-        plan_host(mirror, setup, folder, existing || !share_default ? host : ANY_HOST);
+        planner.mirror = &alias;
+        plan_host(&planner, alias.address);
+        planner.mirror = mirror;
     }
-    if (mirror->patterns.count) {
-        plan_host(mirror, setup, folder, ANY_HOST);
-        setup_note(setup,
-                   "Patterns such as %s go through " ANY_HOST ", which needs containerd "
-                   "1.6.17; Stowage is asked for other hosts too, and declines at once",
-                   mirror->patterns.items[0]);
+    for (size_t i = 0; i < mirror->hosts.count; i++)
+        plan_host(&planner, mirror->hosts.items[i]);
+    if (mirror->patterns.count)
+        plan_patterns(&planner);
+
+    /* What is left is for upstreams, or for an address, that Stowage does not have any more. */
+    for (size_t i = 0; i < planner.folders.count; i++) {
+        hosts_plan_removals(setup, planner.folders.items[i], false);
+        if (!strings_contain(&planner.used, planner.folders.items[i]))
+            put_ca(setup, planner.folders.items[i], NULL);
     }
-    plan_removals(setup, folder);
     containerd_config_plan(&config, is_read ? NULL : &problem, setup);
     return true;
 }
 
-static bool check_capabilities(struct inspection *inspection, const char *file,
-                               const struct toml_entry *list)
+/* The folders that may hold our files, even if config_path has changed since or cannot be read. */
+static void list_our_folders(const char *root, struct containerd_config *config,
+                             struct strings *out)
 {
-    for (size_t i = 0; list && i < list->values.count; i++) {
-        char *name = list->values.items[i];
+    struct error ignored;
 
-        text_lower(name);
-        if (!text_equal(name, "pull") && !text_equal(name, "resolve") && !text_equal(name, "push"))
-            return inspection_fail(inspection, "remove it from `capabilities`",
-                                   "%s:%u has the capability \"%s\", for which containerd%s drops "
-                                   "the whole file",
-                                   file, list->line, name,
-                                   text_equal(name, "referrers") ? " before 2.2" : "");
-    }
-    return true;
+    containerd_config_read(root, config, &ignored);
+    containerd_config_folders(config, out);
+    strings_add(out, DEFAULT_HOSTS_FOLDER);
 }
 
-/* `header` is NULL for the file's `server`. */
-static bool inspect_host(struct inspection *inspection, const char *file, const struct toml *toml,
-                         const struct toml_entry *header, const char *url)
+static void suspend(struct setup *setup)
 {
-    const struct toml_entry *can = toml_member(toml, header, "capabilities");
-    const struct toml_entry *ca = toml_member(toml, header, "ca");
-    bool is_limited = can && can->values.count;
+    AUTO(containerd_config_drop) struct containerd_config config = { 0 };
+    AUTO(strings_drop) struct strings folders = { 0 };
 
-    if (!check_capabilities(inspection, file, can))
-        return false;
-    if (is_limited && !strings_contain(&can->values, "pull"))
-        return true;
-
-    struct endpoint *endpoint = inspection_add(inspection, file, url);
-    if (!endpoint)
-        return false;
-    endpoint->is_ours = header && block_covers(toml->text, header->end);
-    endpoint->sends_ns = true;
-    endpoint->skip_verify = toml_is_true(toml_member(toml, header, "skip_verify"));
-    endpoint->digests_only = is_limited && !strings_contain(&can->values, "resolve");
-    if (toml_is_true(toml_member(toml, header, "override_path")) &&
-        text_equal(url_target(&endpoint->url), "/"))
-        return inspection_fail(inspection, "remove `override_path`",
-                               "%s has `override_path` for %s, so containerd leaves out /v2", file,
-                               endpoint->url.authority);
-    for (size_t i = 0; ca && i < ca->values.count; i++) {
-        AUTO(drop_str) char *path = path_beside(file, ca->values.items[i]);
-
-        if (!inspection_trust(inspection, endpoint, path))
-            return false;
-    }
-    return true;
+    list_our_folders(setup->root, &config, &folders);
+    for (size_t i = 0; i < folders.count; i++)
+        hosts_plan_removals(setup, folders.items[i], true);
 }
 
-static bool inspect_hosts_file(struct inspection *inspection, const char *file)
+static void undo(UNUSED const struct runtime *runtime, struct setup *setup)
 {
-    AUTO(toml_drop) struct toml toml = { 0 };
+    AUTO(containerd_config_drop) struct containerd_config config = { .skips_drop_ins = true };
+    AUTO(strings_drop) struct strings folders = { 0 };
 
-    if (!inspection_read_toml(inspection, file, &toml))
-        return false;
-    if (!toml_find(&toml, "host") && !toml_below(&toml, "host"))
-        return inspection_fail(inspection, NULL,
-                               "%s has no [host] table, so containerd 1.6 ignores it and asks %s "
-                               "in HTTPS",
-                               file, inspection->repo->host);
-    TOML_EACH (entry, &toml)
-        if (host_url(entry) && !inspect_host(inspection, file, &toml, entry, host_url(entry)))
-            return false;
-
-    const char *server = toml_text(toml_member(&toml, NULL, "server"));
-    return !server || !*server || inspect_host(inspection, file, &toml, NULL, server);
+    list_our_folders(setup->root, &config, &folders);
+    for (size_t i = 0; i < folders.count; i++)
+        hosts_plan_removals(setup, folders.items[i], false);
+    for (size_t i = 0; i < folders.count && !setup_is_refused(setup); i++)
+        put_ca(setup, folders.items[i], NULL);
+    containerd_config_undo(&config, setup);
 }
 
 /* The hosts.toml that containerd would try in `folders`, whether or not it exists; or NULL. */
@@ -268,9 +204,12 @@ static char *applicable_file(const struct inspection *inspection, const char *fo
     AUTO(drop_str) char *copy = xstrdup(folders);
 
     for (char *rest = copy, *folder; (folder = strsep(&rest, ":"));) {
+        if (!*folder)
+            continue;
+
         AUTO(drop_str)
-        char *own = find_host_folder(inspection->root, folder, inspection->repo->host);
-        AUTO(drop_str) char *any = find_host_folder(inspection->root, folder, ANY_HOST);
+        char *own = hosts_find_folder(inspection->root, folder, inspection->repo->host);
+        AUTO(drop_str) char *any = hosts_find_folder(inspection->root, folder, ANY_HOST_FOLDER);
 
         if (own || any)
             return xformat("%s/hosts.toml", own ? own : any);
@@ -342,7 +281,7 @@ static bool inspect(UNUSED const struct runtime *runtime, struct inspection *ins
     AUTO(drop_str) char *file = config.setting ? applicable_file(inspection, config.setting) : NULL;
     AUTO(drop_str) char *usual = applicable_file(inspection, DEFAULT_HOSTS_FOLDER);
     if (file)
-        return root_has(inspection->root, file) ? inspect_hosts_file(inspection, file)
+        return root_has(inspection->root, file) ? hosts_inspect(inspection, file)
                                                 : inspect_bare_folder(inspection, file);
     if (usual && root_has(inspection->root, usual))
         return config.setting
@@ -360,6 +299,10 @@ const struct runtime containerd_runtime = {
     .restart = "systemctl restart containerd",
     .signs = { "/etc/containerd", "/var/lib/containerd" },
     .services = { "containerd" },
+    .start_file = DEFAULT_SOCKET,
     .plan = plan,
+    .undo = undo,
+    .suspend = suspend,
     .inspect = inspect,
+    .ask = containerd_ask,
 };

@@ -1,20 +1,13 @@
 #include "registry/node/containerd_config.h"
 
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/encoding.h"
-
-#define MAIN_FILE "/etc/containerd/config.toml"
 #define MAX_FILES 256
-#define NEWEST_VERSION 4
-
-#define MIRRORS_FIX                                                                                \
-    "move each of those mirrors into a hosts.toml, as `[host.\"URL\"]`, and delete the `mirrors` " \
-    "tables"
 
 /* The plugin that pulls for Kubernetes, by config version. */
-static const char *const plugins[NEWEST_VERSION + 1] = {
+static const char *const plugins[NEWEST_CONFIG_VERSION + 1] = {
     [1] = "plugins" DOT "cri",
     [2] = "plugins" DOT "io.containerd.grpc.v1.cri",
     [3] = "plugins" DOT "io.containerd.cri.v1.images",
@@ -27,6 +20,11 @@ static void replace(char **field, const char *text)
     *field = xstrdup(text);
 }
 
+char *containerd_registry_table(unsigned version)
+{
+    return xformat("%s" DOT "registry", plugins[version]);
+}
+
 static const char *setting_in(const struct toml *toml, unsigned version)
 {
     AUTO(drop_str) char *path = xformat("%s" DOT "registry" DOT "config_path", plugins[version]);
@@ -35,13 +33,59 @@ static const char *setting_in(const struct toml *toml, unsigned version)
     return value && *value ? value : NULL;
 }
 
+static bool has_table(const struct toml *toml, const char *path)
+{
+    return toml_find(toml, path) || toml_below(toml, path);
+}
+
 static bool mentions(const struct toml *toml, unsigned version)
 {
-    return toml_find(toml, plugins[version]) || toml_below(toml, plugins[version]);
+    return has_table(toml, plugins[version]);
+}
+
+/* Even an empty `tls` table counts for containerd. */
+static bool has_tls_table(const struct toml *toml, const char *registry)
+{
+    AUTO(drop_str) char *configs = xformat("%s" DOT "configs" DOT, registry);
+
+    TOML_EACH (entry, toml) {
+        const char *host = text_after(entry->path, configs);
+        const char *rest = host ? text_after(strchrnul(host, *DOT), DOT "tls") : NULL;
+
+        if (rest && (!*rest || *rest == *DOT))
+            return true;
+    }
+    return false;
+}
+
+/* The NVIDIA Container Toolkit puts no notice in its drop-in, so that one is known by its name. */
+static bool is_generated(const char *file, const struct toml *toml)
+{
+    AUTO(drop_secret)
+    char *head = xformat("%.*s", toml->count ? (int)toml->entries[0].start : INT_MAX, toml->text);
+
+    return text_ends_with(file, "-nvidia.toml") || text_after(file, "/run/") ||
+           text_after(file, "/var/run/") || strcasestr(head, "do not edit");
+}
+
+/* Whether an import decides config_path, whatever the files before it say. */
+static bool overrides_setting(const struct toml *toml, unsigned version,
+                              const struct containerd_config *config)
+{
+    AUTO(drop_str) char *table = containerd_registry_table(version);
+    AUTO(drop_str) char *key = xformat("%s" DOT "config_path", table);
+
+    /* 2.x merges key by key. But up to 2.1 the last `version` counts for all files, so after one
+     * with version 3 the tables of version 2 are not read. */
+    if (version >= 3)
+        return toml_find(toml, key) || config->file_version < 3;
+
+    /* In 1.x, an import that has any key of a plugin replaces all its settings. */
+    return config->version < 3 ? mentions(toml, version) : has_table(toml, table);
 }
 
 static void add_imports(const char *root, const char *file, const struct toml *toml,
-                        struct containerd_config *config, struct strings *queue)
+                        struct containerd_config *config)
 {
     const struct toml_entry *imports = toml_member(toml, NULL, "imports");
 
@@ -50,13 +94,15 @@ static void add_imports(const char *root, const char *file, const struct toml *t
         AUTO(strings_drop) struct strings found = { 0 };
 
         config->imports_anything |= text_ends_with(path, "*");
-        if (strchr(path, '*'))
+        if (strchr(path, '*')) {
+            strings_add(&config->import_patterns, path);
             root_glob(root, path, &found);
-        else
+        } else {
             strings_add(&found, path);
+        }
         for (size_t j = 0; j < found.count; j++)
-            if (!strings_contain(queue, found.items[j]))
-                strings_add(queue, found.items[j]);
+            if (!strings_contain(&config->files, found.items[j]))
+                strings_add(&config->files, found.items[j]);
     }
 }
 
@@ -65,6 +111,7 @@ static void read_main(const struct toml *toml, struct containerd_config *config)
     const struct toml_entry *disabled = toml_member(toml, NULL, "disabled_plugins");
 
     config->is_blank = toml->count == 0;
+    config->main_is_generated = is_generated(CONTAINERD_MAIN_FILE, toml);
     config->lacks_version =
         !toml_member(toml, NULL, "version") && (mentions(toml, 2) || mentions(toml, 3));
     config->cri_disabled =
@@ -76,22 +123,26 @@ static bool read_file(const char *file, const struct toml *toml, struct containe
                       struct error *err)
 {
     const char *declared = toml_text(toml_member(toml, NULL, "version"));
-    bool is_main = text_equal(file, MAIN_FILE);
+    bool is_main = text_equal(file, CONTAINERD_MAIN_FILE);
     uint64_t version = !is_main ? config->version : toml->count ? 1 : 2;
 
-    if ((declared && !text_to_number(declared, &version)) || !version || version > NEWEST_VERSION)
-        return fail(err, ERR_INVALID, "its `version` is not one of 1 to %d", NEWEST_VERSION);
+    if ((declared && !text_to_number(declared, &version)) || !version ||
+        version > NEWEST_CONFIG_VERSION)
+        return fail(err, ERR_INVALID, "its `version` is not one of 1 to %d", NEWEST_CONFIG_VERSION);
     if (is_main) {
         config->version = (unsigned)version;
         read_main(toml, config);
     }
 
-    AUTO(drop_str) char *table = xformat("%s" DOT "registry", plugins[version]);
+    AUTO(drop_str) char *table = containerd_registry_table((unsigned)version);
     AUTO(drop_str) char *mirrors = xformat("%s" DOT "mirrors", table);
     const char *setting = setting_in(toml, (unsigned)version);
+    const char *socket = toml_text(toml_find(toml, "grpc" DOT "address"));
+    const struct toml_entry *local = toml_find(toml, LOCAL_PULL_TABLE DOT LOCAL_PULL_KEY);
 
-    /* In containerd 1.x, an import that has any key of a plugin replaces all its settings. */
-    if (is_main || (config->version < 3 ? mentions(toml, (unsigned)version) : setting != NULL)) {
+    if (is_main || overrides_setting(toml, (unsigned)version, config)) {
+        config->file_version = (unsigned)version;
+        config->file_is_generated = is_generated(file, toml);
         replace(&config->file, file);
         replace(&config->table, table);
     }
@@ -103,19 +154,25 @@ static bool read_file(const char *file, const struct toml *toml, struct containe
     }
     if (toml_below(toml, mirrors))
         replace(&config->mirrors_file, file);
+    if (config->version < 3 && has_tls_table(toml, table))
+        replace(&config->tls_file, file);
+    if (socket && *socket)
+        replace(&config->socket, socket);
+    if (local)
+        config->pulls_locally = toml_is_true(local);
     return true;
 }
 
 bool containerd_config_read(const char *root, struct containerd_config *out, struct error *err)
 {
-    AUTO(strings_drop) struct strings queue = { 0 };
-
-    strings_add(&queue, MAIN_FILE);
-    for (size_t i = 0; i < queue.count; i++) {
-        const char *file = queue.items[i];
+    strings_add(&out->files, CONTAINERD_MAIN_FILE);
+    for (size_t i = 0; i < out->files.count; i++) {
+        const char *file = out->files.items[i];
         AUTO(drop_secret) char *text = NULL;
         AUTO(toml_drop) struct toml toml = { 0 };
 
+        if (out->skips_drop_ins && text_ends_with(file, DROP_IN_SUFFIX))
+            continue;
         if (!(i < MAX_FILES || fail(err, ERR_TOO_LARGE, "more than %d imports", MAX_FILES)) ||
             !root_read(root, file, &text, err) ||
             !(text || i == 0 || fail(err, ERR_NOT_FOUND, "it is imported, but does not exist")) ||
@@ -123,7 +180,7 @@ bool containerd_config_read(const char *root, struct containerd_config *out, str
             replace(&out->file, file);
             return false;
         }
-        add_imports(root, file, &toml, out, &queue);
+        add_imports(root, file, &toml, out);
     }
     return true;
 }
@@ -135,139 +192,87 @@ void containerd_config_drop(struct containerd_config *config)
     free(config->setting);
     free(config->setting_file);
     free(config->mirrors_file);
+    free(config->tls_file);
     free(config->misplaced_file);
+    free(config->socket);
+    strings_drop(&config->files);
+    strings_drop(&config->import_patterns);
 }
 
-/* Of the folders in config_path, the first that holds anything; and how many do. */
-static char *choose_folder(const char *root, const char *setting, unsigned *used)
+void containerd_config_folders(const struct containerd_config *config, struct strings *out)
 {
-    AUTO(drop_str) char *copy = xstrdup(setting);
-    const char *chosen = NULL;
+    AUTO(drop_str) char *copy = xstrdup(config->setting);
 
-    *used = 0;
-    for (char *rest = copy, *folder; (folder = strsep(&rest, ":"));) {
-        AUTO(strings_drop) struct strings names = { 0 };
+    for (char *rest = copy, *folder; (folder = strsep(&rest, ":"));)
+        if (*folder)
+            strings_add(out, folder);
+    if (!out->count)
+        strings_add(out, DEFAULT_HOSTS_FOLDER);
+}
 
-        if (!*folder)
-            continue;
-        root_list(root, folder, "*", &names);
-        if (!chosen || (names.count && !*used))
-            chosen = folder;
-        *used += names.count > 0;
+bool containerd_config_allows_path(const struct containerd_config *config, struct error *why,
+                                   const char **fix)
+{
+    if (config->mirrors_file) {
+        *fix = "move each of those mirrors into a hosts.toml, as `[host.\"URL\"]`, and delete the "
+               "`mirrors` tables";
+        return fail(why, ERR_MISCONFIGURED,
+                    "%s has `registry.mirrors`, and beside `config_path` those keep containerd's "
+                    "CRI plugin from loading",
+                    config->mirrors_file);
     }
-    return xstrdup(chosen ? chosen : DEFAULT_HOSTS_FOLDER);
+    *fix = "move them into that host's hosts.toml (`ca_file` becomes `ca`, `cert_file` and "
+           "`key_file` become `client`, and `insecure_skip_verify` becomes `skip_verify`), and "
+           "delete the `tls` tables";
+    return !config->tls_file ||
+           fail(why, ERR_MISCONFIGURED,
+                "%s has `registry.configs.HOST.tls` settings, and beside `config_path` those keep "
+                "the CRI plugin of containerd 1.x from loading",
+                config->tls_file);
 }
 
-char *containerd_config_folder(const char *root, const struct containerd_config *config)
+/* Whether `b` has every key of `a` with the same value, apart from those that we set. */
+static bool has_keys_of(const struct toml *a, const struct toml *b)
 {
-    unsigned used;
+    TOML_EACH (entry, a) {
+        const struct toml_entry *other = toml_find(b, entry->path);
 
-    return choose_folder(root, config->setting, &used);
-}
-
-static char *setting_lines(const char *table, const char *value)
-{
-    struct buf lines = { 0 };
-
-    toml_add_header(&lines, table);
-    buf_printf(&lines, "  config_path = %s\n", value);
-    return buf_take(&lines);
-}
-
-static void refuse_if_unsafe(const struct containerd_config *config, unsigned folders_used,
-                             struct change *change)
-{
-    if (config->mirrors_file)
-        change_refuse(change,
-                      "%s has `registry.mirrors`, and with `config_path` beside it the CRI plugin "
-                      "does not load; " MIRRORS_FIX,
-                      config->mirrors_file);
-    if (config->lacks_version)
-        change_refuse(change, "it names plugins as version 2 does, but has no `version`, so "
-                              "containerd 1.x ignores those tables; put `version = 2` at its top");
-    if (folders_used > 1)
-        change_refuse(change, "config_path lists several folders that are in use, and from 2.1 "
-                              "containerd then reads none; move their contents into the first");
-    if (config->imports_anything && change_is_needed(change) &&
-        !text_equal(config->file, MAIN_FILE))
-        change_refuse(change, "containerd would import its backup too; end the pattern in "
-                              "`imports` with .toml");
-}
-
-static void set_config_path(struct change *change, const char *table, const char *value)
-{
-    AUTO(toml_drop) struct toml toml = { 0 };
-
-    change->needs_restart = true;
-    if (!change_read_toml(change, &toml))
-        return;
-    change_set(change, toml_set(&toml, table, "config_path", value));
-    if (!change->after)
-        change_refuse(change, "its `registry` table is written inline or with dotted keys");
-}
-
-/* containerd 1.6 matches a relative pattern in `imports` from its working directory, and so may
- * never see the import that has the setting. */
-static void repeat_in_main(const struct containerd_config *config, const char *value,
-                           struct setup *setup)
-{
-    AUTO(drop_str) char *table = xformat("%s" DOT "registry", plugins[config->version]);
-    struct change *change = config->setting ? NULL : setup_open(setup, MAIN_FILE);
-
-    if (!change)
-        return;
-    change->lines = setting_lines(table, value);
-    set_config_path(change, table, value);
-}
-
-void containerd_config_plan(const struct containerd_config *config, const struct error *problem,
-                            struct setup *setup)
-{
-    unsigned used;
-    AUTO(drop_str) char *folder = choose_folder(setup->root, config->setting, &used);
-    AUTO(buf_drop) struct buf value = { 0 };
-    struct change *change = setup_open(setup, config->file);
-
-    if (!change)
-        return;
-    quote_encode(&value, folder);
-    change->needs_restart = true;
-    change->lines = setting_lines(
-        config->table ? config->table : "plugins" DOT "io.containerd.grpc.v1.cri" DOT "registry",
-        value.data);
-    if (problem) {
-        change_refuse(change, "%s", problem->text);
-    } else if (config->is_blank) {
-        /* Every containerd from 1.3 on reads version 2. */
-        change_set(change, xformat("version = 2\n%s\n%s", change->before ? change->before : "",
-                                   change->lines));
-    } else if (!text_equal(config->setting, folder) ||
-               !text_equal(config->setting_file, config->file)) {
-        set_config_path(change, config->table, value.data);
-        repeat_in_main(config, value.data, setup);
+        if (!toml_is_header(entry) && !text_ends_with(entry->path, "registry" DOT "config_path") &&
+            !text_ends_with(entry->path, DOT LOCAL_PULL_KEY) &&
+            !(other && strings_equal(&entry->values, &other->values)))
+            return false;
     }
-    refuse_if_unsafe(config, used, change);
-    if (*folder != '/')
-        change_refuse(change, "config_path is not an absolute path");
-    if (config->cri_disabled)
-        setup_note(setup,
-                   "disabled_plugins turns containerd's CRI plugin off; Kubernetes needs it");
-    if (!setup->root)
-        setup_note(setup, "That table is for `version = 2` of config.toml. From version 3 it is "
-                          "[plugins.\"io.containerd.cri.v1.images\".registry]");
+    return true;
+}
+
+/* Whether our copy of a generated file hides changes that were made to that file since. */
+static bool is_stale_copy(const char *root, const char *file)
+{
+    AUTO(drop_str)
+    char *source = xformat("%.*s.toml", (int)(strlen(file) - strlen(DROP_IN_SUFFIX)), file);
+    AUTO(toml_drop) struct toml copy = { 0 };
+    AUTO(toml_drop) struct toml original = { 0 };
+
+    return !toml_replace(&copy, root_text(root, file)) ||
+           !toml_replace(&original, root_text(root, source)) || !has_keys_of(&copy, &original) ||
+           !has_keys_of(&original, &copy);
 }
 
 bool containerd_config_check(const struct containerd_config *config, struct inspection *inspection)
 {
-    if (config->setting && config->mirrors_file)
-        return inspection_fail(inspection, MIRRORS_FIX ", then restart containerd",
-                               "%s has `registry.mirrors` beside `config_path`, so containerd's "
-                               "CRI plugin does not load",
-                               config->mirrors_file);
+    struct error why;
+    const char *fix;
+
+    if (config->setting && !containerd_config_allows_path(config, &why, &fix)) {
+        AUTO(drop_str) char *steps = xformat("%s, then restart containerd", fix);
+
+        return inspection_fail(inspection, steps, "%s", why.text);
+    }
     if (config->lacks_version && config->misplaced_file)
         return inspection_fail(inspection, "put `version = 2` at its top, and restart containerd",
-                               MAIN_FILE " has no `version`, so containerd 1.x ignores the table "
-                                         "that holds config_path");
+                               CONTAINERD_MAIN_FILE
+                               " has no `version`, so containerd 1.x ignores the table "
+                               "that holds config_path");
     if (!config->setting && config->misplaced_file)
         return inspection_fail(inspection, NULL,
                                "%s has config_path in a table that config version %u does not "
@@ -275,13 +280,23 @@ bool containerd_config_check(const struct containerd_config *config, struct insp
                                config->misplaced_file, config->version);
     if (config->setting && !text_equal(config->setting_file, config->file))
         return inspection_fail(inspection, NULL,
-                               "in containerd 1.x the import %s replaces all CRI settings of %s, "
-                               "config_path too, so hosts.toml is never read",
-                               config->file, config->setting_file);
-    if (config->setting && config->version >= 3 && strchr(config->setting, ':'))
+                               "the import %s %s of %s, so hosts.toml is never read", config->file,
+                               config->version < 3 && config->file_version < 3
+                                   ? "in containerd 1.x replaces all CRI settings"
+                                   : "overrides the config_path",
+                               config->setting_file);
+    if (text_ends_with(config->file, DROP_IN_SUFFIX) && config->file_version < 3 &&
+        is_stale_copy(inspection->root, config->file))
+        return inspection_fail(inspection, NULL,
+                               "%s is a copy of a generated file that has changed since, and hides "
+                               "the change",
+                               config->file);
+    if (config->setting && config->version >= 3 && strchr(config->setting, ':') &&
+        !config->pulls_locally)
         return inspection_fail(inspection, NULL,
                                "config_path in %s lists several folders; from 2.1 containerd takes "
-                               "that for one name, so hosts.toml is never read",
+                               "that for one name unless " LOCAL_PULL_KEY
+                               " is set, so hosts.toml is never read",
                                config->setting_file);
     return true;
 }

@@ -190,6 +190,16 @@ static bool plan(const struct runtime *runtime, const struct mirror *mirror, str
     return true;
 }
 
+static void undo(UNUSED const struct runtime *runtime, struct setup *setup)
+{
+    AUTO(strings_drop) struct strings files = { 0 };
+
+    list_files(setup->root, &files);
+    for (size_t i = 0; i < files.count; i++)
+        undo_blocks(setup, files.items[i]);
+    undo_own_files(setup, CERTS_FOLDER "/*/" CA_FILE_NAME);
+}
+
 /* `rest` is the part of the image's name that the entry's prefix covers, after the host. */
 static bool inspect_location(struct inspection *inspection, const char *file,
                              const struct toml *toml, const struct toml_entry *table,
@@ -276,6 +286,7 @@ const struct runtime crio_runtime = {
     .signs = { "/etc/crio" },
     .services = { "crio" },
     .plan = plan,
+    .undo = undo,
     .inspect = inspect,
 };
 
@@ -283,5 +294,6 @@ const struct runtime podman_runtime = {
     .name = "podman",
     .signs = { "/etc/containers" },
     .plan = plan,
+    .undo = undo,
     .inspect = inspect,
 };

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "registry/config/tree.h"
-#include "registry/node/runtime.h"
+#include "registry/node/hosts_file.h"
 #include "registry/node/yaml_edit.h"
 
 #define ANY_HOST "*"
@@ -16,6 +16,43 @@ static char *own_path(const struct runtime *runtime, const char *name)
 static const char *text_of(const struct node *node)
 {
     return node && node->kind == NODE_TEXT ? node->text : NULL;
+}
+
+/* registries.yaml, or the file that `private-registry` names in the service's own config. */
+static char *registries_file(const struct runtime *runtime, const char *root)
+{
+    AUTO(strings_drop) struct strings configs = { 0 };
+    AUTO(drop_str) char *first = own_path(runtime, "config.yaml");
+    AUTO(drop_str) char *folder = own_path(runtime, "config.yaml.d");
+    char *file = own_path(runtime, "registries.yaml");
+
+    strings_add(&configs, first);
+    root_list(root, folder, "*.y*ml", &configs);
+    for (size_t i = 0; i < configs.count; i++) {
+        AUTO(drop_secret) char *text = root_text(root, configs.items[i]);
+        AUTO(tree_drop) struct tree tree = { 0 };
+        struct error ignored;
+
+        if (!text || !tree_parse(&tree, configs.items[i], text, strlen(text), &ignored))
+            continue;
+
+        const char *named = text_of(node_get(tree.root, "private-registry"));
+        if (named && *named == '/') {
+            free(file);
+            file = xstrdup(named);
+        }
+    }
+    return file;
+}
+
+/* Whether k3s gives the host a hosts.toml of its own, which hides the one for "*" from it. It does
+ * so for an entry under `configs` too. */
+static bool has_own_file(const struct tree *tree, const char *host)
+{
+    const struct node *config = node_get(node_get(tree->root, "configs"), host);
+
+    return node_get(node_get(tree->root, "mirrors"), host) || node_get(config, "auth") ||
+           node_get(config, "tls");
 }
 
 static const struct node *tls_of(const struct tree *tree, const char *address)
@@ -60,7 +97,7 @@ static bool add_endpoint(struct edit *edit, const char *host, struct error *err)
     const struct node *mirrors = node_get(edit->theirs.root, "mirrors");
 
     /* A new entry would hide the user's "*" from this host. */
-    if (!node_get(mirrors, host) && node_get(mirrors, ANY_HOST) &&
+    if (!has_own_file(&edit->theirs, host) && node_get(mirrors, ANY_HOST) &&
         !text_equal(host, edit->mirror->address))
         host = ANY_HOST;
 
@@ -77,6 +114,35 @@ static bool add_endpoint(struct edit *edit, const char *host, struct error *err)
                err);
 }
 
+/* Hosts that match a pattern and have their own entry in a section do not get to "*". */
+static bool add_matching_hosts(struct edit *edit, const char *section, struct error *err)
+{
+    const struct node *map = node_get(edit->theirs.root, section);
+
+    for (const struct node *entry = map ? map->first : NULL; entry; entry = entry->next) {
+        char host[NAME_MAX_LENGTH + 1];
+        struct error ignored;
+
+        if (entry->key && host_normalize(entry->key, host, &ignored) &&
+            text_matches_any(&edit->mirror->patterns, host) && !add_endpoint(edit, host, err))
+            return false;
+    }
+    return true;
+}
+
+static bool add_ca(struct edit *edit, struct setup *setup, const char *address, const char *ca_file,
+                   struct error *err)
+{
+    const char *theirs = text_of(node_get(tls_of(&edit->theirs, address), "ca_file"));
+
+    if (theirs && !text_equal(theirs, ca_file))
+        setup_note(setup, "registries.yaml names %s as the CA of %s, which is kept", theirs,
+                   address);
+    return !ca_file || theirs ||
+           add(edit, (const char *[]){ "configs", address, "tls", "ca_file", NULL }, ca_file, false,
+               err);
+}
+
 static char *merge(const struct mirror *mirror, struct setup *setup, const char *text,
                    const char *ca_file, struct error *err)
 {
@@ -84,20 +150,18 @@ static char *merge(const struct mirror *mirror, struct setup *setup, const char 
 
     if (!tree_parse(&edit.theirs, "registries.yaml", edit.text, strlen(edit.text), err) ||
         !add_endpoint(&edit, mirror->address, err) ||
-        (mirror->patterns.count && !add_endpoint(&edit, ANY_HOST, err)))
+        (mirror->patterns.count && !add_endpoint(&edit, ANY_HOST, err)) ||
+        !add_matching_hosts(&edit, "mirrors", err) || !add_matching_hosts(&edit, "configs", err))
         return NULL;
     for (size_t i = mirror->hosts.count; i--;)
         if (!add_endpoint(&edit, mirror->hosts.items[i], err))
             return NULL;
 
-    const char *their_ca = text_of(node_get(tls_of(&edit.theirs, mirror->address), "ca_file"));
-    if (their_ca && !text_equal(their_ca, ca_file))
-        setup_note(setup, "registries.yaml names %s as the CA of %s, which is kept", their_ca,
-                   mirror->address);
-    if (mirror->ca && !their_ca &&
-        !add(&edit, (const char *[]){ "configs", mirror->address, "tls", "ca_file", NULL }, ca_file,
-             false, err))
+    if (!add_ca(&edit, setup, mirror->address, mirror->ca ? ca_file : NULL, err))
         return NULL;
+    for (size_t i = 0; mirror->alias_ca && i < mirror->aliases.count; i++)
+        if (!add_ca(&edit, setup, mirror->aliases.items[i], ca_file, err))
+            return NULL;
     return TAKE(edit.text);
 }
 
@@ -105,10 +169,10 @@ static bool plan(const struct runtime *runtime, const struct mirror *mirror, str
                  UNUSED struct error *err)
 {
     AUTO(drop_str) char *ca_file = own_path(runtime, CA_FILE_NAME);
-    AUTO(drop_str) char *file = own_path(runtime, "registries.yaml");
+    AUTO(drop_str) char *file = registries_file(runtime, setup->root);
     struct error why;
 
-    setup_put(setup, ca_file, mirror->ca);
+    setup_put(setup, ca_file, mirror_shared_ca(mirror));
 
     struct change *change = setup_open(setup, file);
     if (!change)
@@ -121,6 +185,53 @@ static bool plan(const struct runtime *runtime, const struct mirror *mirror, str
     return true;
 }
 
+static void undo(const struct runtime *runtime, struct setup *setup)
+{
+    AUTO(drop_str) char *ca_file = own_path(runtime, CA_FILE_NAME);
+    AUTO(drop_str) char *file = registries_file(runtime, setup->root);
+    AUTO(strings_drop) struct strings backups = { 0 };
+    struct change *change = setup_open(setup, file);
+
+    if (change && change->before) {
+        change->needs_restart = true;
+        change_read_backups(change, &backups);
+        change_restore(change, yaml_undo(change->before,
+                                         backups.count ? backups.items[backups.count - 1] : NULL));
+    }
+    undo_own_files(setup, ca_file);
+}
+
+/* What the service last wrote for its containerd is what that containerd uses. */
+static enum running ask(const struct runtime *runtime, struct running_query query,
+                        struct error *why)
+{
+    AUTO(drop_secret) char *config = root_text(query.root, runtime->start_file);
+    AUTO(drop_str) char *folder = path_beside(runtime->start_file, "certs.d");
+
+    if (!config)
+        return RUNNING_UNKNOWN;
+
+    /* Releases before 2024 wrote the mirrors into config.toml itself. */
+    bool reads_folder = strstr(config, folder);
+    for (size_t i = 0; i < query.hosts->count; i++) {
+        const char *host = query.hosts->items[i];
+        AUTO(drop_str) char *own = hosts_find_folder(query.root, folder, host);
+        AUTO(drop_str)
+        char *file = hosts_file_path(query.root, folder, own ? host : ANY_HOST_FOLDER);
+        AUTO(drop_secret) char *text = reads_folder ? root_text(query.root, file) : xstrdup(config);
+
+        if (text && strstr(text, query.url))
+            continue;
+        error_set(why, ERR_MISCONFIGURED,
+                  "the running %s does not have the mirror for %s, so pulls bypass the cache; it "
+                  "reads registries.yaml only when it starts, and a config template of yours can "
+                  "leave the mirrors out",
+                  runtime->name, host);
+        return RUNNING_STALE;
+    }
+    return RUNNING_CURRENT;
+}
+
 static struct endpoint *inspect_address(struct inspection *inspection, const char *file,
                                         const struct tree *tree, const char *address)
 {
@@ -130,8 +241,6 @@ static struct endpoint *inspect_address(struct inspection *inspection, const cha
         return NULL;
 
     const struct node *tls = tls_of(tree, endpoint->url.authority);
-    tls = tls ? tls : tls_of(tree, ANY_HOST);
-
     const char *ca = text_of(node_get(tls, "ca_file"));
     endpoint->sends_ns = true;
     endpoint->skip_verify = text_equal(text_of(node_get(tls, "insecure_skip_verify")), "true");
@@ -140,7 +249,7 @@ static struct endpoint *inspect_address(struct inspection *inspection, const cha
 
 static bool inspect(const struct runtime *runtime, struct inspection *inspection)
 {
-    AUTO(drop_str) char *file = own_path(runtime, "registries.yaml");
+    AUTO(drop_str) char *file = registries_file(runtime, inspection->root);
     AUTO(drop_str) char *misnamed = own_path(runtime, "registries.yml");
     AUTO(drop_secret) char *text = NULL;
     AUTO(tree_drop) struct tree tree = { 0 };
@@ -155,9 +264,8 @@ static bool inspect(const struct runtime *runtime, struct inspection *inspection
     if (!tree_parse(&tree, file, text, strlen(text), &err))
         return inspection_fail(inspection, "correct that line", "%s", err.text);
 
-    const struct node *mirrors = node_get(tree.root, "mirrors"), *entry = node_get(mirrors, host);
-    entry = entry ? entry : node_get(mirrors, ANY_HOST);
-
+    const struct node *entry =
+        node_get(node_get(tree.root, "mirrors"), has_own_file(&tree, host) ? host : ANY_HOST);
     const struct node *list = node_get(entry, "endpoint");
     if (!list && node_get(entry, "endpoints"))
         return inspection_fail(inspection, "rename it to `endpoint`, and restart",
@@ -178,8 +286,11 @@ const struct runtime k3s_runtime = {
     .restart = "systemctl try-restart 'k3s*.service'",
     .signs = { "/etc/rancher/k3s", "/var/lib/rancher/k3s" },
     .services = { "k3s", "k3s-agent" },
+    .start_file = "/var/lib/rancher/k3s/agent/etc/containerd/config.toml",
     .plan = plan,
+    .undo = undo,
     .inspect = inspect,
+    .ask = ask,
 };
 
 const struct runtime rke2_runtime = {
@@ -187,6 +298,9 @@ const struct runtime rke2_runtime = {
     .restart = "systemctl try-restart 'rke2-*.service'",
     .signs = { "/etc/rancher/rke2", "/var/lib/rancher/rke2" },
     .services = { "rke2-server", "rke2-agent" },
+    .start_file = "/var/lib/rancher/rke2/agent/etc/containerd/config.toml",
     .plan = plan,
+    .undo = undo,
     .inspect = inspect,
+    .ask = ask,
 };

@@ -2,10 +2,12 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <fnmatch.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -62,6 +64,16 @@ char *root_resolve(const char *root, const char *path, struct error *err)
     return real.length ? buf_take(&real) : xstrdup("/");
 }
 
+int root_lock(const char *root)
+{
+    int fd = root ? open(root, O_RDONLY | O_DIRECTORY | O_CLOEXEC) : -1;
+
+    /* Where the filesystem has no locks, processes do without. */
+    if (fd >= 0)
+        flock(fd, LOCK_EX);
+    return fd;
+}
+
 bool root_has(const char *root, const char *path)
 {
     struct error ignored;
@@ -89,6 +101,15 @@ bool root_read(const char *root, const char *path, char **text, struct error *er
         return fail(err, ERR_INVALID, "%s is not text", real);
     *text = buf_take(&content);
     return true;
+}
+
+char *root_text(const char *root, const char *path)
+{
+    struct error ignored;
+    char *text = NULL;
+
+    root_read(root, path, &text, &ignored);
+    return text;
 }
 
 void root_list(const char *root, const char *folder, const char *pattern, struct strings *out)

@@ -14,10 +14,16 @@
  */
 char *root_resolve(const char *root, const char *path, struct error *err);
 
+/* Waits until no other process is changing this node's files. Closing the result lets them. */
+int root_lock(const char *root);
+
 bool root_has(const char *root, const char *path);
 
 /* Sets `*text`, for the caller to free: NULL if there is no such file. */
 bool root_read(const char *root, const char *path, char **text, struct error *err);
+
+/* The text for the caller to free; NULL if the file is missing or cannot be read. */
+char *root_text(const char *root, const char *path);
 
 /* Adds the paths that match a shell pattern, in order. */
 void root_glob(const char *root, const char *pattern, struct strings *out);

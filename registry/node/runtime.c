@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "common/table.h"
+#include "registry/node/block.h"
 #include "registry/node/trust.h"
 
 const struct runtime *const runtimes[] = {
@@ -28,6 +29,13 @@ bool runtime_is_on(const struct runtime *runtime, const char *root)
         if (root_has(root, *sign))
             return true;
     return false;
+}
+
+enum running runtime_ask(const struct runtime *runtime, struct running_query query,
+                         struct error *why)
+{
+    *why = (struct error){ 0 };
+    return runtime->ask && query.root ? runtime->ask(runtime, query, why) : RUNNING_UNKNOWN;
 }
 
 /* Reads NAME=value words, as both environment files and units' Environment= lines have them. */
@@ -148,9 +156,16 @@ bool inspection_trust_folder(struct inspection *inspection, struct endpoint *end
                              const char *folder)
 {
     AUTO(drop_str) char *own = xformat("%s/%s", folder, endpoint->url.authority);
+
+    return inspection_trust_all(inspection, endpoint, own);
+}
+
+bool inspection_trust_all(struct inspection *inspection, struct endpoint *endpoint,
+                          const char *folder)
+{
     AUTO(strings_drop) struct strings files = { 0 };
 
-    root_list(inspection->root, own, "*.crt", &files);
+    root_list(inspection->root, folder, "*.crt", &files);
     for (size_t i = 0; i < files.count; i++) {
         endpoint->is_ours |= text_ends_with(files.items[i], "/" CA_FILE_NAME);
         if (!inspection_trust(inspection, endpoint, files.items[i]))
@@ -193,6 +208,20 @@ void inspection_drop(struct inspection *inspection)
     *inspection = (struct inspection){ .root = inspection->root, .repo = inspection->repo };
 }
 
+struct mirror mirror_alias(const struct mirror *mirror, size_t index, char **url)
+{
+    const char *address = mirror->aliases.items[index];
+
+    *url = xformat("https://%s", address);
+    return (
+        struct mirror){ .url = *url, .address = address, .secure = true, .ca = mirror->alias_ca };
+}
+
+const char *mirror_shared_ca(const struct mirror *mirror)
+{
+    return mirror->ca ?: mirror->alias_ca;
+}
+
 void plan_certs_folder(const struct mirror *mirror, struct setup *setup, const char *folder)
 {
     AUTO(drop_str) char *path = xformat("%s/%s/" CA_FILE_NAME, folder, mirror->address);
@@ -200,9 +229,41 @@ void plan_certs_folder(const struct mirror *mirror, struct setup *setup, const c
     AUTO(strings_drop) struct strings earlier = { 0 };
 
     setup_put(setup, path, mirror->ca);
+    for (size_t i = 0; i < mirror->aliases.count; i++) {
+        AUTO(drop_str)
+        char *other = xformat("%s/%s/" CA_FILE_NAME, folder, mirror->aliases.items[i]);
+
+        setup_put(setup, other, mirror->alias_ca);
+    }
     root_glob(setup->root, pattern, &earlier);
     for (size_t i = 0; i < earlier.count; i++)
         setup_put(setup, earlier.items[i], NULL);
+}
+
+void undo_own_files(struct setup *setup, const char *pattern)
+{
+    AUTO(strings_drop) struct strings files = { 0 };
+
+    if (!setup_is_refused(setup))
+        root_glob(setup->root, pattern, &files);
+    for (size_t i = 0; i < files.count; i++)
+        setup_put(setup, files.items[i], NULL);
+}
+
+void undo_blocks(struct setup *setup, const char *path)
+{
+    struct change *change = setup_open(setup, path);
+    struct error err;
+
+    if (!change || !change->before)
+        return;
+
+    char *theirs = block_strip(change->before, &err);
+    change->needs_restart = true;
+    if (theirs)
+        change_restore(change, theirs);
+    else
+        change_refuse(change, "%s", err.text);
 }
 
 struct repo_text host_as_prefix(const char *host)

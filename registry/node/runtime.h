@@ -17,6 +17,10 @@ struct mirror {
     const char *ca; /* PEM; NULL for plain HTTP or the system's roots */
     struct strings hosts, patterns;
     const char *default_upstream; /* or NULL */
+
+    /* Other addresses of the server, by which images may be named. They use HTTPS. */
+    struct strings aliases;
+    const char *alias_ca; /* PEM; NULL without aliases, or for the system's roots */
 };
 
 /* A place where a runtime would ask for an image. */
@@ -40,18 +44,44 @@ struct inspection {
     struct error problem, fix; /* if the config is broken */
 };
 
+/* What is known of the runtime's process, as opposed to its files. */
+enum running {
+    RUNNING_UNKNOWN, /* it cannot be asked from here */
+    RUNNING_CURRENT, /* it uses the files */
+    RUNNING_STALE,   /* it will not until it is restarted */
+    RUNNING_STOPPED,
+    RUNNING_WITHOUT_CRI,
+};
+
+/* Whether the running runtime would ask `url` for images of `hosts`. */
+struct running_query {
+    const char *root, *url;
+    const struct strings *hosts;
+};
+
 struct runtime {
     const char *name;
     const char *restart;     /* the command that makes it read its config; NULL if it needs none */
     const char *signs[3];    /* paths, any of which shows that a node has it */
     const char *services[3]; /* its systemd units */
+    const char *start_file;  /* which it makes anew each time it starts; or NULL */
 
     /* What cannot be merged is refused in `setup`; false is for a mirror that cannot serve it. */
     bool (*plan)(const struct runtime *runtime, const struct mirror *mirror, struct setup *setup,
                  struct error *err);
 
+    /* Plans the removal of all that `plan` has written, in this release or an earlier one. */
+    void (*undo)(const struct runtime *runtime, struct setup *setup);
+
+    /* Plans the removal of the mirror alone. NULL if that would need a restart to take effect. */
+    void (*suspend)(struct setup *setup);
+
     /* False if the config is broken. */
     bool (*inspect)(const struct runtime *runtime, struct inspection *inspection);
+
+    /* Called through runtime_ask. NULL if the runtime has no way to tell. */
+    enum running (*ask)(const struct runtime *runtime, struct running_query query,
+                        struct error *why);
 };
 
 extern const struct runtime containerd_runtime, crio_runtime, podman_runtime, docker_runtime,
@@ -64,6 +94,11 @@ extern const struct runtime *const runtimes[];
 const struct runtime *runtime_named(const char *name); /* or NULL */
 bool runtime_is_on(const struct runtime *runtime, const char *root);
 
+/* `why` explains any result but RUNNING_CURRENT. It is "" if there is no sign of a process. Do not
+ * hold root_lock. */
+enum running runtime_ask(const struct runtime *runtime, struct running_query query,
+                         struct error *why);
+
 /* The file of its service's environment that sends requests for `url` to a proxy, or NULL. */
 char *runtime_proxy_file(const struct runtime *runtime, const char *root, const struct url *url);
 
@@ -75,8 +110,10 @@ void inspection_drop(struct inspection *inspection);
 struct endpoint *inspection_add(struct inspection *inspection, const char *file,
                                 const char *address);
 
-/* Adds a CA file, which must exist; or every *.crt in `folder`/ADDRESS. */
+/* Adds a CA file, which must exist; every *.crt in `folder`; or those in `folder`/ADDRESS. */
 bool inspection_trust(struct inspection *inspection, struct endpoint *endpoint, const char *path);
+bool inspection_trust_all(struct inspection *inspection, struct endpoint *endpoint,
+                          const char *folder);
 bool inspection_trust_folder(struct inspection *inspection, struct endpoint *endpoint,
                              const char *folder);
 
@@ -88,8 +125,20 @@ bool inspection_read_toml(struct inspection *inspection, const char *path, struc
 bool inspection_fail(struct inspection *inspection, const char *fix, const char *fmt, ...)
     PRINTF(3, 4);
 
-/* Puts the CA in `folder`/ADDRESS, and removes the one that an earlier address had. */
+/* An alias as a mirror with no upstreams. The caller frees `*url`, which the result borrows. */
+struct mirror mirror_alias(const struct mirror *mirror, size_t index, char **url);
+
+/* The text of a CA file that the address and its aliases share; NULL if none needs it. */
+const char *mirror_shared_ca(const struct mirror *mirror);
+
+/* Puts the CA in `folder`/ADDRESS for each address, and removes those of earlier addresses. */
 void plan_certs_folder(const struct mirror *mirror, struct setup *setup, const char *folder);
+
+/* Removes the files that match, unless a file that may name them was refused. Call it last. */
+void undo_own_files(struct setup *setup, const char *pattern);
+
+/* Takes our blocks out of a file. */
+void undo_blocks(struct setup *setup, const char *path);
 
 /* A host as the first part of a name on Stowage: "registry.lan_5000". "" if it has no such form. */
 struct repo_text host_as_prefix(const char *host);

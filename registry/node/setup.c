@@ -1,5 +1,6 @@
 #include "registry/node/setup.h"
 
+#include <ctype.h>
 #include <libgen.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -11,7 +12,7 @@
 #include "common/file.h"
 #include "registry/node/block.h"
 
-#define MAX_BACKUPS 1000
+#define MAX_BACKUPS 100
 
 struct change *setup_open(struct setup *setup, const char *path)
 {
@@ -84,6 +85,74 @@ bool change_read_toml(struct change *change, struct toml *out)
     return false;
 }
 
+static char *backup_path(const struct change *change, size_t number)
+{
+    return number == 1 ? xformat("%s" BACKUP_SUFFIX, change->real)
+                       : xformat("%s" BACKUP_SUFFIX ".%zu", change->real, number);
+}
+
+/* The number of the newest backup, or 0. Someone may have deleted older ones. */
+static size_t last_backup(const struct change *change)
+{
+    for (size_t i = change->real ? MAX_BACKUPS : 0; i; i--) {
+        AUTO(drop_str) char *path = backup_path(change, i);
+        struct stat st;
+
+        if (lstat(path, &st) == 0)
+            return i;
+    }
+    return 0;
+}
+
+static char *read_backup(const struct change *change, size_t number)
+{
+    AUTO(drop_str) char *path = backup_path(change, number);
+    struct stat st;
+
+    return lstat(path, &st) == 0 && S_ISREG(st.st_mode) ? root_text("/", path) : NULL;
+}
+
+void change_read_backups(const struct change *change, struct strings *out)
+{
+    for (size_t i = last_backup(change); i; i--) {
+        AUTO(drop_secret) char *text = read_backup(change, i);
+
+        if (text)
+            strings_add(out, text);
+    }
+}
+
+static bool is_equal_but_for_spaces(const char *a, const char *b)
+{
+    for (;; a++, b++) {
+        while (isspace((unsigned char)*a))
+            a++;
+        while (isspace((unsigned char)*b))
+            b++;
+        if (*a != *b || !*a)
+            return *a == *b;
+    }
+}
+
+void change_restore(struct change *change, char *theirs)
+{
+    AUTO(strings_drop) struct strings backups = { 0 };
+
+    change->is_restored = true;
+    change_set(change, theirs);
+    if (!theirs || !change_is_needed(change))
+        return;
+    change_read_backups(change, &backups);
+    for (size_t i = 0; i < backups.count; i++) {
+        if (is_equal_but_for_spaces(backups.items[i], theirs)) {
+            change_set(change, xstrdup(backups.items[i]));
+            return;
+        }
+    }
+    if (is_equal_but_for_spaces(theirs, ""))
+        change_set(change, NULL);
+}
+
 void change_set(struct change *change, char *after)
 {
     free(change->after);
@@ -104,7 +173,12 @@ void change_refuse(struct change *change, const char *fmt, ...)
 
 bool change_is_needed(const struct change *change)
 {
-    return !text_equal(change->before, change->after);
+    return !change->refusal && !text_equal(change->before, change->after);
+}
+
+const char *change_action(const struct change *change)
+{
+    return !change->before ? "created" : change->after ? "changed" : "removed";
 }
 
 /* `like` gives the mode and the owner. */
@@ -118,46 +192,58 @@ static bool write_like(const char *path, const char *text, const struct stat *li
            fail_errno(err, "keeping the owner of %s", path);
 }
 
-/* An earlier backup is never overwritten: the first is the file as the user left it. */
+/* The first backup is the file as the user left it, so only the last slot is ever reused. */
 static bool back_up(struct change *change, const struct stat *like, struct error *err)
 {
-    for (unsigned i = 1; i <= MAX_BACKUPS; i++) {
-        AUTO(drop_str)
-        char *path = i == 1 ? xformat("%s" BACKUP_SUFFIX, change->real)
-                            : xformat("%s" BACKUP_SUFFIX ".%u", change->real, i);
-        struct stat taken;
+    size_t last = last_backup(change);
+    AUTO(drop_secret) char *newest = last ? read_backup(change, last) : NULL;
 
-        if (lstat(path, &taken) == 0)
-            continue;
-        change->backup = TAKE(path);
-        return write_like(change->backup, change->before, like, err);
-    }
-    return fail(err, ERR_IO, "%s has %d backups; remove some", change->real, MAX_BACKUPS);
+    if (text_equal(newest, change->before))
+        return true;
+    change->backup = backup_path(change, MIN(last + 1, MAX_BACKUPS));
+    return write_like(change->backup, change->before, like, err);
 }
 
-static bool make_parents(const char *path, struct strings *made, struct error *err)
+static bool mark_if_empty(const char *folder, struct strings *made, struct error *err)
+{
+    AUTO(strings_drop) struct strings names = { 0 };
+    AUTO(drop_str) char *mark = xformat("%s/" KEEP_FILE_NAME, folder);
+
+    root_list("/", folder, "*", &names);
+    if (names.count)
+        return true;
+    strings_add(made, mark);
+    return file_replace(mark, "", 0, 0644, err);
+}
+
+static bool make_parents(const char *root, const char *path, struct strings *made,
+                         struct error *err)
 {
     AUTO(drop_str) char *copy = xstrdup(path);
     const char *parent = dirname(copy);
 
     if (access(parent, F_OK) == 0)
-        return true;
-    if (!make_parents(parent, made, err))
+        return text_equal(parent, root) || strings_contain(made, parent) ||
+               mark_if_empty(parent, made, err);
+    if (!make_parents(root, parent, made, err))
         return false;
     strings_add(made, parent);
     return (mkdir(parent, 0755) == 0 && chmod(parent, 0755) == 0) ||
            fail_errno(err, "creating folder %s", parent);
 }
 
-static bool apply(struct change *change, struct stat *like, struct strings *made, struct error *err)
+static bool apply(const char *root, struct change *change, struct stat *like, struct strings *made,
+                  struct error *err)
 {
     if (stat(change->real, like) < 0)
-        *like = (struct stat){ .st_mode = 0644, .st_uid = geteuid(), .st_gid = getegid() };
-    if (change->before && !change->is_ours && !back_up(change, like, err))
+        *like = (struct stat){ .st_mode = change->is_private ? 0600 : 0644,
+                               .st_uid = geteuid(),
+                               .st_gid = getegid() };
+    if (change->before && !change->is_ours && !change->is_restored && !back_up(change, like, err))
         return false;
     if (!change->after)
         return unlink(change->real) == 0 || fail_errno(err, "removing %s", change->real);
-    return make_parents(change->real, made, err) &&
+    return make_parents(root, change->real, made, err) &&
            write_like(change->real, change->after, like, err);
 }
 
@@ -178,15 +264,42 @@ static void take_back(struct change *change, const struct stat *like, struct err
         unlink(change->backup);
 }
 
-/* To containerd, even an empty folder hides _default. */
-static void remove_empty_folders(const struct setup *setup)
+/* Removes the folders above a file while they are empty, up to one that is marked to be kept. To
+ * containerd, even an empty folder hides _default. */
+static void remove_empty_folders(const char *root, const char *file)
+{
+    AUTO(drop_str) char *folder = xstrdup(file);
+
+    while (strlen(dirname(folder)) > strlen(root) && rmdir(folder) == 0)
+        continue;
+}
+
+static void remove_keep_marks(const char *root, const char *file)
+{
+    AUTO(drop_str) char *folder = xstrdup(file);
+
+    while (strlen(dirname(folder)) > strlen(root)) {
+        AUTO(drop_str) char *mark = xformat("%s/" KEEP_FILE_NAME, folder);
+
+        unlink(mark);
+    }
+}
+
+static void clean_up(const struct setup *setup)
 {
     for (size_t i = 0; i < setup->count; i++) {
-        AUTO(drop_str) char *path = xstrdup(setup->changes[i]->real);
+        const struct change *change = setup->changes[i];
 
-        if (setup->changes[i]->before && !setup->changes[i]->after)
-            rmdir(dirname(path));
+        for (size_t n = change->is_restored && !change->refusal ? last_backup(change) : 0; n; n--) {
+            AUTO(drop_str) char *path = backup_path(change, n);
+
+            unlink(path);
+        }
+        if (change_is_needed(change) && !change->after)
+            remove_empty_folders(setup->root, change->real);
     }
+    for (size_t i = 0; setup->is_undo && !setup_is_refused(setup) && i < setup->count; i++)
+        remove_keep_marks(setup->root, setup->changes[i]->real);
 }
 
 bool setup_apply(struct setup *setup, struct error *err)
@@ -198,16 +311,16 @@ bool setup_apply(struct setup *setup, struct error *err)
 
     for (; ok && begun < setup->count; begun++)
         ok = !change_is_needed(setup->changes[begun]) ||
-             apply(setup->changes[begun], &likes[begun], &made, err);
+             apply(setup->root, setup->changes[begun], &likes[begun], &made, err);
     if (ok) {
-        remove_empty_folders(setup);
+        clean_up(setup);
         return true;
     }
     while (begun--)
         if (change_is_needed(setup->changes[begun]))
             take_back(setup->changes[begun], &likes[begun], err);
     for (size_t i = made.count; i--;)
-        rmdir(made.items[i]);
+        remove(made.items[i]);
     return false;
 }
 

@@ -9,6 +9,9 @@
 
 #define BACKUP_SUFFIX ".stowage-backup"
 
+/* Marks a folder that was there, empty, before we wrote into it, so that undoing leaves it. */
+#define KEEP_FILE_NAME ".stowage-keep"
+
 struct change {
     char *path;           /* as the node spells it */
     char *real;           /* on this machine; NULL without a root */
@@ -17,7 +20,9 @@ struct change {
     char *refusal;        /* why it cannot be merged safely, or NULL */
     char *backup;         /* where setup_apply kept `before`, or NULL */
     bool needs_restart;
-    bool is_ours; /* nobody else writes it, so it needs no backup */
+    bool is_ours;     /* nobody else writes it, so it needs no backup */
+    bool is_private;  /* if new, only its owner may read it */
+    bool is_restored; /* nothing of ours is left in it, so its backups go */
 };
 
 struct setup {
@@ -25,6 +30,8 @@ struct setup {
     struct change **changes; /* in the order in which they are to be made */
     size_t count;
     struct strings notes; /* for the operator */
+    bool repairs;         /* replace a file that the runtime ignores as broken; do not refuse it */
+    bool is_undo;         /* nothing of ours is to be left */
 };
 
 /* Starts a change that leaves the file as it is. NULL if it cannot be read, which is then refused,
@@ -37,13 +44,21 @@ struct change *setup_put(struct setup *setup, const char *path, const char *text
 void setup_note(struct setup *setup, const char *fmt, ...) PRINTF(2, 3);
 bool setup_is_refused(const struct setup *setup);
 
-/* Makes the changes, or on failure takes back those made. Nothing may have been refused. */
+/* Makes the changes that were not refused, or on failure takes back those made. */
 bool setup_apply(struct setup *setup, struct error *err);
 void setup_drop(struct setup *setup);
 
 /* Parses the file less our blocks, or refuses it. A missing file is empty. */
 bool change_read_toml(struct change *change, struct toml *out);
 
+/* Adds the texts of the file's backups, the newest first. */
+void change_read_backups(const struct change *change, struct strings *out);
+
+/* Gives a file back to its owner. `theirs`, which is taken, is its text without our part. A backup
+ * that differs from that in white space alone is restored exactly, and a blank rest is removed. */
+void change_restore(struct change *change, char *theirs);
+
 void change_set(struct change *change, char *after); /* takes */
 void change_refuse(struct change *change, const char *fmt, ...) PRINTF(2, 3);
 bool change_is_needed(const struct change *change);
+const char *change_action(const struct change *change); /* "created", "changed" or "removed" */

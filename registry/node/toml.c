@@ -435,3 +435,55 @@ char *toml_set(const struct toml *toml, const char *table, const char *key, cons
     buf_printf(&out, "  %s = %s\n%s", key, value, text + at);
     return buf_take(&out);
 }
+
+static size_t line_start(const char *text, size_t at)
+{
+    while (at && text[at - 1] != '\n')
+        at--;
+    return at;
+}
+
+char *toml_remove(const struct toml *toml, const struct toml_entry *entry)
+{
+    const char *text = toml->text, *rest = text + entry->end;
+    const struct toml_entry *next = toml_next(toml, entry);
+    size_t start = line_start(text, entry->start);
+
+    if ((entry > toml->entries && entry[-1].end > start) || (next && next->line == entry->line))
+        return NULL;
+    if (!toml_is_header(entry)) {
+        rest = strchrnul(rest, '\n');
+        rest += *rest != '\0';
+    } else if (start && line_start(text, start - 1) == start - 1) {
+        start--;
+    }
+    return xformat("%.*s%s", (int)start, text, rest);
+}
+
+bool toml_replace(struct toml *toml, char *text)
+{
+    AUTO(drop_secret) char *taken = text;
+    struct error ignored;
+
+    return taken && toml_parse(taken, toml, &ignored);
+}
+
+bool toml_revert(struct toml *toml, const struct toml *earlier, const char *table, const char *key)
+{
+    AUTO(drop_str) char *path = xformat("%s" DOT "%s", table, key);
+    const struct toml_entry *old = toml_find(earlier, path), *entry = toml_find(toml, path);
+
+    if (old) {
+        AUTO(drop_str)
+        char *value = xformat("%.*s", (int)(old->end - old->start), earlier->text + old->start);
+
+        return toml_replace(toml, toml_set(toml, table, key, value));
+    }
+    if (entry && !toml_replace(toml, toml_remove(toml, entry)))
+        return false;
+
+    const struct toml_entry *header = toml_find(toml, table);
+    bool is_spare = header && header->kind == TOML_TABLE && !toml_find(earlier, table) &&
+                    toml_table_end(toml, header) == header->end;
+    return !is_spare || toml_replace(toml, toml_remove(toml, header));
+}

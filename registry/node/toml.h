@@ -75,3 +75,14 @@ void toml_add_header(struct buf *out, const char *path);
 /* The text with `key` of `table` set to `value`, which is TOML, for the caller to free; or NULL if
  * that takes more than changing a value or adding lines. */
 char *toml_set(const struct toml *toml, const char *table, const char *key, const char *value);
+
+/* The text without the line of `entry`, for the caller to free; NULL if it shares that line. A
+ * header takes one blank line above it along, as toml_set adds one. */
+char *toml_remove(const struct toml *toml, const struct toml_entry *entry);
+
+/* Gives a key of `toml` the value that it has in `earlier`. If it has none there, removes the key,
+ * and then its table if that is empty and new. False if that takes more than changing lines. */
+bool toml_revert(struct toml *toml, const struct toml *earlier, const char *table, const char *key);
+
+/* Replaces `toml` by the result of an edit, which it takes. False if that is NULL or invalid. */
+bool toml_replace(struct toml *toml, char *text);

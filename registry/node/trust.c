@@ -86,7 +86,7 @@ bool trust_try(struct trial trial, enum http_fault *fault, struct error *err)
     struct http_request request = {
         .url = &url,
         .route = { .addresses = &addresses, .ca_file = ca_file, .skip_verify = trial.skip_verify },
-        .deadline = { .at = clock_ms() + TRY_TIMEOUT },
+        .deadline = { .at = clock_ms() + (trial.timeout ?: TRY_TIMEOUT) },
     };
 
     *fault = HTTP_FAULT_OTHER;

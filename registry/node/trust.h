@@ -27,6 +27,7 @@ struct trial {
     const char *ca; /* PEM to trust besides the system's roots, or NULL */
     bool skip_verify;
     const struct url *through; /* connect here instead, but expect the origin's name; or NULL */
+    int64_t timeout;           /* 0 for five seconds */
 };
 
 /* Asks a Stowage for /healthz as a node would, with no proxy. */

@@ -8,6 +8,7 @@
 #include "common/text.h"
 
 #define MARK " # stowage node-config"
+#define REPLACED "# stowage node-config replaces: "
 #define INDENT 2
 
 static bool is_marked(const char *line)
@@ -48,14 +49,57 @@ static bool has_their_child(const char *key_line)
     return false;
 }
 
+/* Whether the empty value on a line that we replaced would clash with lines that others added. */
+static bool is_filled(const char *replaced)
+{
+    const char *line = line_at(replaced, 1);
+
+    if (memchr(replaced, ':', strcspn(replaced, "#\n")))
+        return !is_marked(line) || (strcspn(line, "#") >= 2 && has_their_child(line));
+
+    /* It was the whole document. */
+    for (; *line; line = line_at(line, 1))
+        if (!is_marked(line) && !strchr("#\r\n", line[strspn(line, " ")]))
+            return true;
+    return false;
+}
+
 char *yaml_strip(const char *text)
 {
     struct buf kept = { 0 };
 
-    for (const char *line = text; *line; line = line_at(line, 1))
-        if (!is_marked(line) || strcspn(line, "#") < 2 || has_their_child(line))
-            buf_add(&kept, line, (size_t)(line_at(line, 1) - line));
+    for (const char *line = text; *line; line = line_at(line, 1)) {
+        const char *replaced = text_after(line, REPLACED), *start = replaced ?: line;
+
+        if (replaced ? !is_filled(replaced)
+                     : !is_marked(line) || strcspn(line, "#") < 2 || has_their_child(line))
+            buf_add(&kept, start, (size_t)(line_at(line, 1) - start));
+    }
     return buf_take(&kept);
+}
+
+char *yaml_undo(const char *text, const char *original)
+{
+    AUTO(drop_secret) char *stripped = yaml_strip(text);
+    struct buf out = { 0 };
+
+    for (const char *line = stripped; *line; line = line_at(line, 1)) {
+        int length = (int)strcspn(line, "\n");
+        const char *next = line_at(line, 1), *items = next + strspn(next, " ");
+        const char *mark = memmem(line, (size_t)length, MARK, strlen(MARK));
+        AUTO(drop_secret)
+        char *joined = xformat("%.*s%.*s", length, line, (int)strcspn(items, "\n"), items);
+
+        if (mark) {
+            buf_printf(&out, "%.*s\n", (int)(mark - line), line);
+        } else if (length && line[length - 1] == '[' && original && strstr(original, joined)) {
+            buf_printf(&out, "%s\n", joined);
+            line = next;
+        } else {
+            buf_add(&out, line, (size_t)(next - line));
+        }
+    }
+    return buf_take(&out);
 }
 
 struct addition {
@@ -109,6 +153,31 @@ static bool is_empty(const yaml_node_t *node)
            node->data.scalar.style == YAML_PLAIN_SCALAR_STYLE;
 }
 
+/* `{}`, `null` or `~`. */
+static bool spells_nothing(const yaml_node_t *node)
+{
+    if (node->type == YAML_MAPPING_NODE)
+        return node->data.mapping.pairs.start == node->data.mapping.pairs.top;
+    if (node->type != YAML_SCALAR_NODE || node->data.scalar.style != YAML_PLAIN_SCALAR_STYLE)
+        return false;
+    return text_equal((char *)node->data.scalar.value, "~") ||
+           strcasecmp((char *)node->data.scalar.value, "null") == 0;
+}
+
+/* Turns the line of `first` and `last` into a comment, and adds our lines below it. */
+static char *replace_line(struct addition add, const yaml_node_t *first, const yaml_node_t *last,
+                          size_t indent)
+{
+    const char *line = line_at(add.text, first->start_mark.line);
+    AUTO(drop_secret)
+    char *text = xformat("%.*s" REPLACED "%s", (int)(line - add.text), add.text, line);
+
+    add.text = text;
+    return first->start_mark.line == last->end_mark.line
+               ? insert_lines(&add, first->start_mark.line + 1, indent)
+               : NULL;
+}
+
 static bool starts_line(const char *text, const yaml_node_t *node)
 {
     return strspn(line_at(text, node->start_mark.line), " ") == node->start_mark.column;
@@ -145,6 +214,8 @@ static char *insert(yaml_document_t *document, struct addition add)
 
     if (!node || is_empty(node))
         return insert_lines(&add, SIZE_MAX, 0);
+    if (spells_nothing(node))
+        return replace_line(add, node, node, 0);
     for (; *add.keys; add.keys++) {
         if (node->type != YAML_MAPPING_NODE ||
             node->data.mapping.style == YAML_FLOW_MAPPING_STYLE || !starts_line(add.text, node) ||
@@ -164,6 +235,8 @@ static char *insert(yaml_document_t *document, struct addition add)
         const char *line = line_at(add.text, key->start_mark.line);
         if (pair->value < pair->key || memchr(line, '&', strcspn(line, "#\n")))
             return NULL;
+        if (spells_nothing(node))
+            return replace_line(add, key, node, key->start_mark.column);
         if (is_empty(node) && (add.keys[1] || add.is_item)) {
             add.keys++;
             return insert_lines(&add, key->end_mark.line + 1, key->start_mark.column + INDENT);

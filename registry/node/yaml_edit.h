@@ -1,6 +1,7 @@
 /* Adds lines to a YAML file and leaves every other byte, since libyaml's emitter drops comments.
  *
- * Each added line ends in a comment by which a later run finds it.
+ * Each added line ends in a comment by which a later run finds it. A line that says "nothing", such
+ * as `key: {}`, is turned into a comment to make room, and comes back when our lines go.
  * Ownership: results are the caller's to free. Threads: all are pure. */
 #pragma once
 
@@ -8,6 +9,10 @@
 
 /* `text` without our lines, but for keys under which someone has added their own. */
 char *yaml_strip(const char *text);
+
+/* The same, and with no trace of us: no marks, and no list that we broke over lines where the
+ * `original` text, which may be NULL, has it on one. */
+char *yaml_undo(const char *text, const char *original);
 
 /* `text` with the string `value` under `keys`, which end with NULL: as the first item of a list
  * there if `is_item`, and otherwise as a value that it did not have. Neither keys nor value may

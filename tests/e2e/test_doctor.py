@@ -130,12 +130,15 @@ def test_dns_is_down_after_a_reboot(doctor, sealed, make_stowage, origin):
     origin.add_image("cold")
     sealed.write_etc("hosts", "")
     server.restart()
+    new_server = make_stowage(upstreams=server.config["upstreams"], netns=sealed)
 
-    assert_broken(doctor(server, "origin.test/cold"), "dns", "cannot resolve origin.test",
+    assert_broken(doctor(new_server, "origin.test/cold"), "dns", "cannot resolve origin.test",
                   "resolve: [ADDRESS]")
-    steps = doctor(server)
-    assert steps["dns"]["status"] == "warning"
-    assert "served from the cache" in steps["cache"]["detail"]
+    # The first server remembers the last good address.
+    for image in IMAGE, "origin.test/cold":
+        steps = doctor(server, image)
+        assert steps["dns"]["status"] == "warning"
+        assert_well(steps)
 
 
 def test_the_server_has_a_new_address_after_a_reboot(doctor, sealed, make_stowage, origin, root):
@@ -287,7 +290,7 @@ def test_the_server_is_down(doctor, stowage):
 def test_only_configured_upstreams_are_probed(doctor, stowage, make_origin):
     other = make_origin("other.test")
 
-    assert_broken(doctor(stowage, f"{other.address}/app"), "upstream", "not a configured",
+    assert_broken(doctor(stowage, f"other.test:{other.port}/app"), "upstream", "not a configured",
                   "`upstreams`")
     assert other.connections == 0
 

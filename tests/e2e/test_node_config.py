@@ -9,13 +9,10 @@ import pytest
 import yaml
 
 from harness import files_of, make_image, read_tree, run, run_stowage, write_htpasswd
+from harness.node_files import CONFIG, CRI_2, CRI_3, HOSTS, K3S, configure, diagnose, write
 
 RUNTIMES = ["containerd", "crio", "podman", "docker", "k3s", "rke2", "buildkit"]
-CONFIG = "etc/containerd/config.toml"
-HOSTS = "etc/containerd/certs.d/origin.test/hosts.toml"
 REGISTRIES = "etc/containers/registries.conf"
-K3S = "etc/rancher/k3s/registries.yaml"
-CRI_2, CRI_3 = "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.images"
 TABLE_2 = f'version = 2\n[plugins."{CRI_2}".registry]\n'
 
 
@@ -29,18 +26,6 @@ def server(make_stowage, origin):
     """Has Docker Hub's name too, for the same origin."""
     return make_stowage(origin, upstreams={"docker.io": origin.upstream()},
                         default_upstream="docker.io", tls={"names": ["cache.test"]})
-
-
-def write(root, files):
-    for path, text in files.items():
-        (root / path).parent.mkdir(parents=True, exist_ok=True)
-        (root / path).write_text(text)
-
-
-def configure(server, runtime, root, *flags, status=0, **options):
-    done = server.command("node-config", runtime, "--write", root, *flags, **options)
-    assert done.returncode == status, done.stdout + done.stderr
-    return done
 
 
 def versions(root):
@@ -213,6 +198,9 @@ def test_printing_shows_the_files_and_the_fingerprint(server, runtime):
     ("containerd", CONFIG, TABLE_2 + f'[plugins."{CRI_2}".registry.mirrors."a"]\n', "mirrors"),
     ("containerd", CONFIG, f'version = 2\n[plugins."{CRI_2}"]\nregistry = {{}}\n', "inline"),
     ("containerd", CONFIG, f'[plugins."{CRI_2}"]\na = 1\n', "version = 2"),
+    ("containerd", CONFIG, TABLE_2 + f'[plugins."{CRI_2}".registry.configs."a".tls]\n', "`tls`"),
+    ("containerd", CONFIG, '[plugins.cri.registry]\nconfigs.a.tls.ca_file = "/a"\n', "`tls`"),
+    ("containerd", CONFIG, "# Generated. DO NOT EDIT.\nversion = 2\n", "generated"),
     ("containerd", CONFIG, "version = 9\n", "version"),
     ("containerd", HOSTS, "\nserver = http://origin.test\n", "line 2"),
     ("containerd", HOSTS, "# BEGIN stowage node-config\n", "END"),
@@ -275,14 +263,15 @@ def test_links_are_followed_as_the_node_would(server, root, new_folder, climb):
 
 
 @pytest.mark.parametrize("version", [3, 4])
-def test_new_config_versions_get_one_folder_in_their_own_table(server, root, version):
+def test_new_config_versions_keep_their_folders_in_their_own_table(server, root, version):
     write(root, {CONFIG: f"version = {version}\n[plugins.'{CRI_3}'.registry]\n"
                          "  config_path = '/etc/containerd/certs.d:/etc/docker/certs.d'\n"})
 
     configure(server, "containerd", root)
 
     assert toml(root / CONFIG)["plugins"] == {
-        CRI_3: {"registry": {"config_path": "/etc/containerd/certs.d"}}}
+        CRI_3: {"registry": {"config_path": "/etc/containerd/certs.d:/etc/docker/certs.d"},
+                "use_local_image_pull": True}}
 
 
 def test_an_existing_config_path_and_its_folders_are_followed(make_stowage, make_origin, root):
@@ -297,7 +286,8 @@ def test_an_existing_config_path_and_its_folders_are_followed(make_stowage, make
     hosts = root / "opt/hosts"
     assert toml(hosts / "lan.test_5000_/hosts.toml") == {
         "server": "http://lan.test:5000",
-        "host": {https(server): {"capabilities": ["pull", "resolve"], "ca": "../stowage-ca.crt"}}}
+        "host": {https(server): {"capabilities": ["pull", "resolve"], "ca": "../stowage-ca.crt",
+                                 "dial_timeout": "1200ms"}}}
     assert toml(hosts / "loose.test/hosts.toml")["ca"] == ["corp.crt"]
     assert toml(hosts / "loose.test/hosts.toml")["client"] == [["a.cert", "a.key"]]
     assert list(toml(hosts / "_default/hosts.toml")["host"]) == [https(server), "http://peer.test"]
@@ -329,6 +319,62 @@ def test_k3s_gets_endpoints_and_the_ca_beside_the_users(make_stowage, origin, ro
                     "origin.test": ours, "*": ours, server.address: ours},
         "configs": {"spare.test": {"auth": {"username": "u"}},
                     server.address: {"tls": {"ca_file": "/etc/rancher/k3s/stowage-ca.crt"}}}}
+
+
+@pytest.mark.parametrize("text", [
+    "mirrors: {}\nconfigs: {}\n", "{}\n", "---\nconfigs: null\nmirrors: ~ # none", "mirrors:\n",
+    "mirrors:\n  origin.test: {}\n", "mirrors:\r\n  origin.test:\r\n    endpoint: []\r\n",
+])
+def test_k3s_merges_into_empty_sections(stowage, root, text):
+    write(root, {K3S: text})
+
+    configure(stowage, "k3s", root)
+
+    merged = yaml.safe_load((root / K3S).read_text())
+    assert merged["mirrors"]["origin.test"] == {"endpoint": [https(stowage)]}
+    assert list(merged["configs"]) == [stowage.address]
+    assert "Nothing changed" in configure(stowage, "k3s", root).stdout
+
+
+@pytest.mark.parametrize("host", ["origin.test", "eu.pkg.test"])
+def test_k3s_mirrors_a_host_that_its_configs_entry_takes_out_of_the_wildcard(make_stowage, origin,
+                                                                             root, host):
+    server = make_stowage(origin, upstreams={"*.pkg.test": origin.upstream()})
+    write(root, {K3S: f"mirrors:\n  '*':\n    endpoint: [{https(server)}]\n"
+                      f"configs:\n  {host}:\n    auth: {{username: u}}\n"})
+    assert diagnose(server, "k3s", root, f"{host}/app")["node"]["status"] == "failed"
+
+    configure(server, "k3s", root)
+
+    assert yaml.safe_load((root / K3S).read_text())["mirrors"][host]["endpoint"] == [https(server)]
+    assert diagnose(server, "k3s", root, f"{host}/app")["node"]["status"] == "ok"
+
+
+def test_k3s_follows_private_registry_and_is_checked_against_what_it_wrote(stowage, root):
+    folder = "var/lib/rancher/k3s/agent/etc/containerd"
+    write(root, {"etc/rancher/k3s/config.yaml": "private-registry: /etc/hub.yaml\n",
+                 f"{folder}/config.toml": TABLE_2 + f'config_path = "/{folder}/certs.d"\n'})
+
+    configure(stowage, "k3s", root)
+
+    assert https(stowage) in (root / "etc/hub.yaml").read_text() and not (root / K3S).exists()
+    assert "A restart is needed" in configure(stowage, "k3s", root).stdout
+    assert diagnose(stowage, "k3s", root)["runtime"]["status"] == "failed"
+    write(root, {f"{folder}/certs.d/origin.test/hosts.toml": f'[host."{https(stowage)}/v2"]\n'})
+    assert diagnose(stowage, "k3s", root)["runtime"]["status"] == "ok"
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_an_alias_is_trusted_until_it_is_left_out(server, root, runtime):
+    def mentions():
+        return [path for path, data in read_tree(root).items()
+                if "cache.test:5443" in path + data.decode() and ".stowage-backup" not in path]
+
+    configure(server, runtime, root, "--address", server.url, "--alias", "cache.test:5443")
+    assert mentions() and server.ca_file.read_bytes() in read_tree(root).values()
+
+    configure(server, runtime, root, "--address", server.url)
+    assert not mentions() and server.ca_file.read_bytes() not in read_tree(root).values()
 
 
 def test_buildkit_gets_mirrors_and_the_ca(server, root):
@@ -399,6 +445,7 @@ def test_a_closed_server_takes_a_login_and_warns_of_it(make_stowage, root, tmp_p
 @pytest.mark.parametrize("arguments", [
     [], ["cri-o"], ["k3s", "rke2"], ["k3s", "--fingerprint", "abc"], ["k3s", "--address", "a/b"],
     ["k3s", "--address", 'a"b:1'], ["k3s", "--write", "/dev/null/none"],
+    ["k3s", "--undo"], ["k3s", "--watch"], ["k3s", "--restart"], ["k3s", "--alias", "http://a"],
 ])
 def test_wrong_usage_sends_nothing(origin, arguments):
     assert run_stowage("node-config", "--server", origin.url, *arguments).returncode == 2

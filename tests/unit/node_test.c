@@ -8,6 +8,7 @@
 #include "registry/node/yaml_edit.h"
 
 #define MARK " # stowage node-config\n"
+#define REPLACED "# stowage node-config replaces: "
 
 /* "path=value,value " for each key, and "[path] " for each table. */
 static char *describe(const char *text, struct error *err)
@@ -109,7 +110,10 @@ static void yaml_gains_lines_and_loses_none(UNUSED void **state)
         { "a:\n    c: d\n", "a:\n    b:" MARK "      - \"v\"" MARK "    c: d\n" },
         { "a:\n  b:\n  - w\n", "a:\n  b:\n  - \"v\"" MARK "  - w\n" },
         { "a:\n  b: [w] # x\n", "a:\n  b: [\n    \"v\"," MARK "    w] # x\n" },
-        { "a: {}", "!braces" },
+        { "a: {} # x", REPLACED "a: {} # x\na:" MARK "  b:" MARK "    - \"v\"" MARK },
+        { "a:\n  b: ~\n", "a:\n" REPLACED "  b: ~\n  b:" MARK "    - \"v\"" MARK },
+        { "{}\n", REPLACED "{}\na:" MARK "  b:" MARK "    - \"v\"" MARK },
+        { "a: { c: d }", "!braces" },
         { "a:\n  b: w\n", "!not what it should be" },
         { "c: &c\n  b: [w]\na: *c\n", "!anchors" },
         { "a: &c\n  b: [w]\nc: *c\n", "!anchors" },

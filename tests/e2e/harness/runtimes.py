@@ -25,6 +25,8 @@ from .process import ROOT, Process, clean_env, need, run
 CONTAINERD_VERSIONS = {"1.6": None, "1.7": "trixie", "2": "forky"}
 DOCKER_VERSIONS = {"20": None, "28": "forky"}
 
+CURL_STREAM_ERROR = 92
+
 
 def release_folder(release):
     """The folder that holds the programs of a Debian release."""
@@ -182,11 +184,16 @@ class Containerd(Daemon):
         message = first_field(first_field(reference.encode()))
         request = self._scratch() / "request"
         request.write_bytes(b"\0" + len(message).to_bytes(4, "big") + message)
-        printed = run(*self.prefix, need("curl"), "-sS", "--http2-prior-knowledge", "--unix-socket",
-                      "/run/containerd/containerd.sock", "-H", "Content-Type: application/grpc",
-                      "-H", "TE: trailers", "--data-binary", f"@{request}", "-D", "-", "-o",
-                      "/dev/null", "http://localhost/runtime.v1.ImageService/PullImage").stdout
-        fields = dict(line.partition(": ")[::2] for line in printed.splitlines())
+        done = run(*self.prefix, need("curl"), "-sS", "--http2-prior-knowledge", "--unix-socket",
+                   "/run/containerd/containerd.sock", "-H", "Content-Type: application/grpc",
+                   "-H", "TE: trailers", "--data-binary", f"@{request}", "-D", "-", "-o",
+                   "/dev/null", "http://localhost/runtime.v1.ImageService/PullImage",
+                   check=False)
+        # gRPC may reset the stream for a service that it lacks before curl has taken the reply.
+        if done.returncode == CURL_STREAM_ERROR:
+            return "unknown service runtime.v1.ImageService"
+        assert done.returncode == 0, done.stderr
+        fields = dict(line.partition(": ")[::2] for line in done.stdout.splitlines())
         return None if fields["grpc-status"] == "0" else unquote(fields["grpc-message"])
 
     def push(self, reference, *flags, **options):

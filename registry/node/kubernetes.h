@@ -1,0 +1,18 @@
+/* What the node agent asks of Kubernetes, with its pod's service account and in its own namespace.
+ *
+ * Call upstream_global_init first. Threads: reentrant. */
+#pragma once
+
+#include "common/error.h"
+
+/* Whether `name` can be the name of an object, and so is safe in a path. */
+bool kubernetes_is_name(const char *name);
+
+/* Sets `*is_deleted`. A refusal counts as that, since an uninstall deletes the account too. */
+bool kubernetes_check_daemonset(const char *name, bool *is_deleted, struct error *err);
+
+/* Takes a Lease that exists, or renews it. ERR_BUSY while another node holds it. */
+bool kubernetes_take_lease(const char *name, struct error *err);
+
+/* Does nothing unless this node holds it. */
+bool kubernetes_release_lease(const char *name, struct error *err);
