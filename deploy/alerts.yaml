@@ -63,3 +63,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The certificate of {{ $labels.instance }} expires within a week."
+
+      - alert: StowageNodeBypassesCache
+        expr: stowage_node_uses_cache == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Pulls on {{ $labels.node }} bypass the cache: {{ $labels.reason }}."

@@ -142,5 +142,6 @@ bool htpasswd_verify(struct htpasswd *file, const char *name, const char *passwo
      */
     LOCKED(&file->hashing);
     return is_proven(file, name, password, &user) ||
-           (bcrypt_matches(user.hash, password) && remember(file, name, password, user.version));
+           (!client_is_gone() && bcrypt_matches(user.hash, password) &&
+            remember(file, name, password, user.version));
 }

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from harness import (
-    BINARY, KIB, MIB, Blob, Client, Manifest, make_blob, make_image, make_index, need, run,
-    wait_until,
+    BINARY, KIB, MIB, Blob, Client, Manifest, digest_of, in_parallel, make_blob, make_image,
+    make_index, need, run, wait_until,
 )
 from harness.disk import await_rest, open_files
 
@@ -139,6 +139,69 @@ def test_json_depth(stowage):
     stowage.push("app", nested(JSON_DEPTH))
     assert "32" in stowage.put_manifest("app", nested(JSON_DEPTH + 1)).expect(400).message
     stowage.put("/v2/app/manifests/v1", body=b"[" * (4 * MIB)).expect(400)
+
+
+def with_values(text):
+    """A manifest with the JSON array `text` in it, which no library needs to build."""
+    image = make_image([], extra="here")
+    image.data = image.data.replace(b'"here"', text.encode())
+    image.size, image.digest = len(image.data), digest_of(image.data)
+    return image
+
+
+def growth(server, action):
+    before = server.proc_status("VmRSS")
+    action()
+    grown = server.proc_status("VmHWM") - before
+    print(f"the peak grew by {grown / MIB:.1f} MiB")
+    return grown
+
+
+def test_json_with_too_many_values_is_refused(stowage):
+    for item in "{}", "[]", "0", '""':
+        dense = with_values("[" + ",".join([item] * (4 * MIB // (len(item) + 1))) + "]")
+
+        assert "12.0 MiB" in stowage.put_manifest("app", dense).expect(413).message
+
+
+def costly_manifest(kind):
+    """At the limit on bytes, and just within that on values unless `kind` says otherwise."""
+    if kind == "too many values":
+        return with_values("[" + ",".join(["{}"] * 1_390_000) + "]")
+    if kind == "one string":
+        return padded(MANIFEST_SIZE)
+    values = ("[" + ",".join(["{}"] * 37_000) + "]" if kind == "objects"
+              else "{" + ",".join(f'"{key:08}":""' for key in range(62_000)) + "}")
+    return with_values(values + " " * (4 * MIB - len(values)))
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("kind", ["objects", "keys", "one string", "too many values"])
+def test_a_manifest_costs_under_32_mib(stowage, origin, kind):
+    def handle():
+        if kind == "too many values":
+            stowage.put_manifest("app", costly_manifest(kind)).expect(413)
+        else:
+            stowage.pull(stowage.push("app", costly_manifest(kind), "v1"))
+        stowage.pull(origin.add("app", costly_manifest(kind), "v1"))
+
+    assert growth(stowage, handle) < 32 * MIB
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("way", ["push", "stored"])
+def test_many_large_manifests_at_once_take_turns(stowage, origin, way):
+    image = stowage.push("app", costly_manifest("objects"), "v1")
+
+    def handle(number):
+        if way == "push":
+            wait_until(lambda: stowage.put_manifest("app", image, f"t{number}").status != 429)
+            stowage.head(f"/v2/app/manifests/t{number}").expect(200)
+        else:
+            placed = image if way == "stored" else origin.add(f"app{number}", image, "v1")
+            stowage.start("GET", placed.tag_path).verify(image)
+
+    assert growth(stowage, lambda: in_parallel(handle, range(24))) < 96 * MIB
 
 
 def test_layers_in_a_manifest(stowage):
