@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..lab import Lab
-from . import cold, crowd, fleet, push, remote, scale, soak, unpack, warm
+from . import cold, crowd, fleet, push, remote, rollout, scale, soak, unpack, warm
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ SUITES = {
     "cuts": Suite(cold.cuts, "a download that is cut 20 times"),
     "push": Suite(push.measure, "speed and memory; 16 pushes of one blob", ["docker-registry"]),
     "crowd": Suite(crowd.measure, "64 and 1,000 TLS pulls at once"),
+    "rollout": Suite(rollout.measure, "500 clients, 50 cold images, a slow uplink (root)",
+                     ["ip", "tc"]),
     "scale": Suite(scale.measure, "100,000 blobs and 10,000 tags against a tenth", ["wrk"]),
     "fleet": Suite(fleet.measure, "three replicas behind HAProxy against one (root)",
                    ["haproxy", "ip", "tc"]),

@@ -2,6 +2,7 @@
 
 #include "common/encoding.h"
 #include "registry/cache/backlog.h"
+#include "registry/cache/download/download.h"
 #include "registry/cache/flight.h"
 #include "registry/cache/kept.h"
 
@@ -66,6 +67,7 @@ struct cache *cache_new(struct store *store, struct config *config, struct error
     cache->store = store;
     cache->backlog = backlog_new(cache);
     cache->writes = write_queue_new();
+    cache->engine = downloads_new(cache);
     random_bytes(cache->salt, sizeof cache->salt);
     upstream_keep_addresses(config->data_dir);
     cache_reconfigure(cache, config);
@@ -118,6 +120,7 @@ void cache_drop(struct cache **pointer)
         pthread_cond_wait(&cache->changed, &cache->lock);
     pthread_mutex_unlock(&cache->lock);
 
+    downloads_drop(&cache->engine);
     backlog_drop(&cache->backlog);
     write_queue_drop(&cache->writes);
     uploads_expire(cache, 0);

@@ -27,8 +27,6 @@ struct cache {
     struct config *config;
     struct upstream_set *upstreams;
     unsigned threads;
-    struct table downloads; /* digest, and the host if it is not trusted -> struct download */
-    _Atomic uint64_t downloads_finished;
     LIST_HEAD(, flight) flights; /* the newest first */
     unsigned flight_count;
     struct table joinable_flights; /* question -> struct flight */

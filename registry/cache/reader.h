@@ -1,5 +1,4 @@
-/* One client's view of a blob: a stored file, a download that it shares with every other client,
- * or, when the blob cannot be stored, a stream of its own.
+/* One client's view of a blob: a stored file, or a download that it shares with other clients.
  *
  * Ownership: the opener's, until reader_close. A download outlives its readers.
  * Threads: a reader belongs to one at a time. */
@@ -9,7 +8,8 @@
 
 struct reader;
 
-/* Returns once the upstream has said that it has the blob. */
+/* Returns once the upstream has said that it has the blob or, if the download is still queued by
+ * then, after CLIENT_PATIENCE. A background target returns within a second, and may not read. */
 struct reader *reader_open(struct cache *cache, const struct target *target,
                            const struct digest *digest, struct error *err);
 void reader_close(struct reader **reader); /* accepts NULL; suits AUTO */

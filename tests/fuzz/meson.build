@@ -8,7 +8,7 @@ targets = {
     'images/yaml_json.c'],
   'manifest': [],
   'path': ['api/path.c', 'api/params.c'],
-  'plan': ['cache/plan.c'],
+  'plan': ['cache/download/plan.c'],
   'proxy': ['upstream/proxy.c', 'upstream/address.c', 'upstream/url.c'],
   'range': ['api/range.c', 'upstream/reply.c'],
   'reference': [],

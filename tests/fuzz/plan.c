@@ -1,6 +1,6 @@
 /* The input is a schedule of connections and readers. The plan must agree with a plain map of what
  * has arrived, never hand out a byte twice, and in the end hand out every one. */
-#include "registry/cache/plan.h"
+#include "registry/cache/download/plan.h"
 
 #include "tests/fuzz/fuzz.h"
 
@@ -12,6 +12,7 @@ struct model {
     struct piece *held[CONNECTIONS];
     bool arrived[256 + 1];
     uint64_t units;
+    uint64_t supplied[2]; /* by each origin */
 };
 
 static void fill(struct model *model, struct piece *piece, uint64_t units)
@@ -19,6 +20,7 @@ static void fill(struct model *model, struct piece *piece, uint64_t units)
     for (; units > 0 && piece->filled < piece->end; units--, piece->filled += UNIT) {
         assert(piece->filled / UNIT < model->units && !model->arrived[piece->filled / UNIT]);
         model->arrived[piece->filled / UNIT] = true;
+        model->supplied[piece->origin] += UNIT;
     }
 }
 
@@ -32,6 +34,8 @@ static void compare(const struct model *model, uint64_t unit)
         total += model->arrived[i];
     assert(plan_available(&model->plan, unit * UNIT) == run * UNIT);
     assert(plan_arrived(&model->plan) == total * UNIT);
+    for (int origin = 0; origin < 2; origin++)
+        assert(plan_supplied(&model->plan, origin) == model->supplied[origin]);
 }
 
 /* A write of up to PLAN_NEAR / 2 may be under way in any claimed piece. */
@@ -54,7 +58,7 @@ static void step(struct model *model, uint8_t action, uint8_t amount)
     if (action & 4) {
         want(model, amount * UNIT + action);
     } else if (!*piece) {
-        *piece = plan_claim(&model->plan, (amount + 1) * UNIT, action & 8);
+        *piece = plan_claim(&model->plan, (amount + 1) * UNIT, action & 8, action >> 7);
         assert(!*piece || (*piece)->end - (*piece)->filled <= (amount + 1) * UNIT);
     } else if (action & 8) {
         plan_release(&model->plan, TAKE(*piece));
@@ -78,7 +82,7 @@ void fuzz(char *input, size_t length)
     for (size_t i = 0; i < CONNECTIONS; i++)
         if (model.held[i])
             plan_release(&model.plan, model.held[i]);
-    for (struct piece *piece; (piece = plan_claim(&model.plan, SIZE_UNKNOWN, false));) {
+    for (struct piece *piece; (piece = plan_claim(&model.plan, SIZE_UNKNOWN, false, 0));) {
         fill(&model, piece, model.units);
         plan_release(&model.plan, piece);
     }

@@ -1,3 +1,4 @@
 download_sources = files(
-  '../download.c', '../plan.c', '../reader.c', '../source.c', '../transfer.c', '../worker.c',
+  'client.c', 'download.c', 'fetch.c', 'origin.c', 'plan.c', 'queue.c', 'reader.c',
+  'upstream_origin.c', 'window.c', 'writer.c',
 )

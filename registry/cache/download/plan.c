@@ -1,4 +1,4 @@
-#include "registry/cache/plan.h"
+#include "registry/cache/download/plan.h"
 
 #include <stdlib.h>
 
@@ -8,7 +8,7 @@
 void plan_init(struct plan *plan, uint64_t size, uint64_t held)
 {
     plan->first = xalloc(sizeof *plan->first);
-    *plan->first = (struct piece){ .filled = held, .end = size };
+    *plan->first = (struct piece){ .filled = held, .end = size, .origin = PLAN_RESUMED };
 }
 
 void plan_drop(struct plan *plan)
@@ -31,7 +31,7 @@ static struct piece *split(struct piece *piece, uint64_t at)
     return rest;
 }
 
-struct piece *plan_claim(struct plan *plan, uint64_t length, bool urgent_only)
+struct piece *plan_claim(struct plan *plan, uint64_t length, bool urgent_only, int origin)
 {
     struct piece *best = NULL;
 
@@ -41,10 +41,13 @@ struct piece *plan_claim(struct plan *plan, uint64_t length, bool urgent_only)
             best = piece;
     if (!best)
         return NULL;
+    best->urgent = false;
+    if (best->origin != origin && best->filled > best->start)
+        best = split(best, best->filled);
     if (best->end - best->filled > length)
         split(best, best->filled + length);
     best->claimed = true;
-    best->urgent = false;
+    best->origin = origin;
     return best;
 }
 
@@ -56,7 +59,7 @@ void plan_release(struct plan *plan, struct piece *released)
     for (struct piece **link = &plan->first; (*link)->next;) {
         struct piece *piece = *link;
 
-        if (piece->claimed || piece->filled < piece->end) {
+        if (piece->claimed || piece->filled < piece->end || piece->origin != piece->next->origin) {
             link = &piece->next;
             continue;
         }
@@ -87,6 +90,12 @@ bool plan_want(struct plan *plan, uint64_t offset)
     return true;
 }
 
+void plan_forget_wants(struct plan *plan)
+{
+    for (struct piece *piece = plan->first; piece; piece = piece->next)
+        piece->urgent = false;
+}
+
 uint64_t plan_available(const struct plan *plan, uint64_t offset)
 {
     const struct piece *piece = piece_at(plan, offset);
@@ -104,5 +113,24 @@ uint64_t plan_arrived(const struct plan *plan)
 
     for (const struct piece *piece = plan->first; piece; piece = piece->next)
         total += piece->filled - piece->start;
+    return total;
+}
+
+uint64_t plan_supplied(const struct plan *plan, int origin)
+{
+    uint64_t total = 0;
+
+    for (const struct piece *piece = plan->first; piece; piece = piece->next)
+        total += piece->origin == origin ? piece->filled - piece->start : 0;
+    return total;
+}
+
+uint64_t plan_unclaimed(const struct plan *plan, bool urgent_only)
+{
+    uint64_t total = 0;
+
+    for (const struct piece *piece = plan->first; piece; piece = piece->next)
+        if (!piece->claimed && (piece->urgent || !urgent_only))
+            total += piece->end - piece->filled;
     return total;
 }
