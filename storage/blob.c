@@ -59,41 +59,6 @@ void readers_leave(struct store *store, const struct digest *digest)
     free(table_remove(&store->readers, key.text));
 }
 
-bool readers_present(struct store *store, const struct digest *digest)
-{
-    LOCKED(&store->lock);
-    return table_get(&store->readers, digest_text(digest).text);
-}
-
-static bool list_key(const char *key, UNUSED void *value, void *list)
-{
-    strings_add(list, key);
-    return true;
-}
-
-uint64_t readers_charge(struct store *store)
-{
-    AUTO(strings_drop) struct strings open = { 0 };
-    AUTO(txn_drop) struct txn txn = { 0 };
-    uint64_t charge = 0;
-
-    pthread_mutex_lock(&store->lock);
-    table_filter(&store->readers, list_key, &open);
-    pthread_mutex_unlock(&store->lock);
-
-    txn_read(store->index, &txn);
-    for (size_t i = 0; i < open.count; i++) {
-        struct blob_record record;
-        struct digest digest;
-        struct error ignored;
-
-        if (digest_parse(open.items[i], &digest, &ignored) && record_get(&txn, &digest, &record) &&
-            !record.keeps)
-            charge += space_charge(record.size);
-    }
-    return charge;
-}
-
 void readers_outlive(struct store *store, const struct digest *digest, uint64_t charge)
 {
     struct readers *readers = table_get(&store->readers, digest_text(digest).text);
@@ -104,40 +69,81 @@ void readers_outlive(struct store *store, const struct digest *digest, uint64_t 
     store->reserved += charge;
 }
 
-/* Whether the digest's path still leads to the file `fd`, or with -1 still to nothing. */
-static bool still_in_place(struct store *store, const struct digest *digest, int fd)
+/* The inode that the digest's path leads to, or 0. */
+static uint64_t inode_of(struct store *store, const struct digest *digest)
 {
-    struct stat now, then;
+    struct stat st;
 
-    if (fstatat(store->folder_fd, blob_path(digest).text, &now, 0) < 0)
-        return fd < 0;
-    return fd >= 0 && fstat(fd, &then) == 0 && now.st_ino == then.st_ino;
+    return fstatat(store->folder_fd, blob_path(digest).text, &st, 0) == 0 ? st.st_ino : 0;
+}
+
+/* Kept content keeps its entries, so that a new copy of the file makes it whole again.
+ * Needs `writing`. */
+static void set_blob_aside(struct store *store, const struct digest *digest, uint64_t inode)
+{
+    struct error err;
+
+    if (inode && inode_of(store, digest) == inode &&
+        !set_aside(store, blob_path(digest).text, &err))
+        log_event(LOG_ERROR, "damaged blob stays in place", LOG_STR("error", err.text));
+}
+
+/* The write's data is the damaged file's stamp, which tells it from a new copy. */
+static void apply_damage(struct change *change, struct deferred_write *write)
+{
+    struct store *store = change->store;
+    struct blob_record record;
+    struct file_stamp stamp;
+
+    memcpy(&stamp, write->data.data, sizeof stamp);
+    if (!record_get(&change->txn, &write->digest, &record) ||
+        file_changed_at(store->folder_fd, blob_path(&write->digest).text, &stamp))
+        return;
+    if (record.keeps)
+        set_blob_aside(store, &write->digest, stamp.inode);
+    else
+        record_evict(change, &write->digest);
 }
 
 bool blob_condemn(struct store *store, const struct digest *digest, int fd, const char *symptom,
                   struct error *err)
 {
-    AUTO(change_drop) struct change change = { 0 };
+    struct deferred_write write = { DEFERRED_DAMAGE, .digest = *digest, .apply = apply_damage };
     struct digest_text name = digest_text(digest);
+    struct stat st = { 0 };
     struct blob_record record;
-    struct error trouble;
+    struct txn txn;
 
-    change_begin(store, &change);
-    if (!record_get(&change.txn, digest, &record) || !still_in_place(store, digest, fd))
+    if (fd >= 0)
+        fstat(fd, &st);
+
+    /* In this order, because a removal commits first and deletes the file afterwards. */
+    bool in_place = inode_of(store, digest) == st.st_ino && !is_evicted(store, digest);
+    txn_read(store->index, &txn);
+    bool indexed = record_get(&txn, digest, &record);
+    txn_drop(&txn);
+    if (!in_place || !indexed)
         return fail(err, ERR_NOT_FOUND, "%s was removed while it was being opened", name.text);
 
     error_set(err, ERR_NOT_FOUND, "the stored file of %s %s; %s", name.text, symptom,
               record.keeps ? "if it was pushed, push it again or restore it from a backup"
                            : "it will be fetched again");
-    log_event(LOG_ERROR, "damaged blob", LOG_STR("error", err->text));
-    metric_add(METRIC_DAMAGED_BLOBS, 1);
+    if (!deferred_find(store, DEFERRED_DAMAGE, &write.repo, digest, NULL)) {
+        log_event(LOG_ERROR, "damaged blob", LOG_STR("error", err->text));
+        metric_add(METRIC_DAMAGED_BLOBS, 1);
+    }
 
-    /* Kept content keeps its entries, so that a new copy of the file makes it whole again. */
-    if (!record.keeps)
-        record_evict(&change, digest);
-    if (record.keeps ? fd >= 0 && !set_aside(store, blob_path(digest).text, &trouble)
-                     : !change_commit(&change, &trouble))
-        log_event(LOG_ERROR, "damaged blob stays in place", LOG_STR("error", trouble.text));
+    if (record.keeps && fd < 0)
+        return false;
+    if (record.keeps && pthread_mutex_trylock(&store->writing) == 0) {
+        set_blob_aside(store, digest, st.st_ino);
+        pthread_mutex_unlock(&store->writing);
+        return false;
+    }
+
+    struct file_stamp stamp = file_stamp_of(&st);
+    buf_add(&write.data, &stamp, sizeof stamp);
+    deferred_add(store, &write);
     return false;
 }
 
@@ -148,7 +154,7 @@ static bool look_up(struct store *store, const struct repo *repo, const struct d
     AUTO(txn_drop) struct txn txn = { 0 };
     struct blob_record record;
     bool shared = kind == LINK_BLOB && deferred_find(store, DEFERRED_LINK, repo, digest, NULL);
-    bool going = repo_is_local(repo) && is_being_collected(store, repo, digest);
+    bool going = is_evicted(store, digest) || is_being_collected(store, repo, digest);
 
     txn_read(store->index, &txn);
     link_get(&txn, repo, digest, link);
@@ -255,7 +261,7 @@ void document_copy(struct document *out, const struct document *document)
 {
     document_drop(out);
     *out = *document;
-    out->memory = budget_reserve(BUDGET_DOCUMENTS, document->body.length);
+    out->memory = budget_reserve(BUDGET_COPIES, document->body.length);
     out->body = (struct buf){ 0 };
     buf_add(&out->body, document->body.data, document->body.length);
 }
@@ -274,14 +280,15 @@ bool blob_info(struct store *store, const struct repo *repo, const struct digest
     struct link_record link;
     bool shared = repo && deferred_find(store, DEFERRED_LINK, repo, digest, NULL);
 
+    if (is_evicted(store, digest))
+        return false;
     txn_read(store->index, &txn);
     if ((repo && !shared && !link_get(&txn, repo, digest, &link)) ||
         !record_get(&txn, digest, &record))
         return false;
 
     LOCKED(&store->lock);
-    const int64_t *touched = table_get(&store->touches, digest_text(digest).text);
-    int64_t last_use = MAX(record.last_use, touched ? *touched : 0) / 1000;
+    int64_t last_use = space_last_use(store, digest, &record) / 1000;
     *out = (struct blob_info){ record.size, MIN(last_use, clock_wall_ms()) };
     return true;
 }

@@ -1,16 +1,14 @@
-#include "storage/index.h"
-
+/* The index's files: opening them, and noticing and repairing what others do to them. */
 #include <errno.h>
 #include <fcntl.h>
-#include <lmdb.h>
-#include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
-#include <zlib.h>
 
+#include "common/log.h"
 #include "common/text.h"
+#include "storage/index_private.h"
 
 /* Address space only: a map cannot grow while there are readers. */
 #define MAP_SIZE (32 * GIB)
@@ -23,55 +21,99 @@
 /* Copy-on-write can at most double the file, and changes are batched to stay under this. */
 #define MAX_GROWTH (16 * MIB)
 
-static const char *const table_names[T_COUNT] = {
+const char *const index_table_names[T_COUNT] = {
     "meta",     "blobs",     "lru",       "links",        "holders", "repos",    "tags",
     "tagged",   "needs",     "referrers", "orphans",      "pins",    "variants", "sources",
     "children", "backlinks", "answers",   "answer_order", "holds",
 };
 
-struct index {
-    char *folder;
-    index_migration *migrate;
-    void *migrate_arg;
-    pthread_rwlock_t reopening; /* every transaction holds it for reading */
-    MDB_env *env;
-    MDB_dbi tables[T_COUNT];
-    _Atomic uint64_t size;
-};
-
-static bool fail_lmdb(struct error *err, const char *doing, int code)
+bool index_fail(const struct index *index, struct error *err, const char *doing, int code)
 {
     bool full = code == ENOSPC || code == EDQUOT || code == MDB_MAP_FULL;
 
+    if (code == INDEX_DAMAGED)
+        return fail(err, ERR_IO,
+                    "the index %s was truncated or overwritten while in use; stop Stowage, and "
+                    "restore index/ from a backup, or move index/ and blobs/ out of the data "
+                    "folder to start empty",
+                    index->data_path);
     return fail(err, full ? ERR_NO_SPACE : ERR_IO, "%s: %s", doing, mdb_strerror(code));
 }
 
-static void measure(struct index *index)
+static int mark_damaged(struct index *index)
 {
+    index->damaged = true;
+    return INDEX_DAMAGED;
+}
+
+int index_call(struct index *index, int (*run)(void *arg), void *arg)
+{
+    int code;
+
+    if (index->damaged || !guard_run(run, arg, &code) || code == MDB_CORRUPTED ||
+        code == MDB_PAGE_NOTFOUND)
+        return mark_damaged(index);
+    return code;
+}
+
+static int run_check_commit(void *arg)
+{
+    struct index *index = arg;
+    uint64_t earliest = index->last_commit;
+    MDB_envinfo info;
+
+    /* The writer may be between a commit and its index_measure. */
+    mdb_env_info(index->env, &info);
+    return info.me_last_txnid < earliest || info.me_last_txnid > index->last_commit + 1
+               ? MDB_CORRUPTED
+               : 0;
+}
+
+int index_check_commit(struct index *index)
+{
+    return index_call(index, run_check_commit, index);
+}
+
+static int data_fd(const struct index *index)
+{
+    int fd = -1;
+
+    mdb_env_get_fd(index->env, &fd);
+    return fd;
+}
+
+int index_check_file(struct index *index)
+{
+    struct stat st;
+
+    if (fstat(data_fd(index), &st) == 0 && (uint64_t)st.st_size < index->file_size)
+        return mark_damaged(index);
+    return index_check_commit(index);
+}
+
+static int run_measure(void *arg)
+{
+    struct index *index = arg;
     MDB_envinfo info;
     MDB_stat stat;
-    int fd;
+    struct stat st;
 
     if (mdb_env_info(index->env, &info) || mdb_env_stat(index->env, &stat) ||
-        mdb_env_get_fd(index->env, &fd))
-        return;
+        fstat(data_fd(index), &st) < 0)
+        return 0;
+    index->last_commit = info.me_last_txnid;
+    index->file_size = (uint64_t)st.st_size;
 
     uint64_t size = (info.me_last_pgno + 1) * stat.ms_psize + SPARE_SIZE;
     if (size != index->size)
-        fallocate(fd, FALLOC_FL_KEEP_SIZE, (off_t)(size - SPARE_SIZE), SPARE_SIZE);
+        fallocate(data_fd(index), FALLOC_FL_KEEP_SIZE, (off_t)(size - SPARE_SIZE), SPARE_SIZE);
     index->size = size;
+    return 0;
 }
 
-static void update_checksum(struct txn *txn)
+void index_measure(struct index *index)
 {
-    struct key key = key_text(NULL, "checksum");
-    uint64_t checksum = 0;
-
-    if (!txn->sum)
-        return;
-    txn_get_record(txn, T_META, key, &checksum, sizeof checksum);
-    checksum += txn->sum;
-    txn_put(txn, T_META, key, &checksum, sizeof checksum);
+    index_call(index, run_measure, index);
 }
 
 /* Adds the tables that are missing and migrates the others, all in one transaction. */
@@ -83,14 +125,15 @@ static int open_tables(struct index *index)
 
     txn.failure = mdb_txn_begin(index->env, NULL, 0, &txn.handle);
     for (size_t i = 0; i < T_COUNT && !txn.failure; i++)
-        txn.failure = mdb_dbi_open(txn.handle, table_names[i], MDB_CREATE, &index->tables[i]);
+        txn.failure = mdb_dbi_open(txn.handle, index_table_names[i], MDB_CREATE, &index->tables[i]);
     if (txn_get_record(&txn, T_META, key, &found, sizeof found) && found < format)
         index->migrate(&txn, found, index->migrate_arg);
-    update_checksum(&txn);
+    txn_update_checksum(&txn);
 
     /* The version is not part of the checksum. */
     if (found != format)
         txn_put(&txn, T_META, key, &format, sizeof format);
+    buf_drop(&txn.value);
     if (!txn.failure)
         return mdb_txn_commit(txn.handle);
     if (txn.handle)
@@ -101,15 +144,33 @@ static int open_tables(struct index *index)
 /* LMDB would map a sparse file, and writing to a hole on a full disk is SIGBUS. */
 static int allocate_lock_file(const struct index *index)
 {
-    AUTO(drop_str) char *path = xformat("%s/lock.mdb", index->folder);
-    AUTO(drop_fd) int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    AUTO(drop_fd) int fd = open(index->lock_path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
     struct stat st;
 
     if (fd < 0 || fstat(fd, &st) < 0)
         return errno;
-    if ((uint64_t)st.st_blocks * 512 >= LOCK_FILE_SIZE)
+    if ((uint64_t)st.st_blocks * 512 >= LOCK_FILE_SIZE && (uint64_t)st.st_size >= LOCK_FILE_SIZE)
         return 0;
     return posix_fallocate(fd, 0, LOCK_FILE_SIZE);
+}
+
+static void on_assertion(UNUSED MDB_env *env, UNUSED const char *message)
+{
+    guard_abandon();
+}
+
+static int run_close(void *env)
+{
+    mdb_env_close(env);
+    return 0;
+}
+
+static void close_env(struct index *index)
+{
+    int ignored;
+
+    if (index->env)
+        guard_run(run_close, TAKE(index->env), &ignored);
 }
 
 static int open_env(struct index *index)
@@ -120,6 +181,7 @@ static int open_env(struct index *index)
         code = mdb_env_create(&index->env);
     if (code)
         return code;
+    mdb_env_set_assert(index->env, on_assertion);
     mdb_env_set_maxdbs(index->env, T_COUNT);
     mdb_env_set_maxreaders(index->env, MAX_READERS);
     mdb_env_set_mapsize(index->env, MAP_SIZE);
@@ -127,15 +189,14 @@ static int open_env(struct index *index)
     if (!code)
         code = open_tables(index);
     if (code) {
-        mdb_env_close(TAKE(index->env));
+        close_env(index);
         return code;
     }
 
     /* LMDB leaves this one open across exec, where a credential helper would inherit it. */
-    int fd;
-    if (mdb_env_get_fd(index->env, &fd) == 0)
-        fcntl(fd, F_SETFD, FD_CLOEXEC);
-    measure(index);
+    fcntl(data_fd(index), F_SETFD, FD_CLOEXEC);
+    file_changed(index->lock_path, &index->lock_file);
+    index_measure(index);
     return 0;
 }
 
@@ -144,14 +205,17 @@ struct index *index_open(const char *folder, index_migration *migrate, void *arg
     AUTO(index_drop) struct index *index = xalloc(sizeof *index);
 
     index->folder = xstrdup(folder);
+    index->data_path = xformat("%s/data.mdb", folder);
+    index->lock_path = xformat("%s/lock.mdb", folder);
     index->migrate = migrate;
     index->migrate_arg = arg;
     pthread_rwlock_init(&index->reopening, NULL);
+    guard_install();
 
     int code = open_env(index);
     if (!code)
         return TAKE(index);
-    fail_lmdb(err, folder, code);
+    index_fail(index, err, folder, code);
     error_prefix(err, "opening the index");
     return NULL;
 }
@@ -160,9 +224,10 @@ void index_drop(struct index **index)
 {
     if (!*index)
         return;
-    if ((*index)->env)
-        mdb_env_close((*index)->env);
+    close_env(*index);
     free((*index)->folder);
+    free((*index)->data_path);
+    free((*index)->lock_path);
     drop_mem(index);
 }
 
@@ -173,192 +238,127 @@ uint64_t index_charge(struct index *index)
     return size + LOCK_FILE_SIZE + MIN(size, MAX_GROWTH) + SPARE_SIZE;
 }
 
+static int run_reader_check(void *env)
+{
+    return mdb_reader_check(env, NULL);
+}
+
 void index_release_stale_readers(struct index *index)
 {
     pthread_rwlock_rdlock(&index->reopening);
     if (index->env)
-        mdb_reader_check(index->env, NULL);
+        index_call(index, run_reader_check, index->env);
     pthread_rwlock_unlock(&index->reopening);
 }
 
-static int try_begin(struct index *index, unsigned flags, MDB_txn **out)
+static int run_try_reading(void *env)
 {
-    int code = index->env ? mdb_txn_begin(index->env, NULL, flags, out) : MDB_PANIC;
+    MDB_txn *txn;
+    int code = mdb_txn_begin(env, NULL, MDB_RDONLY, &txn);
 
-    /* There can be more connections than slots, but a slot is held only for a lookup. */
-    for (int waits = 0; code == MDB_READERS_FULL && waits < 1000; waits++) {
-        usleep(1000);
-        code = mdb_txn_begin(index->env, NULL, flags, out);
-    }
+    if (!code)
+        mdb_txn_abort(txn);
     return code;
 }
 
-/* After a failed write of its root page, LMDB refuses everything until it is opened again. */
-static void reopen(struct index *index)
+void index_recover_from_panic(struct index *index)
 {
-    MDB_txn *probe = NULL;
-
     pthread_rwlock_wrlock(&index->reopening);
-    if (try_begin(index, MDB_RDONLY, &probe) == MDB_PANIC) {
-        if (index->env)
-            mdb_env_close(TAKE(index->env));
-        open_env(index);
+    if (!index->env || index_call(index, run_try_reading, index->env) == MDB_PANIC) {
+        close_env(index);
+
+        /* LMDB would take a missing file for a new index. */
+        if (access(index->data_path, F_OK) == 0)
+            open_env(index);
     }
-    if (probe)
-        mdb_txn_abort(probe);
     pthread_rwlock_unlock(&index->reopening);
 }
 
-static void begin(struct index *index, unsigned flags, struct txn *txn)
+static bool reopen(struct index *index, struct error *err)
 {
-    *txn = (struct txn){ .index = index };
-    pthread_rwlock_rdlock(&index->reopening);
-    txn->failure = try_begin(index, flags, &txn->handle);
-    if (txn->failure != MDB_PANIC)
-        return;
-
+    pthread_rwlock_wrlock(&index->reopening);
+    close_env(index);
+    int code = open_env(index);
     pthread_rwlock_unlock(&index->reopening);
-    reopen(index);
+    return !code || index_fail(index, err, "opening the index again", code);
+}
+
+struct index_copy {
+    MDB_env *env;
+    int fd;
+};
+
+static int run_copy(void *arg)
+{
+    const struct index_copy *copy = arg;
+
+    return mdb_env_copyfd(copy->env, copy->fd);
+}
+
+/* Writes a deleted index back from the file that is still open. The copy gets its name only when
+ * it is whole. Needs `reopening`. */
+static bool write_back(struct index *index, struct error *err)
+{
+    AUTO(drop_str) char *path = xformat("%s.new", index->data_path);
+    AUTO(drop_fd) int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
+    int code = fd < 0 ? errno : index_call(index, run_copy, &(struct index_copy){ index->env, fd });
+
+    if (!code && (fsync(fd) < 0 || rename(path, index->data_path) < 0))
+        code = errno;
+    if (code) {
+        unlink(path);
+        return fail(err, ERR_IO,
+                    "the index %s was deleted, and cannot be written back (%s); make room for %s "
+                    "and do not restart Stowage, which has the only copy",
+                    index->data_path, mdb_strerror(code), human_size(index->size).text);
+    }
+    log_event(LOG_WARN, "the index was deleted, and has been written back",
+              LOG_STR("path", index->data_path));
+    return file_sync_folder(AT_FDCWD, index->folder, err);
+}
+
+/* Needs `reopening`. */
+static bool verify_data_file(struct index *index, bool *written_back, struct error *err)
+{
+    struct stat named, mapped;
+    int code = index_check_file(index);
+
+    if (code)
+        return index_fail(index, err, "checking the index", code);
+    if (stat(index->data_path, &named) < 0)
+        return errno == ENOENT ? (*written_back = write_back(index, err))
+                               : fail_errno(err, "checking %s", index->data_path);
+    if (fstat(data_fd(index), &mapped) < 0 ||
+        (named.st_dev == mapped.st_dev && named.st_ino == mapped.st_ino))
+        return true;
+    return fail(err, ERR_IO,
+                "the index %s was replaced while in use; restart Stowage to use the new file, or "
+                "delete that file to get the old index back",
+                index->data_path);
+}
+
+/* LMDB's lock file holds nothing that lasts. One that was truncated is extended so that the mapping
+ * can be touched again. True if the index has to be reopened. Needs `reopening`. */
+static bool mend_lock_file(struct index *index)
+{
+    struct file_stamp now = { 0 };
+
+    file_changed(index->lock_path, &now);
+    if (now.inode == index->lock_file.inode && now.size < index->lock_file.size &&
+        allocate_lock_file(index) == 0)
+        index->damaged = false;
+    return now.inode != index->lock_file.inode || now.size < index->lock_file.size;
+}
+
+bool index_verify(struct index *index, struct error *err)
+{
+    bool ok = true, new_lock = false, new_data = false;
+
     pthread_rwlock_rdlock(&index->reopening);
-    txn->failure = try_begin(index, flags, &txn->handle);
-}
-
-void txn_read(struct index *index, struct txn *txn)
-{
-    begin(index, MDB_RDONLY, txn);
-}
-
-void txn_write(struct index *index, struct txn *txn)
-{
-    begin(index, 0, txn);
-}
-
-bool txn_ok(const struct txn *txn, struct error *err)
-{
-    return !txn->failure || fail_lmdb(err, "using the index", txn->failure);
-}
-
-bool txn_commit(struct txn *txn, struct error *err)
-{
-    update_checksum(txn);
-    if (!txn->failure)
-        txn->failure = mdb_txn_commit(TAKE(txn->handle));
-    if (!txn->failure)
-        measure(txn->index);
-    txn_drop(txn);
-    return !txn->failure || fail_lmdb(err, "writing the index", txn->failure);
-}
-
-void txn_drop(struct txn *txn)
-{
-    if (txn->handle)
-        mdb_txn_abort(TAKE(txn->handle));
-    if (txn->index)
-        pthread_rwlock_unlock(&TAKE(txn->index)->reopening);
-}
-
-static bool found(struct txn *txn, int code)
-{
-    if (code != MDB_NOTFOUND)
-        txn->failure = code;
-    return code == 0;
-}
-
-bool txn_get(struct txn *txn, enum index_table table, struct key key, struct value *out)
-{
-    MDB_val name = { key.length, key.bytes }, value;
-
-    if (txn->failure || !found(txn, mdb_get(txn->handle, txn->index->tables[table], &name, &value)))
-        return false;
-    *out = (struct value){ value.mv_data, value.mv_size };
-    return true;
-}
-
-bool txn_get_record(struct txn *txn, enum index_table table, struct key key, void *out, size_t size)
-{
-    struct value value;
-
-    if (!txn_get(txn, table, key, &value))
-        return false;
-    memset(out, 0, size);
-    memcpy(out, value.bytes, MIN(value.length, size));
-    return true;
-}
-
-uint32_t index_entry_sum(const char *table, struct value key, struct value value)
-{
-    uLong sum = crc32_z(0, (const Bytef *)table, strlen(table));
-
-    sum = crc32_z(sum, key.bytes, key.length);
-    return (uint32_t)(value.length ? crc32_z(sum, value.bytes, value.length) : sum);
-}
-
-/* Takes an entry that is about to be replaced or deleted out of the checksum, if there is one. */
-static bool discount(struct txn *txn, enum index_table table, const struct key *key)
-{
-    struct value old;
-
-    if (!txn_get(txn, table, *key, &old))
-        return false;
-    txn->sum -= index_entry_sum(table_names[table], (struct value){ key->bytes, key->length }, old);
-    return true;
-}
-
-void txn_put(struct txn *txn, enum index_table table, struct key key, const void *bytes,
-             size_t length)
-{
-    MDB_val name = { key.length, key.bytes }, value = { length, (void *)(length ? bytes : "") };
-
-    discount(txn, table, &key);
-    txn->sum += index_entry_sum(table_names[table], (struct value){ key.bytes, key.length },
-                                (struct value){ bytes, length });
-    if (!txn->failure)
-        txn->failure = mdb_put(txn->handle, txn->index->tables[table], &name, &value, 0);
-}
-
-bool txn_delete(struct txn *txn, enum index_table table, struct key key)
-{
-    MDB_val name = { key.length, key.bytes };
-
-    return discount(txn, table, &key) &&
-           found(txn, mdb_del(txn->handle, txn->index->tables[table], &name, NULL));
-}
-
-bool txn_next(struct txn *txn, enum index_table table, struct key prefix, struct key *at,
-              struct value *out)
-{
-    /* No key sorts between `at` and `at` with a zero byte added. */
-    struct key from = at->length ? key_bytes(at, "", 1) : prefix;
-    MDB_val name = { from.length, from.bytes }, value;
-    MDB_cursor *cursor;
-
-    if (txn->failure ||
-        !found(txn, mdb_cursor_open(txn->handle, txn->index->tables[table], &cursor)))
-        return false;
-    int code = mdb_cursor_get(cursor, &name, &value, from.length ? MDB_SET_RANGE : MDB_FIRST);
-    mdb_cursor_close(cursor);
-
-    if (!found(txn, code) || name.mv_size < prefix.length ||
-        memcmp(name.mv_data, prefix.bytes, prefix.length) != 0)
-        return false;
-    *at = key_bytes(NULL, name.mv_data, name.mv_size);
-    if (out)
-        *out = (struct value){ value.mv_data, value.mv_size };
-    return true;
-}
-
-bool txn_any(struct txn *txn, enum index_table table, struct key prefix)
-{
-    return txn_next(txn, table, prefix, &(struct key){ 0 }, NULL);
-}
-
-struct digest *digests_get(struct txn *txn, enum index_table table, struct key key, size_t *count)
-{
-    struct value value;
-
-    *count = 0;
-    if (!txn_get(txn, table, key, &value) || value.length < sizeof(struct digest))
-        return NULL;
-    *count = value.length / sizeof(struct digest);
-    return memcpy(xalloc(value.length), value.bytes, value.length);
+    if (index->env) {
+        new_lock = mend_lock_file(index);
+        ok = verify_data_file(index, &new_data, err);
+    }
+    pthread_rwlock_unlock(&index->reopening);
+    return ok && (!(new_lock || new_data) || reopen(index, err));
 }

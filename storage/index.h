@@ -1,10 +1,11 @@
 /* The LMDB index, as ordered tables of bytes. Private to storage/.
  *
  * A transaction remembers its first failure and does nothing after it, so callers check once, with
- * txn_ok or txn_commit. Values point into the map: copy them before the next write or the end.
+ * txn_ok or txn_commit. A value is valid until the next call on its transaction.
  * Threads: a transaction stays on its thread, and is never held across other I/O that may block. */
 #pragma once
 
+#include "common/buf.h"
 #include "common/reference.h"
 
 /* A format may gain tables, entries of T_META and fields at the end of a record without a new
@@ -82,6 +83,10 @@ bool index_check(const char *folder, struct error *err);
  * entry "checksum" of T_META holds the sum of this over all entries but itself and "format". */
 uint32_t index_entry_sum(const char *table, struct value key, struct value value);
 
+/* Checks that the files are still the ones that were opened, and puts back what was deleted.
+ * For the one thread that writes, between its transactions. */
+bool index_verify(struct index *index, struct error *err);
+
 /* Bytes on disk, and what the next transaction may add. */
 uint64_t index_charge(struct index *index);
 
@@ -93,11 +98,16 @@ struct txn {
     struct index *index;
     struct MDB_txn *handle;
     int failure;
-    uint64_t sum; /* what its writes add to the checksum */
+    const struct error *refusal;
+    bool writes, faulted;
+    struct buf value; /* the last one that was read */
+    uint64_t sum;     /* what its writes add to the checksum */
 };
 
 void txn_read(struct index *index, struct txn *txn);
 void txn_write(struct index *index, struct txn *txn);
+/* Makes one that has already failed with `reason`, which must outlive it. */
+void txn_refuse(struct txn *txn, const struct error *reason);
 bool txn_ok(const struct txn *txn, struct error *err);
 bool txn_commit(struct txn *txn, struct error *err);
 void txn_drop(struct txn *txn);

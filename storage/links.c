@@ -42,6 +42,15 @@ bool record_get(struct txn *txn, const struct digest *digest, struct blob_record
     return txn_get_record(txn, T_BLOBS, key_digest(NULL, digest), out, sizeof *out);
 }
 
+bool record_secure(struct change *change, const struct digest *digest, struct blob_record *out)
+{
+    bool first_time;
+
+    if (eviction_exclude(change->store, digest, &first_time) && first_time)
+        record_evict(change, digest);
+    return record_get(&change->txn, digest, out);
+}
+
 void record_replace(struct change *change, const struct digest *digest,
                     const struct blob_record *old, const struct blob_record *new)
 {
@@ -70,7 +79,8 @@ void record_replace(struct change *change, const struct digest *digest,
         change->removals =
             xresize(change->removals, change->removal_count + 1, sizeof *change->removals);
         change->removals[change->removal_count++] =
-            (struct removal){ *digest, old->size, .expendable = !old->keeps };
+            (struct removal){ *digest, old->size, eviction_exclude(change->store, digest, NULL),
+                              .expendable = !old->keeps };
     }
 }
 

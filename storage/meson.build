@@ -3,10 +3,10 @@ storage_needs = [common, dependency('lmdb'), dependency('zlib')]
 storage = declare_dependency(
   dependencies: storage_needs,
   link_with: static_library('storage',
-    'answers.c', 'blob.c', 'change.c', 'collect.c', 'deferred.c', 'draft.c', 'graph.c', 'holds.c',
-    'index.c', 'index_check.c', 'inventory.c', 'keys.c', 'links.c', 'migrate.c', 'pins.c',
-    'probe.c', 'recent.c', 'recover.c', 'repository.c', 'scrub.c', 'space.c', 'store.c',
-    'variants.c',
+    'answers.c', 'blob.c', 'change.c', 'collect.c', 'deferred.c', 'draft.c', 'evict.c', 'folder.c',
+    'graph.c', 'guard.c', 'holds.c', 'index.c', 'index_check.c', 'inventory.c', 'keys.c', 'links.c',
+    'migrate.c', 'pins.c', 'probe.c', 'recent.c', 'recover.c', 'repository.c', 'resume.c',
+    'scrub.c', 'space.c', 'store.c', 'txn.c', 'uses.c', 'variants.c',
     dependencies: storage_needs,
   ),
 )

@@ -23,6 +23,7 @@ bool repository_pin(struct store *store, const struct repo *repo, const char *na
                     const struct digest *digests, size_t count, struct error *err)
 {
     AUTO(change_drop) struct change change = { 0 };
+    struct blob_record record;
     struct link_record link;
 
     deferred_flush(store); /* shared blobs and answers of the image must last as the pin does */
@@ -30,7 +31,8 @@ bool repository_pin(struct store *store, const struct repo *repo, const char *na
         return false;
     release(&change, repo, name);
     for (size_t i = 0; i < count; i++) {
-        if (!link_get(&change.txn, repo, &digests[i], &link))
+        if (!record_secure(&change, &digests[i], &record) ||
+            !link_get(&change.txn, repo, &digests[i], &link))
             return txn_ok(&change.txn, err) &&
                    fail(err, ERR_INCOMPLETE,
                         "%s of %s is not stored; the image may not fit in max_size",

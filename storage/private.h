@@ -55,18 +55,31 @@ struct store {
     int folder_fd, lock_fd;
     struct index *index;
 
-    pthread_mutex_t collection; /* held for a pass of garbage collection, before `writing` */
+    pthread_mutex_t making_room; /* held while evicting for one request, before `writing` */
+    pthread_mutex_t collection;  /* held for a pass of garbage collection, before `writing` */
     pthread_mutex_t writing;
-    _Atomic int64_t writing_since;   /* 0 while nobody writes */
+    _Atomic int64_t writing_since; /* 0 while nobody writes */
+    _Atomic uint64_t free_inodes;
+    _Atomic bool short_of_inodes;    /* emptied folders are removed too */
+    _Atomic bool touches_wanted;     /* eviction is slowed by uses that the index has not seen */
+    _Atomic bool blobs_lost;         /* blobs/ was deleted, and the index has yet to follow */
     _Atomic int64_t next_orphan_due; /* written under `writing` */
 
     pthread_mutex_t lock;
     struct totals totals;
     uint64_t reserved;       /* drafts, parked drafts, and removed blobs that are still open */
-    uint64_t overhead;       /* folders, keys and files set aside */
+    uint64_t promised;       /* to pushes, and still to be freed by eviction */
+    uint64_t claimed;        /* by the request that holds `making_room` */
+    uint64_t aside;          /* the files in aside/ */
+    struct error fault;      /* why the folder is out of order, or { 0 } */
+    uint64_t overhead;       /* folders, keys and other small files */
     int64_t disk_headroom;   /* what the filesystem could still give when last asked */
     struct table readers;    /* digest -> struct readers */
-    struct table touches;    /* digest -> int64_t, uses that the index has not seen */
+    struct table touches;    /* digest -> struct blob_use, uses that the index has not seen */
+    struct table evicted;    /* digest -> struct evicted_blob */
+    struct table changing;   /* digest -> anything: blobs that the current change works on */
+    uint64_t evicted_charge; /* still part of `totals` */
+    pthread_cond_t eviction_decided;
     struct table activity;   /* local repository -> struct activity */
     struct table drafts;     /* file name -> struct resumable */
     struct table holds;      /* link_name -> struct held_link */
@@ -92,6 +105,7 @@ struct store {
         struct recent_copy copies[128];
     } recent;
 
+    struct file_stamp aside_stamp; /* the janitor's */
     struct latch closing;
     pthread_t threads[2];
     size_t thread_count;
@@ -111,6 +125,7 @@ struct path {
 struct removal {
     struct digest digest;
     uint64_t size;
+    bool evicted;    /* its file is gone already */
     bool expendable; /* it can be fetched again, so it may go even if the commit fails */
 };
 
@@ -118,6 +133,7 @@ struct removal {
 struct change {
     struct store *store;
     struct txn txn;
+    struct error refusal; /* if the folder is out of order */
     struct totals totals;
     struct removal *removals;
     size_t removal_count;
@@ -145,6 +161,8 @@ struct link_name {
 struct link_name link_name(const struct repo *repo, const struct digest *digest);
 
 bool record_get(struct txn *txn, const struct digest *digest, struct blob_record *out);
+/* The same for a change that relies on the blob's file, which is then safe from eviction. */
+bool record_secure(struct change *change, const struct digest *digest, struct blob_record *out);
 /* Either record may be NULL, to create or to remove. */
 void record_replace(struct change *change, const struct digest *digest,
                     const struct blob_record *old, const struct blob_record *new);
@@ -216,14 +234,12 @@ bool blob_file_is_whole(struct store *store, const struct digest *digest, uint64
 /* While a digest has readers it is not evicted. */
 void readers_enter(struct store *store, const struct digest *digest);
 void readers_leave(struct store *store, const struct digest *digest);
-bool readers_present(struct store *store, const struct digest *digest);
-/* How much of what is evictable has readers. */
-uint64_t readers_charge(struct store *store);
 /* Keeps charging for an unlinked file until its readers have left. Needs `lock`. */
 void readers_outlive(struct store *store, const struct digest *digest, uint64_t charge);
 
 /* Takes the file of `digest` out of service, if it is still the one open as `fd`, or with -1 still
- * missing. Always false, with ERR_NOT_FOUND and what the operator must know in `err`. */
+ * missing. Always false, with ERR_NOT_FOUND and what the operator must know in `err`. It never
+ * waits for a commit: what needs one is deferred. */
 bool blob_condemn(struct store *store, const struct digest *digest, int fd, const char *symptom,
                   struct error *err);
 
@@ -243,19 +259,80 @@ typedef bool draft_enter(struct change *change, const void *arg, struct error *e
 bool draft_commit(struct draft *draft, const struct digest *digest, uint64_t size,
                   draft_enter *enter, const void *arg, struct error *err);
 
+/* resume.c */
+
+enum parked_kind { PARKED_DOWNLOADS, PARKED_UPLOADS };
+
 /* Takes up a resumable draft found in tmp/ at start; false if `name` is of no use. */
 bool drafts_adopt(struct store *store, const char *name);
-/* Deletes one parked draft that has been idle for `idle`, if there is one. */
-bool drafts_discard_parked(struct store *store, int64_t idle);
-uint64_t drafts_parked_charge(struct store *store); /* needs `lock` */
+/* Deletes the oldest that has been parked for `idle`, if there is one. */
+bool drafts_discard_parked(struct store *store, enum parked_kind kind, int64_t idle);
+uint64_t drafts_parked_charge(struct store *store, enum parked_kind kind);
+
+/* folder.c */
+
+bool folder_open(struct store *store, struct error *err);
+/* Puts back what was deleted from outside, or says what is wrong. Needs `writing`. */
+bool folder_verify(struct store *store, struct error *err);
+/* The same, taking `writing` itself. */
+bool folder_repair(struct store *store, struct error *err);
+/* The result of the last check. It touches no disk. */
+bool folder_ok(struct store *store, struct error *err);
+/* Whether `path`, relative to the folder `at`, leads to the open file `fd`. */
+bool file_is_at(int fd, int at, const char *path);
+
+/* uses.c */
+
+void space_touch(struct store *store, const struct digest *digest, int64_t last_use);
+/* The later of the record's time and the one in memory. Needs `lock`. */
+int64_t space_last_use(struct store *store, const struct digest *digest,
+                       const struct blob_record *record);
+void space_flush_touches(struct store *store);
+
+/* evict.c */
+
+/* How much could be evicted now, counted only until it reaches `wanted`. */
+uint64_t evictable_charge(struct store *store, uint64_t wanted);
+/* Frees `wanted` if it can. False if it got nowhere. Needs `making_room`. */
+bool evict(struct store *store, uint64_t wanted);
+
+/* Whether the file has been evicted although the index may still list it. Ask before reading the
+ * index. */
+bool is_evicted(struct store *store, const struct digest *digest);
+/* For the current change: keeps eviction off this blob until the change ends, and says whether that
+ * came too late. `first_time` may be NULL. */
+bool eviction_exclude(struct store *store, const struct digest *digest, bool *first_time);
+/* Adds the removal of evicted blobs to a change. */
+void evictions_apply(struct change *change);
+/* After the commit of such a removal. Needs `lock`. */
+void eviction_forget(struct store *store, const struct digest *digest);
+/* Commits them in changes of their own. */
+void evictions_commit(struct store *store);
+/* At start, for one that was never committed. */
+void eviction_adopt(struct store *store, const struct digest *digest, uint64_t size);
 
 /* space.c */
 
 uint64_t space_charge(uint64_t size); /* what a file of this size may take on disk */
+
+struct space_request {
+    uint64_t charge;
+    uint64_t *promised; /* the caller's share of store->promised, or NULL */
+    bool for_push;      /* it may take the room of parked uploads */
+};
+
+/* Reserves, evicting if that makes enough room and otherwise not at all. */
+bool space_take(struct store *store, const struct space_request *request, struct error *err);
+bool space_take_free(struct store *store, const struct space_request *request);
 bool space_reserve(struct store *store, uint64_t charge, struct error *err);
 void space_release(struct store *store, uint64_t charge);
-void space_touch(struct store *store, const struct digest *digest, int64_t last_use);
-void space_flush_touches(struct store *store);
+
+/* Keeps others from taking room that eviction could make for this request, and evicts nothing. */
+bool space_promise(struct store *store, const struct space_request *request, struct error *err);
+void space_withdraw(struct store *store, uint64_t *promised);
+
+/* Evicts until some inodes are free. Fails if too few are left to store a blob. */
+bool space_keep_inodes(struct store *store, struct error *err);
 void space_enforce(struct store *store); /* evicts until the cap holds, or nothing is left */
 
 /* collect.c: garbage in local repositories. */
@@ -284,9 +361,13 @@ void derived_remove(struct change *change, const struct repo *repo, const struct
 
 bool recover_has_blobs(struct store *store);
 bool recover_files(struct store *store, struct error *err);
+/* Counts aside/ again, since operators empty it. Returns how many files it holds. */
+uint64_t recover_measure_aside(struct store *store);
 bool set_aside(struct store *store, const char *path, struct error *err);
 
 /* scrub.c, probe.c */
 
 void scrub_main(void *store);
+/* Drops the cached blobs whose files are gone, and logs how many others are. */
+void scrub_missing_files(struct store *store);
 void probe_await(struct store *store);

@@ -1,4 +1,5 @@
 /* Whether the folder works. The write runs on a thread of its own, which a hung disk may keep. */
+#include <errno.h>
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -11,22 +12,36 @@
  */
 #define COMMIT_TIMEOUT MINUTE
 
+/* A full disk counts as working. One without inodes does so only if eviction can free some. */
 static bool write_probe_file(struct store *store, struct error *err)
 {
     static const char path[] = TMP_FOLDER "/probe";
     AUTO(drop_fd) int fd = openat(store->folder_fd, path, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
 
+    if (fd < 0 && errno == ENOSPC)
+        return space_keep_inodes(store, err);
     if (fd >= 0 && unlinkat(store->folder_fd, path, 0) == 0 && file_write_at(fd, "", 1, 0))
         return true;
     error_set_errno(err, "the data folder %s takes no writes", store->options.path);
     return err->kind == ERR_NO_SPACE;
 }
 
+/* Whoever holds `writing` has just checked the folder, and may be in a slow commit. */
+static bool check_folder(struct store *store, struct error *err)
+{
+    if (pthread_mutex_trylock(&store->writing) != 0)
+        return folder_ok(store, err);
+
+    bool ok = folder_verify(store, err);
+    pthread_mutex_unlock(&store->writing);
+    return ok;
+}
+
 static void probe_main(void *arg)
 {
     struct store *store = arg;
     struct error err = { 0 };
-    bool ok = write_probe_file(store, &err);
+    bool ok = check_folder(store, &err) && write_probe_file(store, &err);
 
     LOCKED(&store->lock);
     store->probe.ok = ok;

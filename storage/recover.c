@@ -11,7 +11,7 @@
 #include "common/log.h"
 #include "storage/private.h"
 
-/* Room for the CA, keys, the lock, and for tmp/ itself to grow. */
+/* Room for the CA, keys, the lock, new entries of dns-cache, and for tmp/ itself to grow. */
 #define SMALL_FILES (96 * KIB)
 
 struct recovery {
@@ -20,7 +20,7 @@ struct recovery {
     struct error *err;
     bool failed;
     enum digest_algorithm algorithm;
-    uint64_t files, strays, bytes;
+    uint64_t files, bytes;
 };
 
 typedef void visitor(struct recovery *recovery, const char *path, const char *name);
@@ -92,7 +92,7 @@ bool set_aside(struct store *store, const char *path, struct error *err)
 
     uint64_t charge = charge_of(store, target);
     LOCKED(&store->lock);
-    store->overhead += charge;
+    store->aside += charge;
     return true;
 }
 
@@ -106,6 +106,19 @@ static bool is_indexed(struct recovery *recovery, const struct digest *digest)
     return recovery->failed;
 }
 
+/* Whether the process died after evicting the file and before committing that. */
+static bool was_evicted(struct recovery *recovery, const struct digest *digest)
+{
+    struct store *store = recovery->store;
+    struct blob_record record;
+
+    if (!record_get(&recovery->txn, digest, &record) || record.keeps ||
+        faccessat(store->folder_fd, blob_path(digest).text, F_OK, 0) == 0 || errno != ENOENT)
+        return false;
+    eviction_adopt(store, digest, record.size);
+    return true;
+}
+
 static void clear_temporary(struct recovery *recovery, const char *path, const char *name)
 {
     struct store *store = recovery->store;
@@ -113,14 +126,15 @@ static void clear_temporary(struct recovery *recovery, const char *path, const c
     struct digest digest;
     struct error ignored;
 
-    if (drafts_adopt(store, name))
+    TEXT_COPY(text.text, name);
+    text.text[strcspn(text.text, ".")] = '\0';
+
+    bool marker = text_ends_with(name, MOVING_SUFFIX) && digest_parse(text.text, &digest, &ignored);
+    if (marker ? was_evicted(recovery, &digest) : drafts_adopt(store, name))
         return;
 
     /* The process died while publishing or removing this blob, so an unindexed file is its own. */
-    TEXT_COPY(text.text, name);
-    text.text[strcspn(text.text, ".")] = '\0';
-    if (text_ends_with(name, MOVING_SUFFIX) && digest_parse(text.text, &digest, &ignored) &&
-        !is_indexed(recovery, &digest))
+    if (marker && !is_indexed(recovery, &digest))
         unlinkat(store->folder_fd, blob_path(&digest).text, 0);
     if (!recovery->failed)
         unlinkat(store->folder_fd, path, 0);
@@ -137,7 +151,6 @@ static void check_blob(struct recovery *recovery, const char *path, const char *
     if (digest_parse(text, &digest, &ignored) && is_indexed(recovery, &digest))
         return;
     recovery->failed = !set_aside(recovery->store, path, recovery->err);
-    recovery->strays++;
 }
 
 static void check_shard(struct recovery *recovery, const char *path, UNUSED const char *name)
@@ -152,6 +165,17 @@ static void charge_aside(struct recovery *recovery, const char *path, UNUSED con
     recovery->files++;
 }
 
+uint64_t recover_measure_aside(struct store *store)
+{
+    struct error ignored;
+    struct recovery recovery = { .store = store, .err = &ignored };
+
+    each_file(&recovery, ASIDE_FOLDER, charge_aside);
+    LOCKED(&store->lock);
+    store->aside = recovery.bytes;
+    return recovery.files;
+}
+
 bool recover_files(struct store *store, struct error *err)
 {
     struct recovery recovery = { .store = store, .err = err };
@@ -159,17 +183,18 @@ bool recover_files(struct store *store, struct error *err)
     txn_read(store->index, &recovery.txn);
     txn_get_record(&recovery.txn, T_META, key_text(NULL, "totals"), &store->totals,
                    sizeof store->totals);
-    each_file(&recovery, ASIDE_FOLDER, charge_aside);
-    store->overhead = SMALL_FILES + recovery.bytes;
+    store->overhead = SMALL_FILES + 2 * charge_of(store, "dns-cache"); /* with its next version */
     each_file(&recovery, TMP_FOLDER, clear_temporary);
     each_shard(&recovery, check_shard);
 
     bool ok = !recovery.failed && txn_ok(&recovery.txn, err);
     txn_drop(&recovery.txn);
-    if (recovery.files + recovery.strays > 0)
+
+    uint64_t files_aside = recover_measure_aside(store);
+    if (files_aside > 0)
         log_printf(LOG_WARN,
                    "%s/" ASIDE_FOLDER " holds %" PRIu64 " damaged or unindexed files, which count "
                    "against max_size; delete them when you are sure that nobody needs them",
-                   store->options.path, recovery.files + recovery.strays);
+                   store->options.path, files_aside);
     return ok;
 }

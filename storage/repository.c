@@ -137,8 +137,7 @@ bool repository_link(struct store *store, const struct repo *repo, const struct 
 
     if (!change_begin_growing(store, &change, err))
         return false;
-    if (!record_get(&change.txn, digest, &record) ||
-        !blob_file_is_whole(store, digest, record.size))
+    if (!record_secure(&change, digest, &record) || !blob_file_is_whole(store, digest, record.size))
         return fail_missing(&change.txn, repo, "blob", digest_text(digest).text, err);
     link_add_blob(&change, repo, digest);
     return change_commit(&change, err);
@@ -217,9 +216,9 @@ static bool find_child(struct change *change, const struct new_manifest *new,
     struct digest_text name = digest_text(&child->digest);
     struct blob_record record;
 
-    if (!link_get(&change->txn, new->repo, &child->digest, link) ||
+    if (!record_secure(change, &child->digest, &record) ||
+        !link_get(&change->txn, new->repo, &child->digest, link) ||
         !(link->flags & (is_manifest ? LINK_MANIFEST : LINK_BLOB)) ||
-        !record_get(&change->txn, &child->digest, &record) ||
         !blob_file_is_whole(change->store, &child->digest, record.size))
         return txn_ok(&change->txn, err) &&
                fail(err, ERR_INCOMPLETE, "the manifest names %s, which %s lacks; push that first",

@@ -6,6 +6,7 @@
 #include "storage/private.h"
 
 #define STEP (4 * MIB)
+#define MISSING_BATCH 256
 #define FIRST_PASS_DELAY (10 * MINUTE) /* a start is when clients need the disk most */
 #define PASS_INTERVAL (24 * HOUR * 7)
 #define SAVE_INTERVAL (10 * MINUTE)
@@ -96,6 +97,8 @@ static bool run(struct scrub *scrub, scrub_progress *progress, void *arg, struct
         bool sound =
             !blob_info(store, NULL, &scrub->last, &info) || check_file(scrub, size, &problem);
         readers_leave(store, &scrub->last);
+        if (!sound)
+            deferred_flush(store);
 
         scrub->report.blobs++;
         scrub->report.bytes += size;
@@ -114,6 +117,39 @@ bool store_scrub(struct store *store, uint64_t rate, scrub_progress *progress, v
 
     *out = scrub.report;
     return ok;
+}
+
+void scrub_missing_files(struct store *store)
+{
+    struct key at = { 0 };
+    uint64_t cached = 0, kept = 0;
+    struct error ignored; /* an entry that stays is dropped when it is next used or evicted */
+
+    for (bool more = true; more && !store->closing.raised;) {
+        AUTO(change_drop) struct change change = { 0 };
+        struct blob_record record;
+        struct digest digest;
+
+        change_begin(store, &change);
+        for (size_t i = 0; i < MISSING_BATCH &&
+                           (more = txn_next(&change.txn, T_BLOBS, (struct key){ 0 }, &at, NULL));
+             i++) {
+            key_read_digest(&at, 0, &digest);
+            if (!record_get(&change.txn, &digest, &record) ||
+                blob_file_is_whole(store, &digest, record.size))
+                continue;
+            kept += record.keeps > 0;
+            if (!record.keeps)
+                record_evict(&change, &digest);
+        }
+        cached += change.removal_count;
+        if (change.removal_count)
+            change_commit(&change, &ignored);
+    }
+    log_event(kept ? LOG_ERROR : LOG_WARN,
+              "stored files were deleted; cached ones will be fetched again, and pushed ones must "
+              "be pushed again or restored to blobs/ from a backup",
+              LOG_NUM("cached", cached), LOG_NUM("pushed_or_pinned", kept));
 }
 
 static void save_position(struct store *store, const struct scrub_position *position)

@@ -1,19 +1,23 @@
-/* The cap: reserving before writing, and evicting the least recently used to make room. */
-#include <stdlib.h>
-#include <string.h>
+/* The cap: room is reserved before it is written, and made by eviction where that suffices. */
 #include <sys/statvfs.h>
 
-#include "common/metrics.h"
 #include "storage/private.h"
 
 #define BLOCK (4 * KIB)
 
-/* Entries per transaction, which bounds how far one can grow the index. */
-#define EVICTION_BATCH 64
-#define TOUCH_BATCH 1024
-
 /* Left free even below max_size, for the index and for whatever else shares the filesystem. */
 #define DISK_RESERVE (64 * MIB)
+
+/* Storing a blob takes a file, a marker, and perhaps a mark and a folder. */
+#define INODES_PER_BLOB 4
+#define INODE_RESERVE 16
+
+/* How long a push waits for room that it was promised and that clients have begun to read. */
+#define PROMISE_PATIENCE (20 * SECOND)
+#define PROMISE_RETRY 50
+
+/* A declared length can be anything, and must not overflow the sums. */
+#define MAX_CHARGE ((uint64_t)INT64_MAX / 8)
 
 uint64_t space_charge(uint64_t size)
 {
@@ -21,14 +25,20 @@ uint64_t space_charge(uint64_t size)
     return roundup(size, BLOCK) + size / (64 * MIB) * BLOCK + 256;
 }
 
+static uint64_t evictable(const struct store *store)
+{
+    return store->totals.evictable - MIN(store->evicted_charge, store->totals.evictable);
+}
+
 static uint64_t used(struct store *store)
 {
-    return store->totals.charged + store->reserved + store->overhead + index_charge(store->index);
+    return store->totals.charged - store->evicted_charge + store->reserved + store->overhead +
+           store->aside + index_charge(store->index);
 }
 
 static void measure_disk(struct store *store)
 {
-    struct statvfs fs;
+    struct statvfs fs = { 0 };
     int64_t headroom = INT64_MAX / 2;
 
     /* Some filesystems report no size at all. */
@@ -38,6 +48,7 @@ static void measure_disk(struct store *store)
 
         headroom = (int64_t)((uint64_t)fs.f_bavail * fs.f_frsize) - (int64_t)keep_free;
     }
+    store->free_inodes = fs.f_files > 0 ? fs.f_favail : UINT64_MAX;
     LOCKED(&store->lock);
     store->disk_headroom = headroom;
 }
@@ -58,153 +69,107 @@ struct store_usage store_usage(struct store *store)
     return (struct store_usage){
         .used = used(store),
         .limit = (uint64_t)MAX(limit, 0),
-        .evictable = store->totals.evictable,
+        .evictable = evictable(store),
         .blobs = store->totals.blobs,
     };
 }
 
-void space_touch(struct store *store, const struct digest *digest, int64_t last_use)
+static uint64_t promised_to(const struct space_request *request)
 {
-    struct digest_text key = digest_text(digest);
-
-    LOCKED(&store->lock);
-    int64_t *latest = table_get(&store->touches, key.text);
-    if (!latest) {
-        latest = xalloc(sizeof *latest);
-        table_put(&store->touches, key.text, latest);
-    }
-    *latest = MAX(*latest, last_use);
+    return request->promised ? *request->promised : 0;
 }
 
-struct flush {
-    struct store *store;
-    struct change change;
-    size_t count;
-};
-
-static void finish_batch(struct flush *flush)
+/* What the request lacks if nothing is freed. Needs `lock`. */
+static int64_t shortfall(struct store *store, const struct space_request *request)
 {
-    struct error ignored; /* losing uses only blurs the order of eviction */
-
-    if (flush->change.store)
-        change_commit(&flush->change, &ignored);
-    change_drop(&flush->change);
+    return (int64_t)MIN(request->charge, MAX_CHARGE) - room(store);
 }
 
-static bool flush_touch(const char *key, void *value, void *arg)
+/* Whether all promises to others could still be kept, given `spare` that can be freed besides the
+ * cache. Needs `lock`. */
+static bool keeps_promises(struct store *store, const struct space_request *request, uint64_t spare)
 {
-    AUTO(drop_mem) int64_t *last_use = value;
-    struct flush *flush = arg;
-    struct blob_record old, new;
-    struct digest digest;
-    struct error ignored;
+    int64_t to_others = (int64_t)(store->promised - promised_to(request));
 
-    if (!flush->change.store)
-        change_begin(flush->store, &flush->change);
-    if (digest_parse(key, &digest, &ignored) && record_get(&flush->change.txn, &digest, &old)) {
-        new = old;
-        new.last_use = MAX(old.last_use, *last_use);
-        record_replace(&flush->change, &digest, &old, &new);
-    }
-    if (++flush->count % TOUCH_BATCH == 0)
-        finish_batch(flush);
-    return false;
+    return request->charge <= promised_to(request) || !to_others ||
+           shortfall(store, request) + to_others <= (int64_t)(evictable(store) + spare);
 }
 
-void space_flush_touches(struct store *store)
-{
-    struct flush flush = { .store = store };
-    struct table touches;
-
-    pthread_mutex_lock(&store->lock);
-    touches = store->touches;
-    store->touches = (struct table){ 0 };
-    pthread_mutex_unlock(&store->lock);
-
-    table_filter(&touches, flush_touch, &flush);
-    finish_batch(&flush);
-}
-
-/* Writes a use that the index has not seen, if there is one, which moves the blob up the queue. */
-static bool apply_touch(struct change *change, const struct digest *digest,
-                        const struct blob_record *record)
-{
-    struct store *store = change->store;
-    struct blob_record touched = *record;
-
-    pthread_mutex_lock(&store->lock);
-    AUTO(drop_mem) int64_t *last_use = table_remove(&store->touches, digest_text(digest).text);
-    pthread_mutex_unlock(&store->lock);
-
-    if (!last_use || *last_use <= record->last_use)
-        return false;
-    touched.last_use = *last_use;
-    record_replace(change, digest, record, &touched);
-    return true;
-}
-
-/* A time further ahead than any lease only means that the clock was set back. */
-static bool is_leased(const struct blob_record *record)
-{
-    int64_t ahead = record->last_use - clock_wall_us();
-
-    return ahead > 0 && ahead <= BLOB_LEASE * 1000;
-}
-
-/* One transaction's worth of eviction. False if it got nowhere. */
-static bool evict(struct store *store, uint64_t wanted)
-{
-    AUTO(change_drop) struct change change = { 0 };
-    uint64_t freed = 0, bytes = 0;
-    struct key at = { 0 };
-    struct error err;
-    size_t steps = 0;
-
-    change_begin(store, &change);
-    while (freed < wanted && steps < EVICTION_BATCH &&
-           txn_next(&change.txn, T_LRU, (struct key){ 0 }, &at, NULL)) {
-        struct blob_record record;
-        struct digest digest;
-
-        key_read_digest(&at, sizeof record.last_use, &digest);
-        if (!record_get(&change.txn, &digest, &record) || record.keeps || is_leased(&record) ||
-            readers_present(store, &digest))
-            continue;
-        steps++;
-        if (apply_touch(&change, &digest, &record))
-            continue;
-        record_evict(&change, &digest);
-        freed += space_charge(record.size);
-        bytes += record.size;
-    }
-    if (steps == 0 || !change_commit(&change, &err))
-        return false;
-    metric_add(METRIC_EVICTIONS, change.removal_count);
-    metric_add(METRIC_BYTES_EVICTED, bytes);
-    return true;
-}
-
-/* Reserves `charge` and returns 0, or returns how much is lacking. */
-static uint64_t try_reserve(struct store *store, uint64_t charge)
+/* Room that is being made for another request is not free, unless this one is that request. */
+static bool try_take(struct store *store, const struct space_request *request, uint64_t spare,
+                     bool has_claim)
 {
     measure_disk(store);
 
     LOCKED(&store->lock);
-    int64_t lacking = (int64_t)charge - room(store);
-    if (lacking > 0)
-        return (uint64_t)lacking;
-    store->reserved += charge;
-    return 0;
+    if (store->fault.kind || !keeps_promises(store, request, spare) ||
+        shortfall(store, request) + (int64_t)(has_claim ? 0 : store->claimed) > 0)
+        return false;
+
+    uint64_t kept = MIN(promised_to(request), request->charge);
+    store->reserved += request->charge;
+    store->promised -= kept;
+    if (kept)
+        *request->promised -= kept;
+    return true;
 }
 
-/* Whether evicting all that may go now would make room for `charge`. */
-static bool is_attainable(struct store *store, uint64_t charge)
+bool space_take_free(struct store *store, const struct space_request *request)
 {
-    uint64_t in_use = readers_charge(store);
+    return try_take(store, request, 0, false);
+}
 
+static uint64_t lacking(struct store *store, const struct space_request *request)
+{
     LOCKED(&store->lock);
-    uint64_t evictable = store->totals.evictable - MIN(in_use, store->totals.evictable);
-    return (int64_t)charge - room(store) <= (int64_t)(evictable + drafts_parked_charge(store));
+    return (uint64_t)MAX(shortfall(store, request), 0);
+}
+
+static uint64_t parked_charge(struct store *store, const struct space_request *request)
+{
+    return drafts_parked_charge(store, PARKED_DOWNLOADS) +
+           (request->for_push ? drafts_parked_charge(store, PARKED_UPLOADS) : 0);
+}
+
+/* Whether freeing all that may go now would make enough room. */
+static bool is_attainable(struct store *store, const struct space_request *request, uint64_t parked)
+{
+    pthread_mutex_lock(&store->lock);
+    int64_t wanted = shortfall(store, request) - (int64_t)parked;
+    bool possible = !store->fault.kind && wanted <= (int64_t)evictable(store) &&
+                    keeps_promises(store, request, parked);
+    pthread_mutex_unlock(&store->lock);
+
+    return possible &&
+           (wanted <= 0 || evictable_charge(store, (uint64_t)wanted) >= (uint64_t)wanted);
+}
+
+static void set_claim(struct store *store, uint64_t charge)
+{
+    LOCKED(&store->lock);
+    store->claimed = charge;
+}
+
+/* One request at a time, so that two which each have room for half never both evict. */
+static bool make_room(struct store *store, const struct space_request *request)
+{
+    LOCKED(&store->making_room);
+    uint64_t parked = parked_charge(store, request);
+    bool taken = try_take(store, request, parked, true);
+
+    if (taken || !is_attainable(store, request, parked))
+        return taken;
+
+    set_claim(store, request->charge);
+    for (bool freed = true; freed && !taken; taken = try_take(store, request, parked, true)) {
+        uint64_t wanted = lacking(store, request);
+
+        freed =
+            wanted && (evict(store, wanted) || drafts_discard_parked(store, PARKED_DOWNLOADS, 0) ||
+                       (request->for_push && drafts_discard_parked(store, PARKED_UPLOADS, 0)));
+    }
+    set_claim(store, 0);
+    return taken;
 }
 
 static bool fail_no_room(struct store *store, uint64_t charge, struct error *err)
@@ -212,6 +177,8 @@ static bool fail_no_room(struct store *store, uint64_t charge, struct error *err
     struct store_usage usage = store_usage(store);
     const char *bound = "all that leaves 10% of its filesystem free", *fix = "set max_size";
 
+    if (!folder_ok(store, err))
+        return false;
     if (store->options.max_size) {
         bool capped = usage.limit == store->options.max_size;
 
@@ -225,24 +192,35 @@ static bool fail_no_room(struct store *store, uint64_t charge, struct error *err
                 human_size(usage.used - usage.evictable).text, fix);
 }
 
+/* Collecting garbage takes a commit, which a push can wait for and a download should not. */
+static bool find_room(struct store *store, const struct space_request *request)
+{
+    if (space_take_free(store, request))
+        return true;
+    if (request->for_push)
+        collect_garbage(store, true);
+    return make_room(store, request) ||
+           (!request->for_push && collect_garbage(store, true) && make_room(store, request));
+}
+
+bool space_take(struct store *store, const struct space_request *request, struct error *err)
+{
+    bool promised = request->charge && request->charge <= promised_to(request);
+    int64_t deadline = clock_ms() + (promised ? PROMISE_PATIENCE : 0);
+    struct error ignored; /* the write that finds no inode reports it */
+
+    while (!find_room(store, request))
+        if (clock_ms() >= deadline || !folder_ok(store, err) ||
+            !latch_sleep(&store->closing, PROMISE_RETRY))
+            return fail_no_room(store, request->charge, err);
+    if (store->free_inodes < INODE_RESERVE)
+        space_keep_inodes(store, &ignored);
+    return true;
+}
+
 bool space_reserve(struct store *store, uint64_t charge, struct error *err)
 {
-    uint64_t lacking;
-
-    /* A declared length can be anything, and must not overflow the sums. */
-    charge = MIN(charge, (uint64_t)INT64_MAX / 4);
-
-    /* What was deleted goes first. The cache is never emptied for something that cannot fit. */
-    while ((lacking = try_reserve(store, charge)) > 0) {
-        if (collect_garbage(store, true))
-            continue;
-        if (is_attainable(store, charge) &&
-            (evict(store, lacking) || drafts_discard_parked(store, 0)))
-            continue;
-        /* Another thread may have evicted the last of it first, and left enough for both. */
-        return try_reserve(store, charge) == 0 || fail_no_room(store, charge, err);
-    }
-    return true;
+    return space_take(store, &(struct space_request){ charge }, err);
 }
 
 void space_release(struct store *store, uint64_t charge)
@@ -251,11 +229,65 @@ void space_release(struct store *store, uint64_t charge)
     store->reserved -= charge;
 }
 
+bool space_promise(struct store *store, const struct space_request *request, struct error *err)
+{
+    space_withdraw(store, request->promised);
+    collect_garbage(store, true);
+
+    LOCKED(&store->making_room);
+    measure_disk(store);
+    if (!is_attainable(store, request, parked_charge(store, request)))
+        return fail_no_room(store, request->charge, err);
+
+    pthread_mutex_lock(&store->lock);
+    store->promised += *request->promised = request->charge;
+    pthread_mutex_unlock(&store->lock);
+    return true;
+}
+
+void space_withdraw(struct store *store, uint64_t *promised)
+{
+    if (!*promised)
+        return;
+
+    LOCKED(&store->lock);
+    store->promised -= *promised;
+    *promised = 0;
+}
+
+bool space_keep_inodes(struct store *store, struct error *err)
+{
+    measure_disk(store);
+    if (store->free_inodes >= INODE_RESERVE)
+        return true;
+
+    LOCKED(&store->making_room);
+    store->short_of_inodes = true;
+    collect_garbage(store, true);
+    do {
+        evictions_commit(store); /* which frees their markers */
+        measure_disk(store);
+    } while (store->free_inodes < INODE_RESERVE &&
+             (evict(store, 1) || drafts_discard_parked(store, PARKED_DOWNLOADS, 0)));
+    store->short_of_inodes = false;
+
+    return store->free_inodes >= INODES_PER_BLOB ||
+           fail(err, ERR_NO_SPACE,
+                "the filesystem of %s has no inodes left, and nothing cached can be evicted; "
+                "delete images or other files there, or enlarge the volume",
+                store->options.path);
+}
+
 void space_enforce(struct store *store)
 {
-    uint64_t lacking;
+    const struct space_request nothing = { 0 };
+    struct error ignored;
+    uint64_t excess;
 
-    while ((lacking = try_reserve(store, 0)) > 0 &&
-           (drafts_discard_parked(store, 0) || evict(store, lacking)))
-        continue;
+    space_keep_inodes(store, &ignored);
+
+    LOCKED(&store->making_room);
+    while ((excess = lacking(store, &nothing)) > 0 &&
+           (drafts_discard_parked(store, PARKED_DOWNLOADS, 0) || evict(store, excess)))
+        measure_disk(store);
 }

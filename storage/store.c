@@ -1,8 +1,8 @@
 /* Opening and closing a data folder, and its housekeeping in between. */
-#include <errno.h>
 #include <fcntl.h>
+#include <stdatomic.h>
 #include <stdlib.h>
-#include <sys/file.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "common/file.h"
@@ -16,7 +16,7 @@
 static bool touches_pile_up(struct store *store)
 {
     LOCKED(&store->lock);
-    return store->touches.count > TOUCH_BACKLOG;
+    return store->touches.count > TOUCH_BACKLOG || atomic_exchange(&store->touches_wanted, false);
 }
 
 static void janitor_main(void *arg)
@@ -25,6 +25,15 @@ static void janitor_main(void *arg)
     int64_t flushed = clock_ms();
 
     while (latch_sleep(&store->closing, SECOND)) {
+        struct error logged;
+
+        if (!folder_repair(store, &logged))
+            continue;
+        if (atomic_exchange(&store->blobs_lost, false))
+            scrub_missing_files(store);
+        if (file_changed_at(store->folder_fd, ASIDE_FOLDER, &store->aside_stamp) ||
+            !store->aside_stamp.inode)
+            recover_measure_aside(store);
         if (clock_ms() - flushed > TOUCH_INTERVAL || touches_pile_up(store)) {
             space_flush_touches(store);
             index_release_stale_readers(store->index);
@@ -33,44 +42,12 @@ static void janitor_main(void *arg)
         }
         deferred_flush(store);
         collect_garbage(store, false);
-        drafts_discard_parked(store, PARKED_LIFETIME);
+        drafts_discard_parked(store, PARKED_DOWNLOADS, PARKED_LIFETIME);
+        while (drafts_discard_parked(store, PARKED_UPLOADS, store->options.upload_timeout))
+            continue;
         space_enforce(store);
+        evictions_commit(store);
     }
-}
-
-static bool lock_folder(struct store *store, struct error *err)
-{
-    const char *path = store->options.path;
-
-    if (!file_make_folders(path, 0755, err))
-        return fail_context(err, "data_dir must be a folder that this user may write");
-
-    store->folder_fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (store->folder_fd >= 0)
-        store->lock_fd = openat(store->folder_fd, "lock", O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-    if (store->lock_fd < 0)
-        return fail_errno(err, "data_dir must be a folder that this user may write: %s", path);
-    if (flock(store->lock_fd, LOCK_EX | LOCK_NB) == 0)
-        return true;
-    if (errno != EWOULDBLOCK)
-        return fail_errno(err, "locking %s", path);
-    return fail(err, ERR_IN_USE,
-                "the data folder %s is in use by another stowage process; stop that one, or give "
-                "this one its own data_dir",
-                path);
-}
-
-static bool make_layout(struct store *store, struct error *err)
-{
-    static const char *const folders[] = { "index", TMP_FOLDER, "blobs/sha256", "blobs/sha512" };
-
-    for (size_t i = 0; i < LENGTH(folders); i++) {
-        AUTO(drop_str) char *path = xformat("%s/%s", store->options.path, folders[i]);
-
-        if (!file_make_folders(path, 0700, err))
-            return false;
-    }
-    return true;
 }
 
 static bool open_index(struct store *store, struct error *err)
@@ -110,6 +87,22 @@ static bool start_thread(struct store *store, const char *name, void (*run)(void
     return true;
 }
 
+static void warn_if_disk_is_small(struct store *store)
+{
+    struct statvfs fs;
+
+    if (fstatvfs(store->folder_fd, &fs) < 0 || fs.f_blocks == 0)
+        return;
+
+    uint64_t size = (uint64_t)fs.f_blocks * fs.f_frsize;
+    if (store->options.max_size > size)
+        log_printf(LOG_WARN,
+                   "max_size (%s) is larger than the disk that holds %s (%s), so the disk sets "
+                   "the limit; lower max_size or enlarge the volume",
+                   human_size(store->options.max_size).text, store->options.path,
+                   human_size(size).text);
+}
+
 struct store *store_open(const struct store_options *options, struct error *err)
 {
     AUTO(store_drop) struct store *store = xalloc(sizeof *store);
@@ -117,12 +110,13 @@ struct store *store_open(const struct store_options *options, struct error *err)
     store->options = *options;
     store->options.path = xstrdup(options->path);
     store->folder_fd = store->lock_fd = -1;
-    if (!lock_folder(store, err) || !make_layout(store, err) || !open_index(store, err) ||
-        !recover_files(store, err))
+    if (!folder_open(store, err) || !open_index(store, err) || !recover_files(store, err))
         return NULL;
 
     holds_load(store);
     space_enforce(store);
+    evictions_commit(store);
+    warn_if_disk_is_small(store);
     struct error full;
     if (!space_reserve(store, 0, &full))
         log_event(LOG_WARN, "nothing more can be stored", LOG_STR("error", full.text));
@@ -144,8 +138,12 @@ void store_drop(struct store **pointer)
         pthread_join(store->threads[i], NULL);
     probe_await(store);
     if (store->thread_count) {
+        struct error logged;
+
+        folder_repair(store, &logged); /* the last chance to write back a deleted index */
         deferred_flush(store);
         space_flush_touches(store);
+        evictions_commit(store);
         holds_save(store);
     }
 
@@ -154,6 +152,8 @@ void store_drop(struct store **pointer)
     table_clear(&store->activity, free);
     table_clear(&store->drafts, free);
     table_clear(&store->holds, free);
+    table_clear(&store->touches, free);
+    table_clear(&store->evicted, free);
     drop_fd(&store->folder_fd);
     drop_fd(&store->lock_fd);
     drop_mem(&store->options.path);

@@ -30,7 +30,8 @@ struct store_usage {
 /* Never touches the disk, so it answers while that hangs. */
 struct store_usage store_usage(struct store *store);
 
-/* Whether the folder takes a write within two seconds. A full disk still counts as working. */
+/* Whether the folder is in order and takes a write within two seconds. A full disk still counts as
+ * working. */
 bool store_probe(struct store *store, struct error *err);
 
 struct scrub_report {

@@ -39,6 +39,12 @@ bool derived_find(struct store *store, const struct repo *repo, const struct dig
     if (!variant_get(&txn, repo, source, &latest) || !record_get(&txn, &latest, &record))
         return false;
     gather(&txn, repo, &latest, &all);
+    txn_drop(&txn);
+    for (size_t i = 0; row_item(&all, i); i++)
+        if (is_evicted(store, row_item(&all, i)))
+            return false;
+
+    txn_read(store->index, &txn);
     for (size_t i = 0; row_item(&all, i); i++)
         if (!link_get(&txn, repo, row_item(&all, i), &link))
             return false;

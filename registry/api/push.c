@@ -65,10 +65,15 @@ static bool try_mount(const struct request *request, const struct digest *digest
            repository_link(request_store(request), &request->target.repo, digest, &ignored);
 }
 
+/* A chunked body has no Content-Length, but may still say how long it is. */
 static bool expect_body(struct request *request, struct error *err)
 {
-    return request->body_length == SIZE_UNKNOWN ||
-           upload_expect(request->upload, request->body_length, err);
+    const char *range = request_header(request, "Content-Range");
+    uint64_t length = request->body_length, from, to;
+
+    if (length == SIZE_UNKNOWN && range && chunk_range_parse(range, &from, &to))
+        length = to - from;
+    return length == SIZE_UNKNOWN || upload_expect(request->upload, length, err);
 }
 
 bool begin_upload(struct request *request, struct error *err)
@@ -96,16 +101,27 @@ bool begin_upload(struct request *request, struct error *err)
     return false;
 }
 
+/* Some clients name the digest when they open an upload, and send the bytes later. */
+static bool only_opens(const struct request *request, const struct digest *digest)
+{
+    if (request->method != POST || request->received > 0)
+        return false;
+
+    struct digest empty = digest_of(digest->algorithm, "", 0);
+    return !digest_equal(digest, &empty);
+}
+
 static bool finish_or_report(struct request *request, struct error *err)
 {
     struct digest digest;
 
-    if (request->method == PATCH || !request_param(request, "digest")) {
+    if (!digest_param(request, "digest", &digest, err))
+        return false;
+    if (request->method == PATCH || !digest.algorithm || only_opens(request, &digest)) {
         describe_upload(request);
         return reply_empty(request, MHD_HTTP_ACCEPTED);
     }
-    return digest_param(request, "digest", &digest, err) &&
-           upload_finish(request->upload, &digest, err) && reply_created(request, "blobs", &digest);
+    return upload_finish(request->upload, &digest, err) && reply_created(request, "blobs", &digest);
 }
 
 static bool borrow(struct request *request, struct error *err)

@@ -2,6 +2,7 @@
  *
  * Ownership: the cache owns an upload and lends it to one request at a time, until upload_release.
  * It ends when it is finished or cancelled, or after limits.upload_timeout without a request.
+ * It survives a restart, with the bytes that it had when a request last ended whole.
  * Threads: any function, any thread; an upload belongs to its borrower. */
 #pragma once
 
@@ -24,7 +25,7 @@ uint64_t upload_size(const struct upload *upload);
 /* A better guess, which counts while the upload is still empty. */
 void upload_use_algorithm(struct upload *upload, enum digest_algorithm algorithm);
 
-/* Reserves room for `length` more bytes, so that a push that cannot fit fails before it is sent. */
+/* Secures room for `length` more bytes, so that a push that cannot fit fails before it is sent. */
 bool upload_expect(struct upload *upload, uint64_t length, struct error *err);
 
 /* A failure cancels the upload. */

@@ -32,6 +32,8 @@ bool images_remove(struct cache *cache, const struct repo *repo, const struct re
     struct purge purge = { .tag = reference->digest.algorithm ? NULL : reference->tag };
     struct store *store = cache_store(cache);
 
+    if (!repo_is_local(repo))
+        cache_await_writes(cache);
     if (may_be_pinned(store, repo, reference) && !pins_check_unpinned(store, repo, reference, err))
         return false;
     return find_manifest(store, repo, reference, &purge.manifest, err) &&

@@ -1,8 +1,10 @@
 /* Blob uploads: streamed to a draft and hashed once, on the way in. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "common/encoding.h"
+#include "common/log.h"
 #include "common/metrics.h"
 #include "registry/cache/private.h"
 #include "registry/cache/push.h"
@@ -19,9 +21,9 @@ struct upload {
     char id[sizeof "123e4567-e89b-42d3-a456-426614174000"];
     struct repo repo;
     char *owner;
-    struct draft *draft; /* NULL once it has ended */
-    struct hasher *hasher, *hasher_before;
-    uint64_t size, size_before; /* before the current request */
+    struct draft *draft;                   /* NULL once it has ended */
+    struct hasher *hasher, *hasher_before; /* NULL if it was resumed: the store then hashes it */
+    uint64_t size, size_before;            /* before the current request */
 
     /* Under the cache's lock, or the borrower's. */
     bool lent, interrupted;
@@ -37,6 +39,12 @@ static void upload_free(void *arg)
     hasher_drop(&upload->hasher_before);
     free(upload->owner);
     free(upload);
+}
+
+static void upload_park(void *arg)
+{
+    draft_park(&((struct upload *)arg)->draft);
+    upload_free(arg);
 }
 
 struct sweep {
@@ -57,7 +65,8 @@ static bool keep_upload(const char *id, void *value, void *arg)
     return false;
 }
 
-static bool sweep_uploads(struct cache *cache, int64_t idle, bool interrupted_too)
+static bool sweep_uploads(struct cache *cache, int64_t idle, bool interrupted_too,
+                          void (*release)(void *upload))
 {
     struct sweep sweep = { clock_ms() - idle, interrupted_too };
 
@@ -66,20 +75,27 @@ static bool sweep_uploads(struct cache *cache, int64_t idle, bool interrupted_to
     pthread_mutex_unlock(&cache->lock);
 
     bool any = sweep.doomed.count > 0;
-    table_clear(&sweep.doomed, upload_free);
+    table_clear(&sweep.doomed, release);
     return any;
 }
 
 void uploads_expire(struct cache *cache, int64_t idle)
 {
-    sweep_uploads(cache, idle, false);
+    sweep_uploads(cache, idle, false, cache->stopping.raised ? upload_park : upload_free);
 }
 
-/* Broken pushes must not keep a live one out. True if it is worth trying again. */
+/* Broken pushes must not keep a live one out. Parking them lets the store take their room, which it
+ * does only if that is enough. True if it is worth trying again. */
 static bool make_way(struct cache *cache, const struct error *err)
 {
     return (err->kind == ERR_NO_SPACE || err->kind == ERR_BUSY) &&
-           sweep_uploads(cache, ABANDONED, true);
+           sweep_uploads(cache, ABANDONED, true, err->kind == ERR_BUSY ? upload_free : upload_park);
+}
+
+/* Only the same user in the same repository finds a parked upload. */
+static char *draft_key(const struct upload *upload)
+{
+    return xformat("%s %s %s", upload->id, upload->repo.name, upload->owner);
 }
 
 static void make_uuid(struct upload *upload)
@@ -93,7 +109,7 @@ static void make_uuid(struct upload *upload)
              hex + 17, hex + 20);
 }
 
-static bool enrol(struct upload *upload, struct error *err)
+static bool try_enrol(struct upload *upload, struct error *err)
 {
     struct cache *cache = upload->cache;
 
@@ -106,30 +122,39 @@ static bool enrol(struct upload *upload, struct error *err)
     return true;
 }
 
+static bool enrol(struct upload *upload, struct error *err)
+{
+    return try_enrol(upload, err) || (make_way(upload->cache, err) && try_enrol(upload, err));
+}
+
 static void remember_start(struct upload *upload)
 {
     hasher_drop(&upload->hasher_before);
-    upload->hasher_before = hasher_copy(upload->hasher);
+    upload->hasher_before = upload->hasher ? hasher_copy(upload->hasher) : NULL;
     upload->size_before = upload->size;
     upload->interrupted = false;
+}
+
+static struct upload *upload_new(struct cache *cache, const struct repo *repo, const char *owner)
+{
+    struct upload *upload = xalloc(sizeof *upload);
+
+    *upload = (struct upload){ cache, .repo = *repo, .owner = xstrdup(owner), .lent = true };
+    return upload;
 }
 
 struct upload *upload_begin(struct cache *cache, const struct repo *repo, const char *owner,
                             enum digest_algorithm algorithm, struct error *err)
 {
-    struct upload *upload = xalloc(sizeof *upload);
+    struct upload *upload = upload_new(cache, repo, owner);
 
-    *upload = (struct upload){
-        .cache = cache,
-        .repo = *repo,
-        .owner = xstrdup(owner),
-        .hasher = hasher_new(algorithm),
-        .lent = true,
-    };
+    upload->hasher = hasher_new(algorithm);
     make_uuid(upload);
     remember_start(upload);
-    if ((enrol(upload, err) || (make_way(cache, err) && enrol(upload, err))) &&
-        (upload->draft = draft_new(cache->store, repo, err)) && upload_expect(upload, 0, err))
+
+    AUTO(drop_str) char *key = draft_key(upload);
+    if (enrol(upload, err) && (upload->draft = draft_new_upload(cache->store, repo, key, err)) &&
+        upload_expect(upload, 0, err))
         return upload;
 
     upload_cancel(upload);
@@ -137,8 +162,27 @@ struct upload *upload_begin(struct cache *cache, const struct repo *repo, const 
     return NULL;
 }
 
-struct upload *upload_borrow(struct cache *cache, const struct repo *repo, const char *owner,
+/* Takes up an upload from before a restart, or one that was parked when room was short. */
+static struct upload *resume(struct cache *cache, const struct repo *repo, const char *owner,
                              const char *id, struct error *err)
+{
+    struct upload *upload = upload_new(cache, repo, owner);
+
+    TEXT_COPY(upload->id, id);
+
+    AUTO(drop_str) char *key = draft_key(upload);
+    upload->draft = draft_resume_upload(cache->store, repo, key, &upload->size, err);
+    if (upload->draft && enrol(upload, err)) {
+        remember_start(upload);
+        return upload;
+    }
+    upload_park(upload);
+    return NULL;
+}
+
+/* ERR_NOT_FOUND if no such upload is open. */
+static struct upload *lend(struct cache *cache, const struct repo *repo, const char *owner,
+                           const char *id, struct error *err)
 {
     int64_t deadline = clock_ms() + BORROW_PATIENCE;
 
@@ -147,10 +191,7 @@ struct upload *upload_borrow(struct cache *cache, const struct repo *repo, const
         struct upload *upload = table_get(&cache->uploads, id);
 
         if (!upload || !repo_equal(&upload->repo, repo) || !text_equal(upload->owner, owner)) {
-            error_set(err, ERR_NOT_FOUND,
-                      "%s has no upload %.64s: it was finished, cancelled or left "
-                      "idle, or the server restarted; start again",
-                      repo->name, id);
+            error_set(err, ERR_NOT_FOUND, "it was finished, cancelled or left idle");
             return NULL;
         }
         if (!upload->lent) {
@@ -164,6 +205,25 @@ struct upload *upload_borrow(struct cache *cache, const struct repo *repo, const
     return NULL;
 }
 
+struct upload *upload_borrow(struct cache *cache, const struct repo *repo, const char *owner,
+                             const char *id, struct error *err)
+{
+    struct upload *upload = lend(cache, repo, owner, id, err);
+
+    if (upload && !draft_continue(upload->draft, err)) {
+        log_event(LOG_ERROR, "damaged upload", LOG_STR("error", err->text));
+        err->kind = ERR_NOT_FOUND;
+        upload_cancel(upload);
+        upload_release(&upload);
+    } else if (!upload && err->kind == ERR_NOT_FOUND && strlen(id) < sizeof upload->id) {
+        upload = resume(cache, repo, owner, id, err);
+    }
+    if (!upload && err->kind == ERR_NOT_FOUND)
+        error_set(err, ERR_NOT_FOUND, "%s has no upload %.64s: %s; start again", repo->name, id,
+                  err->text);
+    return upload;
+}
+
 void upload_release(struct upload **pointer)
 {
     struct upload *upload = TAKE(*pointer);
@@ -173,6 +233,12 @@ void upload_release(struct upload **pointer)
 
     struct cache *cache = upload->cache;
     bool ended = !upload->draft;
+
+    /* This comes before the reply that tells the client the size. */
+    if (!ended && !upload->interrupted)
+        draft_acknowledge(upload->draft, upload->size);
+    if (!ended)
+        draft_suspend(upload->draft);
 
     pthread_mutex_lock(&cache->lock);
     upload->lent = false;
@@ -205,8 +271,8 @@ void upload_use_algorithm(struct upload *upload, enum digest_algorithm algorithm
 
 bool upload_expect(struct upload *upload, uint64_t length, struct error *err)
 {
-    if (draft_reserve(upload->draft, upload->size + length, err) ||
-        (make_way(upload->cache, err) && draft_reserve(upload->draft, upload->size + length, err)))
+    if (draft_expect(upload->draft, upload->size + length, err) ||
+        (make_way(upload->cache, err) && draft_expect(upload->draft, upload->size + length, err)))
         return true;
     upload_interrupt(upload, false);
     return false;
@@ -220,7 +286,8 @@ bool upload_write(struct upload *upload, const void *bytes, size_t length, struc
         upload_cancel(upload);
         return false;
     }
-    hasher_add(upload->hasher, bytes, length);
+    if (upload->hasher)
+        hasher_add(upload->hasher, bytes, length);
     upload->size += length;
     draft_checkpoint(upload->draft, upload->size);
     metric_add(METRIC_BYTES_PUSHED, length);
@@ -233,32 +300,39 @@ void upload_interrupt(struct upload *upload, bool undo)
 
     if (undo) {
         hasher_drop(&upload->hasher);
-        upload->hasher = hasher_copy(upload->hasher_before);
+        upload->hasher = TAKE(upload->hasher_before);
         upload->size = upload->size_before;
+        remember_start(upload);
     }
     upload->interrupted = true;
     if (upload->draft && !draft_trim(upload->draft, upload->size, &ignored))
         upload_cancel(upload);
 }
 
-bool upload_finish(struct upload *upload, const struct digest *digest, struct error *err)
+static bool check_digest(const struct upload *upload, int fd, const struct digest *digest,
+                         struct error *err)
 {
-    AUTO(draft_drop) struct draft *draft = TAKE(upload->draft);
     struct digest actual = hasher_result(upload->hasher);
 
     /* A client need not name its algorithm before the closing request. */
     if (actual.algorithm != digest->algorithm) {
         AUTO(hasher_drop) struct hasher *hasher = hasher_new(digest->algorithm);
 
-        if (!hasher_add_file(hasher, draft_fd(draft), 0, upload->size, err))
+        if (!hasher_add_file(hasher, fd, 0, upload->size, err))
             return false;
         actual = hasher_result(hasher);
     }
-    if (!digest_equal(&actual, digest))
-        return fail(err, ERR_DIGEST, "the upload (%s) hashes to %s, not to %s; nothing was stored",
-                    human_size(upload->size).text, digest_text(&actual).text,
-                    digest_text(digest).text);
-    return draft_publish(draft, &upload->repo, digest, upload->size, err);
+    return digest_equal(&actual, digest) ||
+           fail(err, ERR_DIGEST, "the upload (%s) hashes to %s, not to %s; nothing was stored",
+                human_size(upload->size).text, digest_text(&actual).text, digest_text(digest).text);
+}
+
+bool upload_finish(struct upload *upload, const struct digest *digest, struct error *err)
+{
+    AUTO(draft_drop) struct draft *draft = TAKE(upload->draft);
+
+    return (!upload->hasher || check_digest(upload, draft_fd(draft), digest, err)) &&
+           draft_publish(draft, &upload->repo, digest, upload->size, err);
 }
 
 void upload_cancel(struct upload *upload)

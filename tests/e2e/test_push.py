@@ -58,6 +58,15 @@ def test_chunked_upload_with_data_in_the_closing_put(stowage, algorithm):
     assert stowage.get(location).expect(404).code == "BLOB_UPLOAD_UNKNOWN"
 
 
+def test_an_upload_may_be_opened_with_its_digest(stowage):
+    blob = make_blob().at("team/app")
+
+    location = stowage.post(f"{UPLOADS}?digest={blob.digest}").expect(202).headers["Location"]
+
+    stowage.finish_upload(location, blob.digest, body=blob.data).expect(201)
+    stowage.pull(blob)
+
+
 def test_streamed_upload(stowage):
     blob = make_blob(3 * MIB).at("team/app")
     location = stowage.start_upload("team/app")

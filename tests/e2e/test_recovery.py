@@ -53,7 +53,7 @@ def partial_file(server, suffix):
     return path
 
 
-def test_a_kill_keeps_what_was_acknowledged_and_drops_the_rest(stowage):
+def test_a_kill_keeps_what_was_acknowledged(stowage):
     image = stowage.push("app", make_image(), "v1")
     blob = stowage.push("app", make_blob())
     location = stowage.start_upload("app")
@@ -62,7 +62,8 @@ def test_a_kill_keeps_what_was_acknowledged_and_drops_the_rest(stowage):
     stowage.serve()
     stowage.pull(image)
     stowage.pull(blob)
-    assert stowage.get(location).expect(404).code == "BLOB_UPLOAD_UNKNOWN"
+    assert stowage.get(location).expect(204).headers["Range"] == f"0-{MIB - 1}"
+    stowage.delete(location).expect(204)
     assert not stowage.files("tmp")
 
 

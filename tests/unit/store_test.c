@@ -8,6 +8,7 @@
 
 #include "common/clock.h"
 #include "common/file.h"
+#include "storage/answers.h"
 #include "storage/draft.h"
 #include "storage/repository.h"
 #include "tests/unit/check.h"
@@ -194,6 +195,101 @@ static void nothing_is_evicted_for_what_cannot_fit(UNUSED void **state)
     assert_true(has_file(&open) && has_file(&idle));
 }
 
+static void nothing_is_evicted_if_the_rest_is_leased(UNUSED void **state)
+{
+    struct digest idle = add(&cached, 'a', USUAL), leased = add(&cached, 'b', 2 * USUAL), extra;
+
+    blob_lease(store, &leased);
+    assert_fails(try_add(&cached, 'c', 2 * USUAL, &extra), ERR_NO_SPACE);
+    assert_true(has_file(&idle) && has_file(&leased));
+}
+
+static void an_eviction_counts_before_it_is_committed(UNUSED void **state)
+{
+    struct digest a = add(&cached, 'a', 2 * USUAL);
+    struct draft *draft = draft_new(store, &cached, &err);
+
+    assert_ok(draft_reserve(draft, 2 * USUAL, &err));
+    assert_false(has_file(&a) || use(&cached, &a));
+    assert_fails(repository_pin(store, &cached, "v1", &a, 1, &err), ERR_INCOMPLETE);
+    assert_fails(repository_link(store, &local, &a, &err), ERR_NOT_FOUND);
+    draft_drop(&draft);
+
+    add(&cached, 'a', 2 * USUAL);
+    assert_ok(use(&cached, &a) && reopen(CAP) && use(&cached, &a));
+    assert_int_equal(store_usage(store).blobs, 1);
+}
+
+static struct digest cache_image(const struct digest *blob, unsigned serial)
+{
+    AUTO(document_drop) struct document document = { .media_type = MEDIA_OCI_MANIFEST };
+
+    buf_printf(&document.body,
+               "{\"schemaVersion\":2,\"layers\":[],\"annotations\":{\"serial\":\"%u\"},"
+               "\"config\":{\"mediaType\":\"a/b\",\"digest\":\"%s\",\"size\":7}}",
+               serial, digest_text(blob).text);
+    document.digest = digest_of(DIGEST_SHA256, document.body.data, document.body.length);
+    assert_ok(repository_cache_manifest(store, &cached, &document, NULL, &err));
+    return document.digest;
+}
+
+static void a_blob_is_named_while_any_cached_manifest_names_it(UNUSED void **state)
+{
+    struct digest blob = add(&local, 'a', 7);
+    struct digest one = cache_image(&blob, 1), two = cache_image(&blob, 2);
+    uint64_t size = 0;
+
+    assert_true(repository_names_blob(store, &cached, &blob, &size) && size == 7);
+    assert_ok(repository_delete_manifest(store, &cached, &one, &err));
+    assert_true(repository_names_blob(store, &cached, &blob, NULL));
+    assert_ok(repository_delete_manifest(store, &cached, &two, &err));
+    assert_false(repository_names_blob(store, &cached, &blob, NULL));
+}
+
+static void a_shared_blob_is_served_at_once_and_after_a_restart(UNUSED void **state)
+{
+    struct digest blob = add(&local, 'a', 7);
+
+    assert_ok(repository_share(store, &cached, &blob, &err) && use(&cached, &blob));
+    assert_ok(reopen(CAP) && use(&cached, &blob));
+}
+
+static bool has_answer(const char *key, const char *body)
+{
+    AUTO(answer_drop) struct answer answer = { 0 };
+
+    return answer_get(store, &cached, key, &answer) && answer.found == (body != NULL) &&
+           (!body || text_equal(answer.body.data, body));
+}
+
+static void answers_are_bounded_and_a_pinned_image_keeps_its_own(UNUSED void **state)
+{
+    struct digest blob = add(&cached, 'a', 7), pinned = cache_image(&blob, 1);
+    struct digest unpinned = cache_image(&blob, 2);
+    static const char filler[20 * KIB];
+    char key[16];
+
+    answer_put(store, &cached, "pinned", &pinned, true, "list", 4);
+    answer_put(store, &cached, "unpinned", &unpinned, true, "list", 4);
+    answer_put(store, &cached, "missing", NULL, false, NULL, 0);
+    answer_put(store, &cached, "forgotten", NULL, false, NULL, 0);
+    assert_true(has_answer("pinned", "list") && has_answer("missing", NULL));
+    assert_ok(repository_pin(store, &cached, "v1", &pinned, 1, &err) && reopen(CAP));
+    answer_forget(store, &cached, "forgotten");
+    assert_true(has_answer("missing", NULL) && !has_answer("forgotten", NULL));
+
+    /* First answers about nothing that is stored, then answers about a stored image. */
+    for (unsigned round = 0; round < 2; round++) {
+        for (unsigned i = 0; i < 40; i++) {
+            snprintf(key, sizeof key, "%u %u", round, i);
+            answer_put(store, &cached, key, round ? &unpinned : NULL, true, filler, sizeof filler);
+        }
+        assert_ok(reopen(CAP));
+        assert_true(has_answer("pinned", "list") && !has_answer("missing", NULL));
+        assert_true(has_answer("unpinned", "list") == (round == 0));
+    }
+}
+
 static void a_deleted_blob_counts_until_it_is_closed(UNUSED void **state)
 {
     struct digest digest = add(&local, 'a', 3 * USUAL), extra;
@@ -353,6 +449,11 @@ int main(void)
         TEST(the_least_recently_used_goes_even_across_a_restart),
         TEST(pushed_pinned_and_leased_blobs_stay),
         TEST(nothing_is_evicted_for_what_cannot_fit),
+        TEST(nothing_is_evicted_if_the_rest_is_leased),
+        TEST(an_eviction_counts_before_it_is_committed),
+        TEST(a_blob_is_named_while_any_cached_manifest_names_it),
+        TEST(a_shared_blob_is_served_at_once_and_after_a_restart),
+        TEST(answers_are_bounded_and_a_pinned_image_keeps_its_own),
         TEST(a_deleted_blob_counts_until_it_is_closed),
         TEST(a_manifest_holds_its_blobs_until_it_is_deleted),
         TEST(a_draft_resumes_from_its_furthest_checkpoint),

@@ -1,0 +1,248 @@
+/* Least-recently-used eviction, which waits for no commit and no sync.
+ *
+ * It deletes the file and counts the room as free at once. The blob is listed in store->evicted
+ * until the next commit removes its entries, and a marker in tmp/ stands for that after a kill.
+ * A change and an eviction never work on the same blob: see eviction_exclude. */
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "common/metrics.h"
+#include "storage/private.h"
+
+/* Per transaction, which bounds how far one can grow the index. */
+#define COMMIT_BATCH 256
+
+/* A search that passes this many blobs whose latest use is only in memory has those saved. */
+#define MAX_UNSAVED_USES 256
+
+struct evicted_blob {
+    struct digest digest;
+    uint64_t charge;
+    bool gone; /* false while it is being decided */
+};
+
+struct eviction_candidate {
+    struct digest digest;
+    int64_t last_use;
+    uint64_t size;
+};
+
+/* A time further ahead than any lease only means that the clock was set back. */
+static bool is_leased(int64_t last_use)
+{
+    int64_t ahead = last_use - clock_wall_us();
+
+    return ahead > 0 && ahead <= BLOB_LEASE * 1000;
+}
+
+/* Needs `lock`. */
+static bool may_evict(struct store *store, const struct digest *digest,
+                      const struct blob_record *record)
+{
+    struct digest_text name = digest_text(digest);
+
+    return !record->keeps && !is_leased(space_last_use(store, digest, record)) &&
+           !table_get(&store->readers, name.text) && !table_get(&store->evicted, name.text) &&
+           !table_get(&store->changing, name.text);
+}
+
+/* Walks T_LRU until the blobs that may go add up to `wanted`, and returns their charge. With a
+ * `list` to fill, a blob that has been used since does not count, as later ones may be older. */
+static uint64_t search(struct store *store, uint64_t wanted, struct buf *list)
+{
+    AUTO(txn_drop) struct txn txn = { 0 };
+    struct eviction_candidate candidate;
+    struct blob_record record;
+    struct key at = { 0 };
+    uint64_t charge = 0;
+    size_t unsaved = 0;
+
+    txn_read(store->index, &txn);
+    while (charge < wanted && txn_next(&txn, T_LRU, (struct key){ 0 }, &at, NULL)) {
+        key_read_digest(&at, sizeof record.last_use, &candidate.digest);
+        if (!record_get(&txn, &candidate.digest, &record))
+            continue;
+
+        LOCKED(&store->lock);
+        if (!may_evict(store, &candidate.digest, &record))
+            continue;
+        candidate.last_use = space_last_use(store, &candidate.digest, &record);
+        candidate.size = record.size;
+        if (list)
+            buf_add(list, &candidate, sizeof candidate);
+        if (!list || candidate.last_use == record.last_use)
+            charge += space_charge(record.size);
+        else if (++unsaved == MAX_UNSAVED_USES)
+            store->touches_wanted = true;
+    }
+    return charge;
+}
+
+uint64_t evictable_charge(struct store *store, uint64_t wanted)
+{
+    return search(store, wanted, NULL);
+}
+
+static struct evicted_blob *enter(struct store *store, const struct digest *digest, uint64_t size)
+{
+    struct evicted_blob *blob = xalloc(sizeof *blob);
+
+    *blob = (struct evicted_blob){ *digest, space_charge(size) };
+    table_put(&store->evicted, digest_text(digest).text, blob);
+    return blob;
+}
+
+static void decide(struct store *store, struct evicted_blob *blob, bool gone)
+{
+    LOCKED(&store->lock);
+    pthread_cond_broadcast(&store->eviction_decided);
+    blob->gone = gone;
+    if (gone)
+        store->evicted_charge += blob->charge;
+    else
+        free(table_remove(&store->evicted, digest_text(&blob->digest).text));
+}
+
+/* The search may have seen the index before a pin, a push or a use of the blob was committed. */
+static bool is_unchanged(struct store *store, const struct eviction_candidate *candidate)
+{
+    AUTO(txn_drop) struct txn txn = { 0 };
+    struct blob_record record;
+
+    txn_read(store->index, &txn);
+    return record_get(&txn, &candidate->digest, &record) && !record.keeps &&
+           record.last_use <= candidate->last_use;
+}
+
+static bool delete_file(struct store *store, const struct digest *digest)
+{
+    marker_set(store, digest);
+    if (unlinkat(store->folder_fd, blob_path(digest).text, 0) == 0 || errno == ENOENT)
+        return true;
+    marker_clear(store, digest);
+    return false;
+}
+
+static bool evict_one(struct store *store, const struct eviction_candidate *candidate)
+{
+    struct blob_record seen = { .last_use = candidate->last_use };
+    const struct digest *digest = &candidate->digest;
+    struct evicted_blob *blob = NULL;
+
+    pthread_mutex_lock(&store->lock);
+    if (may_evict(store, digest, &seen) && space_last_use(store, digest, &seen) == seen.last_use)
+        blob = enter(store, digest, candidate->size);
+    pthread_mutex_unlock(&store->lock);
+    if (!blob)
+        return false;
+
+    bool gone = is_unchanged(store, candidate) && delete_file(store, digest);
+    decide(store, blob, gone);
+    metric_add(METRIC_EVICTIONS, gone);
+    metric_add(METRIC_BYTES_EVICTED, gone ? candidate->size : 0);
+    return gone;
+}
+
+static int by_last_use(const void *a, const void *b)
+{
+    int64_t first = ((const struct eviction_candidate *)a)->last_use;
+    int64_t second = ((const struct eviction_candidate *)b)->last_use;
+
+    return (first > second) - (first < second);
+}
+
+bool evict(struct store *store, uint64_t wanted)
+{
+    AUTO(buf_drop) struct buf list = { 0 };
+    uint64_t freed = 0;
+
+    search(store, wanted, &list);
+
+    struct eviction_candidate *candidates = (struct eviction_candidate *)list.data;
+    size_t count = list.length / sizeof *candidates;
+    if (count)
+        qsort(candidates, count, sizeof *candidates, by_last_use);
+    for (size_t i = 0; i < count && freed < wanted; i++)
+        if (evict_one(store, &candidates[i]))
+            freed += space_charge(candidates[i].size);
+    return freed > 0;
+}
+
+void eviction_adopt(struct store *store, const struct digest *digest, uint64_t size)
+{
+    decide(store, enter(store, digest, size), true);
+}
+
+bool is_evicted(struct store *store, const struct digest *digest)
+{
+    LOCKED(&store->lock);
+    return store->evicted.count && table_get(&store->evicted, digest_text(digest).text);
+}
+
+bool eviction_exclude(struct store *store, const struct digest *digest, bool *first_time)
+{
+    struct digest_text name = digest_text(digest);
+    const struct evicted_blob *blob;
+
+    LOCKED(&store->lock);
+    while ((blob = table_get(&store->evicted, name.text)) && !blob->gone)
+        pthread_cond_wait(&store->eviction_decided, &store->lock);
+
+    bool known = table_put(&store->changing, name.text, store);
+    if (first_time)
+        *first_time = !known;
+    return blob;
+}
+
+void eviction_forget(struct store *store, const struct digest *digest)
+{
+    AUTO(drop_mem)
+    struct evicted_blob *blob = table_remove(&store->evicted, digest_text(digest).text);
+
+    store->evicted_charge -= blob ? blob->charge : 0;
+}
+
+static bool list_gone(UNUSED const char *name, void *value, void *arg)
+{
+    const struct evicted_blob *blob = value;
+    struct buf *list = arg;
+
+    if (blob->gone && list->length < COMMIT_BATCH * sizeof blob->digest)
+        buf_add(list, &blob->digest, sizeof blob->digest);
+    return true;
+}
+
+void evictions_apply(struct change *change)
+{
+    AUTO(buf_drop) struct buf list = { 0 };
+    struct store *store = change->store;
+    struct blob_record record;
+
+    pthread_mutex_lock(&store->lock);
+    if (store->evicted.count)
+        table_filter(&store->evicted, list_gone, &list);
+    pthread_mutex_unlock(&store->lock);
+
+    for (size_t i = 0; i < list.length / sizeof(struct digest); i++)
+        record_secure(change, (const struct digest *)list.data + i, &record);
+}
+
+static bool any_pending(struct store *store)
+{
+    LOCKED(&store->lock);
+    return store->evicted_charge > 0;
+}
+
+void evictions_commit(struct store *store)
+{
+    struct error ignored; /* they stay listed */
+
+    for (bool more = true; more && any_pending(store);) {
+        AUTO(change_drop) struct change change = { 0 };
+
+        change_begin(store, &change);
+        more = change_commit(&change, &ignored) && change.removal_count >= COMMIT_BATCH;
+    }
+}
