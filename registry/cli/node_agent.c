@@ -31,7 +31,7 @@ struct node_agent {
     struct strings notes; /* of the last plan, which have been logged */
 
     struct node_job *job; /* with the server's last answers, if it has given any */
-    int64_t refresh_at, answered_at;
+    int64_t refresh_at, answered_at, routes_good_until;
     bool is_silent; /* the last request for /healthz failed */
     struct error server_error;
 
@@ -183,24 +183,13 @@ static bool remove_files(struct node_agent *agent, bool is_undo, struct error *e
     return apply(agent, &setup, &is_changed, err) && check_refusals(&setup, err);
 }
 
-/* Settings of the user's own that we leave alone can still keep a pull from the cache. */
-static bool check_routes(const struct node_job *job, struct error *err)
+static bool check_routes(struct node_agent *agent, struct error *err)
 {
-    AUTO(drop_str) char *proxy_file = runtime_proxy_file(job->runtime, job->root, &job->address);
-
-    if (proxy_file)
-        return fail(err, ERR_MISCONFIGURED,
-                    "by %s, %s sends its requests for Stowage to a proxy; add %s to NO_PROXY there",
-                    proxy_file, job->runtime->name, job->address.host);
-    for (size_t i = 0; job->runtime->ask && i < job->mirror.hosts.count; i++) {
-        struct repo repo = { 0 };
-        AUTO(inspection_drop) struct inspection inspection = { .root = job->root, .repo = &repo };
-
-        TEXT_COPY(repo.host, job->mirror.hosts.items[i]);
-        if (!job->runtime->inspect(job->runtime, &inspection))
-            return fail(err, ERR_MISCONFIGURED, "%s%s%s", inspection.problem.text,
-                        *inspection.fix.text ? "; " : "", inspection.fix.text);
-    }
+    if (clock_ms() < agent->routes_good_until)
+        return true;
+    if (!node_job_check_routes(agent->job, err))
+        return false;
+    agent->routes_good_until = clock_ms() + REFRESH_INTERVAL;
     return true;
 }
 
@@ -354,7 +343,7 @@ static void check_node(struct node_agent *agent)
     else if (!job->mirror.url)
         set_report(agent, false, "no_settings", "the server's settings are not known yet: %s",
                    agent->server_error.text);
-    else if (!check_routes(job, &err))
+    else if (!check_routes(agent, &err))
         set_report(agent, false, "files_wrong", "%s", err.text);
     else
         check_runtime(agent);

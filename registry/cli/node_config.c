@@ -149,8 +149,11 @@ static int run_once(struct node_job *job, bool is_undo, bool as_json)
         make_printable(err.text);
         return report(EXIT_FAILED, &err);
     }
-    if (outcome.is_applied && !is_undo)
+    if (outcome.is_applied && !is_undo) {
+        if (!node_job_check_routes(job, &err))
+            setup_note(&outcome.setup, "Pulls may still bypass the cache: %s", err.text);
         outcome.running = node_job_ask_runtime(job, &err);
+    }
     if (outcome.running == RUNNING_STALE)
         setup_note(&outcome.setup, "Until the restart, %s", err.text);
     (as_json ? print_json : print_text)(&outcome);

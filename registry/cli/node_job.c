@@ -229,16 +229,10 @@ bool node_job_ask_server(struct node_job *job, struct error *err)
 
 static void add_notes(const struct node_job *job, struct setup *setup)
 {
-    AUTO(drop_str) char *proxy_file = runtime_proxy_file(job->runtime, job->root, &job->address);
     struct address address;
 
     for (size_t i = 0; i < job->notes.count; i++)
         setup_note(setup, "%s", job->notes.items[i]);
-    if (proxy_file)
-        setup_note(setup,
-                   "By %s, %s sends its requests for Stowage to a proxy; add %s to NO_PROXY there, "
-                   "and restart it",
-                   proxy_file, job->runtime->name, job->address.host);
     if (text_equal(job->address.host, "localhost") ||
         (address_parse(job->address.host, &address) && address_is_loopback(&address)))
         setup_note(setup,
@@ -262,6 +256,44 @@ void node_job_plan_undo(const struct node_job *job, struct setup *setup)
     setup->root = job->root;
     setup->is_undo = true;
     job->runtime->undo(job->runtime, setup);
+}
+
+static bool check_route(const struct node_job *job, const char *host, struct error *err)
+{
+    struct repo repo = { 0 };
+    AUTO(inspection_drop) struct inspection inspection = { .root = job->root, .repo = &repo };
+
+    TEXT_COPY(repo.host, host);
+    if (!job->runtime->inspect(job->runtime, &inspection))
+        return fail(err, ERR_MISCONFIGURED, "%s%s%s", inspection.problem.text,
+                    *inspection.fix.text ? "; " : "", inspection.fix.text);
+    for (size_t i = 0; i < inspection.count; i++)
+        if (text_equal(inspection.endpoints[i].url.authority, job->address.authority) &&
+            !inspection.endpoints[i].digests_only)
+            return true;
+    return fail(err, ERR_MISCONFIGURED,
+                "%s does not ask Stowage for tags of %s; `stowage doctor` says why",
+                job->runtime->name, host);
+}
+
+bool node_job_check_routes(const struct node_job *job, struct error *err)
+{
+    AUTO(drop_str) char *proxy_file = runtime_proxy_file(job->runtime, job->root, &job->address);
+
+    if (proxy_file)
+        return fail(err, ERR_MISCONFIGURED,
+                    "by %s, %s sends its requests for Stowage to a proxy; add %s to NO_PROXY there",
+                    proxy_file, job->runtime->name, job->address.host);
+    if (job->runtime == &docker_runtime)
+        return check_route(job, DOCKER_HUB, err);
+
+    /* In registries.conf, a host may be blocked or sent elsewhere on purpose. The plan notes it. */
+    if (job->runtime == &crio_runtime || job->runtime == &podman_runtime)
+        return true;
+    for (size_t i = 0; i < job->mirror.hosts.count; i++)
+        if (!check_route(job, job->mirror.hosts.items[i], err))
+            return false;
+    return true;
 }
 
 enum running node_job_ask_runtime(const struct node_job *job, struct error *why)

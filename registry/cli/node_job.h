@@ -41,4 +41,8 @@ bool node_job_ask_server(struct node_job *job, struct error *err);
 bool node_job_plan(const struct node_job *job, struct setup *setup, struct error *err);
 void node_job_plan_undo(const struct node_job *job, struct setup *setup);
 
+/* After the files are written: false if settings of the user's own still keep pulls from the cache.
+ */
+bool node_job_check_routes(const struct node_job *job, struct error *err);
+
 enum running node_job_ask_runtime(const struct node_job *job, struct error *why);

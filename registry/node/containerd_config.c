@@ -112,8 +112,9 @@ static void read_main(const struct toml *toml, struct containerd_config *config)
 
     config->is_blank = toml->count == 0;
     config->main_is_generated = is_generated(CONTAINERD_MAIN_FILE, toml);
-    config->lacks_version =
-        !toml_member(toml, NULL, "version") && (mentions(toml, 2) || mentions(toml, 3));
+    config->lacks_version = !toml_member(toml, NULL, "version") &&
+                            (mentions(toml, 2) || (mentions(toml, 3) && !setting_in(toml, 1)));
+    config->lacks_new_table = config->version == 1 && !setting_in(toml, 3);
     config->cri_disabled =
         disabled && (strings_contain(&disabled->values, "cri") ||
                      strings_contain(&disabled->values, "io.containerd.grpc.v1.cri"));

@@ -31,7 +31,8 @@ struct containerd_config {
     char *misplaced_file; /* that has config_path in another version's table, or NULL */
     char *socket;         /* NULL for the default */
     unsigned version;
-    bool lacks_version; /* its tables are named as in version 2, but it does not say so */
+    bool lacks_version;   /* its tables are named as in version 2, but it does not say so */
+    bool lacks_new_table; /* it has version 1, and no config_path in the table of version 3 */
     bool is_blank;
     bool main_is_generated;
     bool cri_disabled;

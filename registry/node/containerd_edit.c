@@ -15,11 +15,17 @@
     VERSION_LINE "\n[plugins.\"io.containerd.grpc.v1.cri\".registry]\n" \
                  "  config_path = \"" DEFAULT_HOSTS_FOLDER "\"\n"
 
+#define NEW_TABLE LOCAL_PULL_TABLE DOT "registry"
+
 /* The keys that one file has to gain. */
 struct config_keys {
     const char *table;
     const char *path; /* config_path, as TOML; NULL to leave it */
     bool pulls_locally;
+
+    /* containerd 2.0 and 2.1 ignore the CRI settings in a file of version 1, but do read the table
+     * of version 3 there. This is config_path for that table, or NULL. */
+    const char *new_table_path;
 };
 
 static char *lines_of(struct config_keys keys)
@@ -29,6 +35,10 @@ static char *lines_of(struct config_keys keys)
     if (keys.path) {
         toml_add_header(&lines, keys.table);
         buf_printf(&lines, "  config_path = %s\n", keys.path);
+    }
+    if (keys.new_table_path) {
+        toml_add_header(&lines, NEW_TABLE);
+        buf_printf(&lines, "  config_path = %s\n", keys.new_table_path);
     }
     if (keys.pulls_locally) {
         toml_add_header(&lines, LOCAL_PULL_TABLE);
@@ -40,6 +50,8 @@ static char *lines_of(struct config_keys keys)
 static void set_keys(struct change *change, struct toml *toml, struct config_keys keys)
 {
     if ((!keys.path || toml_replace(toml, toml_set(toml, keys.table, "config_path", keys.path))) &&
+        (!keys.new_table_path ||
+         toml_replace(toml, toml_set(toml, NEW_TABLE, "config_path", keys.new_table_path))) &&
         (!keys.pulls_locally ||
          toml_replace(toml, toml_set(toml, LOCAL_PULL_TABLE, LOCAL_PULL_KEY, "true"))))
         change_set(change, xstrdup(toml->text));
@@ -159,8 +171,10 @@ void containerd_config_plan(const struct containerd_config *config, const struct
 
     quote_encode(&path, setting);
 
-    struct config_keys keys = { config->table ?: usual_table, path.data,
-                                strchr(setting, ':') && !config->pulls_locally };
+    struct config_keys keys = {
+        config->table ?: usual_table, path.data, strchr(setting, ':') && !config->pulls_locally,
+        config->lacks_new_table && text_equal(config->file, CONTAINERD_MAIN_FILE) ? path.data : NULL
+    };
     struct change *change = open_config(setup, config->file, keys);
     if (!change)
         return;
@@ -169,7 +183,7 @@ void containerd_config_plan(const struct containerd_config *config, const struct
 
     if (problem) {
         change_refuse(change, "%s", problem->text);
-    } else if (keys.path || keys.pulls_locally) {
+    } else if (keys.path || keys.pulls_locally || keys.new_table_path) {
         if (config->file_is_generated)
             plan_drop_in(config, keys, change, setup);
         else if (config->is_blank)
@@ -224,6 +238,8 @@ static bool revert_keys(struct toml *toml, const struct toml *earlier, const str
             return false;
         if (is_ours && !toml_revert(toml, earlier, table, "config_path"))
             return false;
+        if (version == 1 && !main_value)
+            main_value = toml_text(toml_find(earlier, key));
     }
 
     /* Settings that others have added need the `version` that we gave a blank file. */

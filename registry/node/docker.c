@@ -148,7 +148,27 @@ static bool is_all_ours(const json_t *settings, const char *url)
     return json_object_size(settings) && !json_object_size(rest);
 }
 
-static void plan_daemon_file(const struct mirror *mirror, const char *old_url,
+/* dockerd does not start if a setting is given both in daemon.json and as a flag. */
+static bool check_flags(const char *root, const json_t *settings, struct error *err)
+{
+    static const char *const flags[][2] = { { MIRRORS, "--registry-mirror" },
+                                            { INSECURE, "--insecure-registry" } };
+
+    for (size_t i = 0; i < LENGTH(flags); i++) {
+        AUTO(drop_str)
+        char *file = json_object_get(settings, flags[i][0])
+                         ? runtime_flag_file(&docker_runtime, root, flags[i][1])
+                         : NULL;
+
+        if (file)
+            return fail(err, ERR_MISCONFIGURED,
+                        "%s passes %s, and dockerd does not start with \"%s\" in daemon.json too",
+                        file, flags[i][1], flags[i][0]);
+    }
+    return true;
+}
+
+static void plan_daemon_file(const struct mirror *mirror, const char *root, const char *old_url,
                              struct change *change)
 {
     struct error err;
@@ -163,6 +183,8 @@ static void plan_daemon_file(const struct mirror *mirror, const char *old_url,
         return;
     }
     add_mirror(after, mirror, old_url);
+    if (!check_flags(root, after, &err))
+        change_refuse(change, "%s; move the flag's values into daemon.json", err.text);
     change->is_ours = old_url && is_all_ours(before, old_url);
     if (!json_equal(before, after))
         change_set(change, settings_text(after));
@@ -222,7 +244,7 @@ static bool plan(UNUSED const struct runtime *runtime, const struct mirror *mirr
 
     struct change *change = setup_open(setup, DAEMON_FILE);
     if (change)
-        plan_daemon_file(mirror, old_url ? text_trim(old_url) : NULL, change);
+        plan_daemon_file(mirror, setup->root, old_url ? text_trim(old_url) : NULL, change);
     plan_hosts_file(mirror, setup, change ? change->after : NULL);
 
     /* A mirror that the user has listed stays theirs. */
@@ -359,6 +381,9 @@ static bool inspect(UNUSED const struct runtime *runtime, struct inspection *ins
     if (!settings)
         return inspection_fail(inspection, "correct that file",
                                "dockerd cannot load " DAEMON_FILE ": %s", err.text);
+    if (!check_flags(inspection->root, settings, &err))
+        return inspection_fail(inspection, "move the flag's values into daemon.json", "%s",
+                               err.text);
 
     const char *host = inspection->repo->host;
     bool reads_hosts_files = uses_containerd_store(inspection->root, settings);

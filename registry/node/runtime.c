@@ -67,25 +67,48 @@ static const char *variable(const struct table *variables, const char *name)
     return value ? value : table_get(variables, name);
 }
 
-char *runtime_proxy_file(const struct runtime *runtime, const char *root, const struct url *url)
+/* The files that may set the service's command line or environment. */
+static void list_service_files(const struct runtime *runtime, const char *root, struct strings *out)
 {
     static const char *const places[][2] = {
+        { "/etc/systemd/system/", ".service" },
         { "/etc/default/", "" },
         { "/etc/sysconfig/", "" },
         { "/etc/systemd/system/", ".service.env" },
         { "/etc/systemd/system/", ".service.d/*.conf" },
     };
-    AUTO(strings_drop) struct strings files = { 0 };
-    struct table variables = { 0 };
-    const char *blamed = NULL;
 
     for (const char *const *service = runtime->services; *service; service++) {
         for (size_t i = 0; i < LENGTH(places); i++) {
             AUTO(drop_str) char *pattern = xformat("%s%s%s", places[i][0], *service, places[i][1]);
 
-            root_glob(root, pattern, &files);
+            root_glob(root, pattern, out);
         }
     }
+}
+
+char *runtime_flag_file(const struct runtime *runtime, const char *root, const char *flag)
+{
+    AUTO(strings_drop) struct strings files = { 0 };
+
+    list_service_files(runtime, root, &files);
+    for (size_t i = 0; i < files.count; i++) {
+        AUTO(drop_secret) char *text = root_text(root, files.items[i]);
+
+        for (char *rest = text, *line; (line = strsep(&rest, "\n"));)
+            if (!strchr("#;", *text_trim(line)) && strstr(line, flag))
+                return xstrdup(files.items[i]);
+    }
+    return NULL;
+}
+
+char *runtime_proxy_file(const struct runtime *runtime, const char *root, const struct url *url)
+{
+    AUTO(strings_drop) struct strings files = { 0 };
+    struct table variables = { 0 };
+    const char *blamed = NULL;
+
+    list_service_files(runtime, root, &files);
     for (size_t i = 0; i < files.count; i++) {
         AUTO(drop_secret) char *text = NULL;
         struct error ignored;

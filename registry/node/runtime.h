@@ -99,6 +99,9 @@ bool runtime_is_on(const struct runtime *runtime, const char *root);
 enum running runtime_ask(const struct runtime *runtime, struct running_query query,
                          struct error *why);
 
+/* The file that starts its service with `flag`, for the caller to free; or NULL. */
+char *runtime_flag_file(const struct runtime *runtime, const char *root, const char *flag);
+
 /* The file of its service's environment that sends requests for `url` to a proxy, or NULL. */
 char *runtime_proxy_file(const struct runtime *runtime, const char *root, const struct url *url);
 

@@ -92,7 +92,8 @@ char *yaml_undo(const char *text, const char *original)
 
         if (mark) {
             buf_printf(&out, "%.*s\n", (int)(mark - line), line);
-        } else if (length && line[length - 1] == '[' && original && strstr(original, joined)) {
+        } else if (length && line[length - 1] == '[' && !strchr("\n", *items) && original &&
+                   strstr(original, joined)) {
             buf_printf(&out, "%s\n", joined);
             line = next;
         } else {

@@ -126,6 +126,7 @@ def install_systemctl(root):
         (root / "bin" / applet).symlink_to("sh")
 
 
+@pytest.mark.concurrent
 def test_files_that_others_spoil_are_repaired(watch, stowage, root):
     agent = watch(stowage, root)
     assert "cannot be asked" in agent.wait_for("unverified")

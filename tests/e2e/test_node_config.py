@@ -388,6 +388,27 @@ def test_buildkit_gets_mirrors_and_the_ca(server, root):
         server.address: {"ca": ["/etc/buildkit/stowage-ca.crt"]}}
 
 
+def test_a_mirror_flag_that_would_keep_dockerd_from_starting_is_refused(server, root):
+    unit = "etc/systemd/system/docker.service.d/mirror.conf"
+    write(root, {unit: "[Service]\n# ExecStart=dockerd --registry-mirror=https://a\n"})
+    configure(server, "docker", root)
+    write(root, {unit: "[Service]\nExecStart=dockerd --registry-mirror=https://a\n"})
+
+    assert unit in configure(server, "docker", root, status=1).stderr
+    assert unit in diagnose(server, "docker", root, "app")["node"]["detail"]
+
+
+@pytest.mark.parametrize("files, cause", [
+    ({HOSTS: '[host."https://a"]\ncapabilities = ["pul"]\n'}, "drops the whole file"),
+    ({HOSTS: '[host."https://ADDRESS"]\ncapabilities = ["pull"]\n'}, "tags of origin.test"),
+    ({HOSTS: '[host."https://a"]\nca = "gone.crt"\n'}, "does not exist"),
+])
+def test_settings_that_still_keep_pulls_from_the_cache_are_named(server, root, files, cause):
+    write(root, {path: text.replace("ADDRESS", server.address) for path, text in files.items()})
+
+    assert cause in configure(server, "containerd", root).stdout
+
+
 def test_dockerd_needs_a_default_upstream(stowage, root):
     assert "default_upstream: docker.io" in configure(stowage, "docker", root, status=1).stderr
     assert not list(root.iterdir())

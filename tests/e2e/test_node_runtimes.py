@@ -29,6 +29,8 @@ FOR_ALL = {
     "none": {},
     "default": None,
     "version1": {CONFIG: '[plugins.cri]\nsandbox_image = "pause"\n'},
+    "unversioned": {CONFIG: "disabled_plugins = []\n"},
+    "version1-folders": {CONFIG: "[plugins.cri.registry]\n" + FOLDERS},
     "login": {CONFIG: f'version = 2\n[plugins."{CRI_2}".registry.configs.a.auth]\nusername = "u"'},
     "import": {CONFIG: "version = 2\n" + IMPORTS, "etc/containerd/conf.d/a.toml": nvidia_drop_in()},
     "nvidia": {CONFIG: "version = 2\n" + IMPORTS, NVIDIA: nvidia_drop_in()},

@@ -9,8 +9,10 @@ void fuzz(char *input, UNUSED size_t length)
     AUTO(drop_str) char *text = yaml_strip(input);
     AUTO(drop_str)
     char *edited = yaml_add(text, (const char *[]){ "a", "b", NULL }, "v", true, &err);
+    AUTO(drop_str) char *undone = yaml_undo(input, input);
     const char *kept = text;
 
+    assert(strlen(undone) <= strlen(text) + 1);
     if (!explained(edited, &err))
         return;
     for (const char *at = edited; *at; at++)

@@ -88,6 +88,23 @@ static void toml_is_edited_by_line(UNUSED void **state)
     }
 }
 
+static void a_toml_key_is_reverted_to_its_earlier_text(UNUSED void **state)
+{
+    static const char *const cases[] = {
+        "", "x = 2\n", "[a] # x\n[d]\n", "[a]\nk = 'old' # x\n", "a = { k = 2 }", "[a.d]\n",
+    };
+
+    for (size_t i = 0; i < LENGTH(cases); i++) {
+        AUTO(toml_drop) struct toml earlier = { 0 };
+        AUTO(toml_drop) struct toml toml = { 0 };
+
+        assert_true(toml_replace(&earlier, xstrdup(cases[i])));
+        assert_true(toml_replace(&toml, toml_set(&earlier, "a", "k", "1")));
+        assert_true(toml_revert(&toml, &earlier, "a", "k"));
+        assert_string_equal(toml.text, cases[i]);
+    }
+}
+
 static void a_block_comes_out_as_it_went_in(UNUSED void **state)
 {
     struct error err;
@@ -178,6 +195,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(toml_is_read_or_refused),
         cmocka_unit_test(toml_is_edited_by_line),
+        cmocka_unit_test(a_toml_key_is_reverted_to_its_earlier_text),
         cmocka_unit_test(a_block_comes_out_as_it_went_in),
         cmocka_unit_test(yaml_gains_lines_and_loses_none),
         cmocka_unit_test(our_yaml_key_stays_once_it_holds_the_users),
