@@ -172,7 +172,6 @@ static bool try_blob(struct diagnosis *d, const struct descriptor *blob, struct 
     struct upstream_request request = {
         .resource = UPSTREAM_BLOB,
         .reference = digest.text,
-        .urgent = true,
         .ranged = blob->size > 0,
         .to = 1,
         .deadline = clock_ms() + CLIENT_PATIENCE,

@@ -124,7 +124,7 @@ bool kept_manifest(struct cache *cache, const struct repo *repo, const struct di
     if (look_up(cache->writes, WRITE_MANIFEST, repo, digest_text(digest).text, out,
                 &(int64_t){ 0 }) != QUEUED)
         return document_load(cache->store, repo, digest, out, &ignored);
-    out->memory = budget_reserve(BUDGET_DOCUMENTS, out->body.length);
+    out->memory = budget_reserve(BUDGET_COPIES, out->body.length);
     return true;
 }
 

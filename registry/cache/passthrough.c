@@ -47,6 +47,8 @@ static bool is_refusal(const struct flight *flight, const struct error *err)
     const struct repo *repo = &flight->errand.repo;
     struct blob_info info;
 
+    if (err->kind == ERR_DENIED) /* a verdict on one image says nothing about the login */
+        return error_is_outage(err);
     if (err->kind != ERR_NOT_FOUND)
         return err->kind == ERR_UNAUTHORIZED;
     if (question->resource == UPSTREAM_MANIFEST)
@@ -72,10 +74,11 @@ static bool resolve(struct flight *flight, struct error *err)
     return false;
 }
 
-/* Stowage's own overload is no reason to trust an old answer. */
+/* Neither a refusal nor Stowage's own overload is a reason to trust an old answer. */
 static bool is_unanswered(const struct error *err)
 {
-    return error_is_outage(err) && err->kind != ERR_UNAUTHORIZED && err->kind != ERR_BUSY;
+    return error_is_outage(err) && err->kind != ERR_UNAUTHORIZED && err->kind != ERR_DENIED &&
+           err->kind != ERR_BUSY;
 }
 
 /* Whether an earlier yes admits the client while the upstream cannot be asked. */

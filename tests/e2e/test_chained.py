@@ -4,7 +4,9 @@ import time
 
 import pytest
 
-from harness import KIB, MIB, in_parallel, make_image, reserve_port, write_htpasswd
+from harness import (
+    KIB, MIB, Reply, basic, in_parallel, make_image, reserve_port, write_htpasswd,
+)
 
 
 def test_racks_share_the_sites_one_copy(origin, make_stowage):
@@ -94,3 +96,33 @@ def test_a_loop_is_refused_at_once(origin, make_stowage, cleanup, length, key):
         server.stop()
     hops = sum(server.log.count("request method=") for server in ring)
     assert hops == len(paths) * (length + 1)
+
+
+@pytest.mark.concurrent
+@pytest.mark.parametrize("kind", ["manifest", "tags", "referrers", "login", "blob"])
+def test_a_loop_is_refused_when_both_are_asked_at_once(make_origin, make_stowage, kind):
+    """Each server's request is held on its way, until the other has sent its own."""
+    links = [make_origin(), make_origin()]
+    ring = [make_stowage(upstreams={"origin.test": link.upstream(passthrough=kind == "login")},
+                         limits={"upstream_timeout": "1h"}) for link in links]
+    gates = [link.pause() for link in links]
+    for link, server in zip(links, reversed(ring)):
+        link.hook(lambda request, server=server: relay(request, server))
+    image = make_image().at("origin.test/team/app", "v1")
+    path = {"tags": f"/v2/{image.name}/tags/list", "blob": image.config.path,
+            "referrers": f"/v2/{image.name}/referrers/{image.digest}"}.get(kind, image.tag_path)
+
+    pulls = [server.start_pull(path, timeout=10, headers=basic("u", "p")) for server in ring]
+    for gate in gates:
+        gate.await_hits()
+    for gate in gates:
+        gate.open()
+
+    for pull in pulls:
+        assert "508" in pull.response().expect(508).message
+
+
+def relay(request, server):
+    reply = server.request(request.method, request.target,
+                           headers={"Via": request.headers["Via"]} | basic("u", "p"))
+    return Reply(reply.status, reply.body)

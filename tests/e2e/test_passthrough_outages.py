@@ -1,5 +1,7 @@
 """Private images behind `passthrough` while the upstream is away, and without that setting."""
 
+import re
+
 import pytest
 
 from harness import basic, bearer, wait_until
@@ -31,9 +33,11 @@ def test_containerd_is_challenged_and_then_admitted(containerd, origin, stowage,
     getattr(origin, fault)()
     stowage.restart()
 
-    containerd.pull(f"{private.name}:latest", "--user", "carol:her secret", timeout=9)
+    containerd.pull(f"{private.name}:latest", "--user", "carol:her secret")
 
     assert containerd.digest(f"{private.name}:latest") == private.digest
+    # Waiting for the upstream to time out would take 10 s.
+    assert max(map(int, re.findall(r" ms=(\d+)", stowage.log))) < 8000
 
 
 def test_after_a_restart_only_what_was_allowed_is_admitted(origin, stowage, private):
@@ -53,11 +57,11 @@ def test_after_a_restart_only_what_was_allowed_is_admitted(origin, stowage, priv
             assert origin.name in stowage.get(target, headers=headers).expect(502).message
 
 
-@pytest.mark.parametrize("status", [401, 404])
-def test_a_refusal_outlives_a_restart(origin, stowage, private, status):
+@pytest.mark.parametrize("status, answer", [(400, 403), (401, 401), (404, 404)])
+def test_a_refusal_outlives_a_restart(origin, stowage, private, status, answer):
     stowage.restart()
     refusal = origin.fail(status)
-    stowage.get(private, headers=CAROL).expect(status)
+    stowage.get(private, headers=CAROL).expect(answer)
     refusal.remove()
     origin.close()
     stowage.restart()
