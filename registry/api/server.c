@@ -34,6 +34,10 @@ static void on_accept(void *arg, int fd, struct net_conn *conn)
     struct api *api = arg;
     struct net_peer peer = *net_conn_peer(conn);
 
+    /* In a burst, libmicrohttpd takes a while to start each thread. That wait is not the client's
+     * slowness, so it neither counts against the header timeout nor makes the connection idle. */
+    net_conn_enter(conn, NET_BUSY);
+
     /* Whatever still waits under this number was dropped by libmicrohttpd without a word. */
     release(swap_arriving(api, fd, conn));
     if (MHD_add_connection(api->daemon, fd, (struct sockaddr *)&peer.address,
@@ -44,12 +48,15 @@ static void on_accept(void *arg, int fd, struct net_conn *conn)
 static void on_connection(void *api, struct MHD_Connection *connection, void **context,
                           enum MHD_ConnectionNotificationCode event)
 {
-    if (event == MHD_CONNECTION_NOTIFY_STARTED)
-        *context = swap_arriving(
-            api, MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd,
-            NULL);
-    else
+    if (event != MHD_CONNECTION_NOTIFY_STARTED) {
         release(TAKE(*context));
+        return;
+    }
+    *context = swap_arriving(
+        api, MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd,
+        NULL);
+    if (*context)
+        net_conn_enter(*context, NET_HEADERS);
 }
 
 static void *on_request_line(void *api, const char *uri, struct MHD_Connection *connection)

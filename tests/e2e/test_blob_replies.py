@@ -1,4 +1,4 @@
-"""Several ranges at once, files that shrink under a reply, and replies that give a reason."""
+"""Several ranges at once, files that shrink under a reply, hang-ups, and reasons for failures."""
 
 import email
 import os
@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from harness import KIB, MIB, GeneratedBlob, Truncated, make_blob
+from harness import KIB, MIB, GeneratedBlob, Truncated, make_blob, wait_until
 
 MAX_RANGES = 1024
 
@@ -81,6 +81,31 @@ def test_blob_truncated_while_it_is_sent_ends_the_reply_and_is_fetched_again(ori
     stowage.wait_for_log("damaged blob")
     stowage.wait_for_log("request .*was truncated while it was being sent")
     stowage.pull(blob)
+
+
+@pytest.mark.concurrent
+@both_schemes
+@pytest.mark.parametrize("stage", ["headers", "body"])
+def test_clients_that_hang_up_while_they_wait_are_freed(origin, make_stowage, tls, stage):
+    stowage = make_stowage(origin, limits={"upstream_timeout": "1m"})
+    blob = origin.add_blob("team/app", MIB)
+    if stage == "body":
+        origin.pause_at(blob, KIB)
+    else:
+        origin.hang("blobs")
+    stayer = stowage.start_pull(blob)
+    wait_until(lambda: origin.requests("blobs"))
+    threads = stowage.proc_status("Threads")
+    pulls = [stowage.start_pull(blob, tls=tls) for _ in range(10)]
+    wait_until(lambda: stowage.proc_status("Threads") >= threads + 10)
+
+    for pull in pulls:
+        pull.disconnect()
+
+    wait_until(lambda: stowage.proc_status("Threads") <= threads, timeout=8)
+    assert stowage.log.count("the connection was cut") == 10
+    assert not re.search(r"status=5\d\d", stowage.log)
+    stayer.disconnect()
 
 
 def test_failed_head_of_a_manifest_gives_its_reason_in_the_status_line(origin, stowage):

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from harness import (
-    DOCKER, KIB, MIB, OCI, digest_of, files_of, in_parallel, make_image, make_index, read_tree,
-    wait_until, write_htpasswd, write_layout,
+    DOCKER, KIB, MIB, OCI, basic, digest_of, files_of, in_parallel, make_image, make_index, need,
+    read_tree, run, wait_until, write_htpasswd, write_layout,
 )
 from harness.content import NATIVE
 
@@ -241,6 +241,58 @@ def test_anonymous_pull_with_authenticated_push(sealed, request, guarded, engine
     assert refused.returncode != 0 and re.search("unauthorized|denied", refused.stderr)
     assert wrong.returncode != 0
     assert client.image_id(reference) == image.config.digest
+
+
+@pytest.fixture
+def closed(make_stowage, tmp_path, origin):
+    """A server where nothing is open, so that each request depends on its token's scopes."""
+    return make_stowage(origin, auth={"htpasswd": write_htpasswd(tmp_path / "users", LOGIN)})
+
+
+def test_tools_get_the_scopes_that_they_need(skopeo, oras, helm, closed, tmp_path):
+    host, user = closed.address, basic("ci", LOGIN["ci"])
+    closed.push("team/app", make_image(), "v1", headers=user)
+    (tmp_path / "config.json").write_text(
+        json.dumps({"auths": {host: {"auth": user["Authorization"][6:]}}}))
+    env = {"DOCKER_CONFIG": tmp_path, "SSL_CERT_FILE": closed.ca_file,
+           "REGISTRY_AUTH_FILE": tmp_path / "config.json",
+           "HELM_REGISTRY_CONFIG": tmp_path / "config.json"}
+
+    def crane(*arguments):
+        return run(need("crane"), *arguments, env=env).stdout
+
+    crane("copy", f"{host}/team/app:v1", f"{host}/by/crane:v1")
+    skopeo("copy", f"docker://{host}/team/app:v1", f"docker://{host}/by/skopeo:v1", env=env)
+    oras("copy", "--from-ca-file", closed.ca_file, "--to-ca-file", closed.ca_file,
+         f"{host}/team/app:v1", f"{host}/by/oras:v1", env=env)
+    helm("create", tmp_path / "demo")
+    helm("package", tmp_path / "demo", "--version", "1.0.0", "--destination", tmp_path)
+    helm("push", "--ca-file", closed.ca_file, tmp_path / "demo-1.0.0.tgz", f"oci://{host}/by",
+         env=env)
+    assert crane("catalog", host).split() == ["by/crane", "by/demo", "by/oras", "by/skopeo",
+                                              "team/app"]
+    assert closed.wait_for_log(r"method=POST path=/v2/by/crane/blobs/uploads/ status=201")
+
+    crane("delete", f"{host}/by/crane:v1")
+    skopeo("delete", f"docker://{host}/by/skopeo:v1", env=env)
+    oras("manifest", "delete", "--force", "--ca-file", closed.ca_file, f"{host}/by/oras:v1",
+         env=env)
+    for tool in "crane", "skopeo", "oras":
+        closed.get(f"/v2/by/{tool}/manifests/v1", headers=user).expect(404)
+
+
+@pytest.mark.parametrize("path", ["", "/v2/origin.test"], ids=["by ns", "by path"])
+def test_containerd_gets_the_scopes_for_a_mirror(containerd, closed, origin, path):
+    image = origin.add_image("team/app", "v1")
+    containerd.write(f"etc/containerd/certs.d/{origin.name}/hosts.toml", f"""
+        server = "{closed.url}"
+        [host."{closed.url}{path}"]
+        override_path = {json.dumps(bool(path))}""")
+
+    containerd.pull("origin.test/team/app:v1", "--user", f"ci:{LOGIN['ci']}")
+
+    assert containerd.digest("origin.test/team/app:v1") == image.digest
+    assert "scopes lack" not in closed.log
 
 
 @pytest.mark.parametrize("engine", ["docker", "podman", "containerd"])

@@ -189,7 +189,7 @@ def test_a_manifest_costs_under_32_mib(stowage, origin, kind):
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("way", ["push", "stored"])
+@pytest.mark.parametrize("way", ["push", "stored", "upstream"])
 def test_many_large_manifests_at_once_take_turns(stowage, origin, way):
     image = stowage.push("app", costly_manifest("objects"), "v1")
 

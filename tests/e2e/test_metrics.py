@@ -88,7 +88,8 @@ def test_metrics_need_the_login_that_pulls_need(make_stowage, tmp_path):
 
 def test_rules_and_docs_name_what_is_exported(stowage):
     exported = set(re.findall(r"# TYPE (\w+)", stowage.get("/metrics").text))
-    assert set(re.findall(r"stowage_\w+", RULES.read_text())) <= exported
+    # The node agent exports the stowage_node_ metrics.
+    assert set(re.findall(r"stowage_(?!node_)\w+", RULES.read_text())) <= exported
     assert set(re.findall(r"`(stowage_\w+)", (ROOT / "docs/operations.md").read_text())) == exported
 
 

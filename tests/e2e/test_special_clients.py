@@ -54,7 +54,7 @@ def assert_has(ollama, model):
 
 
 # ollama moves a GGUF file in parts of 100 MB, and tensors with another client.
-@pytest.mark.parametrize("kind, size, ranges", [("model", 97 * MIB, 2)])
+@pytest.mark.parametrize("kind, size, ranges", [("model", 97 * MIB, 2), ("tensor", MIB, 0)])
 def test_ollama_pushes_and_pulls(make_ollama, stowage, kind, size, ranges):
     model = make_model(size, kind)
     ollama, name = make_ollama(stowage.ca_file), f"{stowage.address}/team/model:v1"

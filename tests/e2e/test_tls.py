@@ -342,6 +342,26 @@ def test_trickling_headers_are_cut(make_stowage, tls, earlier):
             time.sleep(0.02)
 
 
+@pytest.mark.release
+def test_wait_for_a_thread_does_not_count_against_the_client(make_stowage, tmp_path):
+    (tmp_path / "slow.c").write_text("""
+        #include <dlfcn.h>
+        #include <unistd.h>
+        int pthread_create(void *a, void *b, void *c, void *d)
+        {
+            int (*real)(void *, void *, void *, void *) = dlsym(RTLD_NEXT, "pthread_create");
+            usleep(100000);
+            return real(a, b, c, d);
+        }""")
+    run(need("cc"), "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", tmp_path / "slow.so",
+        tmp_path / "slow.c")
+    server = make_stowage(limits={"header_timeout": "1s"}, env={"LD_PRELOAD": tmp_path / "slow.so"})
+
+    pulls = [server.start_pull("/v2/") for _ in range(25)]
+
+    assert [pull.response().status for pull in pulls] == [200] * 25
+
+
 @both_schemes
 def test_slow_reply_has_no_deadline(make_stowage, origin, tls):
     server = make_stowage(origin, limits={"header_timeout": "600ms"})
