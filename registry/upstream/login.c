@@ -11,9 +11,9 @@
 #define TOKEN_MAX_LENGTH (32 * KIB)
 #define TOKEN_DEFAULT_LIFETIME MINUTE
 #define TOKEN_LONGEST_LIFETIME HOUR
-/* How long a login waits for the result of another request's attempt with the same password. A
- * Basic login's result comes with the resource, which may take long for other reasons. */
-#define TOKEN_ATTEMPT_PATIENCE (5 * SECOND)
+/* How long a login waits for the result of another request's attempt with the same password. That
+ * comes with the resource, which may take long for other reasons. */
+#define TOKEN_ATTEMPT_PATIENCE (3 * SECOND)
 #define BASIC_ATTEMPT_PATIENCE SECOND
 
 struct errand {
@@ -52,8 +52,13 @@ static bool begin_attempt(const struct errand *errand, const struct login *login
     };
 
     strings_add(&call->secrets, login->secret);
-    if (login_backoff_begin(call->upstream->backoff, &query, &call->attempt, err))
+
+    struct login_attempt before = call->attempt;
+    if (login_backoff_begin(call->upstream->backoff, &query, &call->attempt, err)) {
+        if (call->attempt.record != before.record || call->attempt.scope != before.scope)
+            call->login_result = LOGIN_UNKNOWN;
         return true;
+    }
     if (err->kind == ERR_TIMEOUT)
         err->kind = ERR_BUSY;
     return false;
@@ -83,8 +88,25 @@ void login_settle(struct call *call, enum login_result result)
         return;
 
     bool refused = login_backoff_end(call->upstream->backoff, &call->attempt, result);
+    call->login_refused = refused;
     if (!login_of_client(call) && (refused || result == LOGIN_ACCEPTED))
         health_note_login(call->upstream, refused);
+}
+
+void login_note_reply(struct call *call, const char *authorization, const struct http_stream *reply)
+{
+    bool is_basic = text_after(authorization, "Basic ");
+    int status = reply ? http_status(reply) : 0;
+
+    /* A 401 is settled at the end of the call, since it may be about HEAD alone. Some registries
+     * also give it for a route that they do not have. */
+    if (status == 401 && call->request->resource != UPSTREAM_REFERRERS) {
+        call->login_result = is_basic ? LOGIN_REFUSED : LOGIN_FORBIDDEN;
+        return;
+    }
+    call->login_result = LOGIN_UNKNOWN;
+    login_settle(call, !is_basic || (reply && status < 400) || status == 404 ? LOGIN_ACCEPTED
+                                                                             : LOGIN_UNKNOWN);
 }
 
 static char *basic_authorization(struct call *call, const struct login *login)
@@ -247,15 +269,17 @@ static bool request_token(const struct errand *errand, struct token *out, struct
     AUTO(http_close) struct http_stream *reply = ask(errand, &login, &url, err);
     enum login_result result = result_of(reply, &login);
 
-    login_settle(errand->call, login.secret ? result : LOGIN_UNKNOWN);
+    /* Harbor gives a wrong password a token without rights, so the registry has the last word. */
+    if (login.secret && result != LOGIN_ACCEPTED)
+        login_settle(errand->call, result);
     if (!reply)
         return fail_context(err, "fetching a token");
     if (result == LOGIN_ACCEPTED)
         return read_token(errand->call, &url, reply, out, err);
 
     hop_fail(errand->call, &url, "the token service", reply, err);
-    if (result == LOGIN_REFUSED && login.secret)
-        return fail(err, ERR_UNAUTHORIZED, "login refused: %s", err->text);
+    if (result == LOGIN_REFUSED)
+        err->kind = ERR_UNAUTHORIZED;
     /* These would be believed of the image, and they are only about the token service. */
     if (err->kind == ERR_NOT_FOUND || err->kind == ERR_UNSUPPORTED || err->kind == ERR_RANGE ||
         err->kind == ERR_DENIED)

@@ -8,10 +8,12 @@
 #include "common/table.h"
 
 #define REFUSALS_TO_STOP 2
+#define SUSPECT_PATIENCE_FACTOR 3 /* once a login has been refused */
 #define LONGEST_DELAY_FACTOR 30
 
 struct refused_scope {
-    uint64_t scope;
+    uint32_t scope;
+    unsigned refusals;
     int64_t retry_at;
 };
 
@@ -24,8 +26,9 @@ struct login_record {
 
     unsigned refusals; /* in a row */
     int64_t retry_at;
-    uint64_t accepted_scope;
     struct refused_scope refused_scopes[8];
+    uint32_t accepted_scopes[64]; /* a ring */
+    size_t accepted_count;
 };
 
 struct login_backoff {
@@ -67,10 +70,10 @@ static struct digest_text key_of(const struct login_backoff *backoff,
     return digest_text(&digest);
 }
 
-static uint64_t scope_hash(const char *scope)
+static uint32_t scope_hash(const char *scope)
 {
     struct digest digest = digest_of(DIGEST_SHA256, scope, strlen(scope));
-    uint64_t hash;
+    uint32_t hash;
 
     memcpy(&hash, digest.bytes, sizeof hash);
     return hash;
@@ -110,9 +113,9 @@ static bool fail_as_refused(int64_t left, struct error *err)
 }
 
 static bool wait_for_turn(struct login_backoff *backoff, struct login_record *record,
-                          const struct login_query *query, uint64_t scope, struct error *err)
+                          const struct login_query *query, uint32_t scope, struct error *err)
 {
-    int64_t give_up_at = record->first_attempt_at + query->patience;
+    int64_t began_at = record->first_attempt_at;
 
     for (;;) {
         int64_t now = clock_ms(), retry_at = record->retry_at;
@@ -124,7 +127,7 @@ static bool wait_for_turn(struct login_backoff *backoff, struct login_record *re
             return fail_as_refused(retry_at - now, err);
         if (!record->attempts || record->verified)
             return true;
-        if (now >= give_up_at)
+        if (now >= began_at + query->patience * (record->refusals ? SUSPECT_PATIENCE_FACTOR : 1))
             return record->refusals < REFUSALS_TO_STOP || fail_as_refused(SECOND, err);
         if (!deadline_wait(query->deadline, &backoff->ended, &backoff->lock,
                            "another request's login", err))
@@ -136,7 +139,7 @@ bool login_backoff_begin(struct login_backoff *backoff, const struct login_query
                          struct login_attempt *attempt, struct error *err)
 {
     struct digest_text key = key_of(backoff, query);
-    uint64_t scope = scope_hash(query->scope);
+    uint32_t scope = scope_hash(query->scope);
 
     if (attempt->record && attempt->scope == scope &&
         text_equal(attempt->record->key.text, key.text))
@@ -160,26 +163,62 @@ bool login_backoff_begin(struct login_backoff *backoff, const struct login_query
     return true;
 }
 
-static void refuse_scope(struct login_record *record, uint64_t scope, int64_t retry_at)
+static int64_t delay_after(const struct login_backoff *backoff, unsigned refusals)
+{
+    return backoff->first_delay * MIN(1 << 2 * MIN(refusals - 1, 8), LONGEST_DELAY_FACTOR);
+}
+
+/* The scope's entry, which replaces the one that ends first if there is none yet. */
+static struct refused_scope *refused_scope_get(struct login_record *record, uint32_t scope)
 {
     struct refused_scope *soonest = record->refused_scopes;
 
-    for (size_t i = 1; i < LENGTH(record->refused_scopes); i++)
+    for (size_t i = 0; i < LENGTH(record->refused_scopes); i++) {
+        if (record->refused_scopes[i].scope == scope)
+            return &record->refused_scopes[i];
         if (record->refused_scopes[i].retry_at < soonest->retry_at)
             soonest = &record->refused_scopes[i];
-    *soonest = (struct refused_scope){ scope, retry_at };
+    }
+    *soonest = (struct refused_scope){ .scope = scope };
+    return soonest;
 }
 
-static void refuse_login(struct login_record *record, int64_t first_delay)
+static void note_refused(const struct login_backoff *backoff, struct login_record *record,
+                         uint32_t scope)
 {
+    struct refused_scope *refused = refused_scope_get(record, scope);
     int64_t now = clock_ms();
 
-    /* Attempts that were already on their way do not lengthen the delay. */
-    if (now < record->retry_at || ++record->refusals < REFUSALS_TO_STOP)
+    /* Attempts that were already on their way do not lengthen a delay. */
+    if (now < record->retry_at || now < refused->retry_at)
+        return;
+    /* One scope alone never stops the others, however often it is refused. */
+    if (refused->refusals++ == 0 || record->refusals >= REFUSALS_TO_STOP)
+        record->refusals++;
+    refused->retry_at = now + delay_after(backoff, refused->refusals);
+    if (record->refusals < REFUSALS_TO_STOP)
         return;
 
-    unsigned factor = 1U << 2 * MIN(record->refusals - REFUSALS_TO_STOP, 8);
-    record->retry_at = now + first_delay * MIN(factor, LONGEST_DELAY_FACTOR);
+    int64_t delay = delay_after(backoff, record->refusals - REFUSALS_TO_STOP + 1);
+    record->retry_at = now + delay;
+    refused->retry_at = now + delay * 3 / 2; /* so that another scope gets the next try */
+}
+
+static bool was_accepted(const struct login_record *record, uint32_t scope)
+{
+    for (size_t i = 0; i < MIN(record->accepted_count, LENGTH(record->accepted_scopes)); i++)
+        if (record->accepted_scopes[i] == scope)
+            return true;
+    return false;
+}
+
+static void note_accepted(struct login_record *record, uint32_t scope)
+{
+    record->refusals = 0;
+    record->retry_at = 0;
+    memset(record->refused_scopes, 0, sizeof record->refused_scopes);
+    if (!was_accepted(record, scope))
+        record->accepted_scopes[record->accepted_count++ % LENGTH(record->accepted_scopes)] = scope;
 }
 
 bool login_backoff_end(struct login_backoff *backoff, struct login_attempt *attempt,
@@ -191,17 +230,14 @@ bool login_backoff_end(struct login_backoff *backoff, struct login_attempt *atte
         return false;
 
     LOCKED(&backoff->lock);
-    if (result == LOGIN_FORBIDDEN && attempt->scope == record->accepted_scope)
+    if (result == LOGIN_FORBIDDEN && was_accepted(record, attempt->scope))
         result = LOGIN_REFUSED;
-    if (result == LOGIN_FORBIDDEN || result == LOGIN_REFUSED)
-        refuse_scope(record, attempt->scope, clock_ms() + backoff->first_delay);
-    if (result == LOGIN_REFUSED)
-        refuse_login(record, backoff->first_delay);
-    if (result == LOGIN_ACCEPTED) {
-        record->refusals = 0;
-        record->retry_at = 0;
-        record->accepted_scope = attempt->scope;
-    }
+    if (result == LOGIN_ACCEPTED)
+        note_accepted(record, attempt->scope);
+    else if (result == LOGIN_REFUSED)
+        note_refused(backoff, record, attempt->scope);
+    else if (result == LOGIN_FORBIDDEN && !record->accepted_count) /* the password may be wrong */
+        refused_scope_get(record, attempt->scope)->retry_at = clock_ms() + backoff->first_delay;
     record->verified = result != LOGIN_REFUSED && record->refusals < REFUSALS_TO_STOP;
     record->attempts--;
     pthread_cond_broadcast(&backoff->ended);

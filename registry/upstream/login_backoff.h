@@ -1,8 +1,8 @@
 /* Keeps a wrong password from locking an account: a refused login is not tried again for a while.
  *
  * Logins are told apart by a salted hash that includes the secret, so a new secret is tried at
- * once. The first refusal stops a login for one scope, which it may just have no right to, and the
- * second in a row stops it for all. Requests that start together wait for the first one's result.
+ * once. The first refusal stops a login for one scope, which it may just have no right to, and one
+ * for a second scope stops it for all. Requests that start together wait for the first's result.
  * Ownership: the creator's; it must outlive its attempts. Threads: any. */
 #pragma once
 
@@ -19,21 +19,22 @@ void login_backoff_drop(struct login_backoff **backoff); /* accepts NULL; suits 
 struct login_query {
     const char *registry, *scope;
     const struct login *login;
-    int64_t patience; /* the longest wait for the result of another attempt */
+    int64_t patience; /* for the result of another attempt; tripled after a refusal */
     struct deadline deadline;
 };
 
 /* Start from { 0 }. `record` is NULL unless the attempt is in progress. */
 struct login_attempt {
     struct login_record *record;
-    uint64_t scope;
+    uint32_t scope;
 };
 
 enum login_result {
     LOGIN_UNKNOWN, /* such as in an outage */
     LOGIN_ACCEPTED,
     LOGIN_REFUSED,
-    /* A 403: a refusal of the scope alone, unless that is the scope that was last accepted. */
+    /* No right to the scope. That is how ghcr.io and Harbor meet a wrong password too, so it counts
+     * as a refusal for a scope that the login has had. */
     LOGIN_FORBIDDEN,
 };
 

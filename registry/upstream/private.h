@@ -84,7 +84,8 @@ struct call {
     struct url url;         /* of the last request for the resource */
     bool redirected, trying_shortcut;
     struct login_attempt attempt;
-    bool basic_refused; /* the last request with a Basic login was answered 401 */
+    enum login_result login_result; /* of the attempt, unless a later request does better */
+    bool login_renewed, login_refused;
 
     /* About a failure. */
     int status;   /* of the reply for the resource, or 0 if there was none */
@@ -122,6 +123,10 @@ struct http_stream *request_send(struct call *call, struct error *err);
  * Nothing from before `not_before`, on clock_us(), is reused. */
 bool login_answer(struct call *call, const struct url *asker, const struct challenge *challenge,
                   int64_t not_before, char **out, struct error *err);
+
+/* Takes note of how the registry answered `authorization`; `reply` may be NULL. */
+void login_note_reply(struct call *call, const char *authorization,
+                      const struct http_stream *reply);
 
 /* Reports what became of the login that was last given out, unless that has been done. */
 void login_settle(struct call *call, enum login_result result);

@@ -76,15 +76,8 @@ static struct http_stream *send_once(struct call *call, const char *authorizatio
                                     call->trying_shortcut ? 0 : request->header_timeout };
     struct http_stream *reply = hop_open(call, hop, err);
 
-    if (authorization && text_after(authorization, "Basic ")) {
-        int status = reply ? http_status(reply) : 0;
-
-        /* A 401 is settled at the end of the call, since it may be about HEAD alone. */
-        call->basic_refused = status == 401;
-        if (!call->basic_refused)
-            login_settle(call,
-                         (reply && status < 400) || status == 404 ? LOGIN_ACCEPTED : LOGIN_UNKNOWN);
-    }
+    if (authorization && hop_is_registry(call->upstream, &call->url))
+        login_note_reply(call, authorization, reply);
     return reply;
 }
 
@@ -222,7 +215,6 @@ static struct http_stream *follow_with_login(struct call *call, struct error *er
     AUTO(drop_secret) char *first = NULL, *second = NULL;
     AUTO(http_close) struct http_stream *reply = NULL;
     struct login_refusal refusal = { 0 };
-    int64_t began_at = clock_us();
     struct error guess = { 0 };
 
     if (!anticipate(call, &first, &guess)) {
@@ -250,8 +242,11 @@ static struct http_stream *follow_with_login(struct call *call, struct error *er
     else
         take_refusal(call, &reply, &refusal);
 
-    /* ECR and ghcr.io answer an expired login with 403, but a new one has not expired. */
-    if (!login_answer(call, &call->url, &challenge, refusal.status == 403 ? began_at : sent_at,
+    /* ECR and ghcr.io answer an expired login with 403, but a new one has not expired. Nor has the
+     * one that this call's HEAD has just renewed. */
+    bool renews = refusal.status != 403 && !call->login_renewed;
+    call->login_renewed = true;
+    if (!login_answer(call, &call->url, &challenge, renews ? sent_at : call->started_at * 1000,
                       &second, err)) {
         /* The first refusal has the token service's reason; this one may not have been sent. */
         if (!first && guess.kind == ERR_UNAUTHORIZED && err->kind == ERR_UNAUTHORIZED)
@@ -259,8 +254,7 @@ static struct http_stream *follow_with_login(struct call *call, struct error *er
         return NULL;
     }
     /* A password that was just refused is not sent again. A token may have been issued anew. */
-    bool repeats =
-        text_equal(first, second) && (challenge.scheme == CHALLENGE_BASIC || refusal.status == 403);
+    bool repeats = text_equal(first, second) && (challenge.scheme == CHALLENGE_BASIC || !renews);
     if (second && !repeats)
         return follow(call, NULL, second, err);
     call->status = refusal.status;

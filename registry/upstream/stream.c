@@ -157,7 +157,7 @@ static bool ask_with_head(struct upstream_stream *stream, struct call *call, str
 
     bool answered = ask_with_get(stream, call, err);
     /* Sending both would count twice against a password that is wrong. */
-    if (answered || call->basic_refused)
+    if (answered || call->login_result == LOGIN_REFUSED)
         head_note_broken(call, status);
     return answered;
 }
@@ -176,10 +176,7 @@ struct upstream_stream *upstream_open(struct upstream *upstream,
     bool answered = hop_check_rate_limit(&call, err) &&
                     (!needs_slot || take_slot(stream, request->urgent, err)) &&
                     (request->head ? ask_with_head : ask)(stream, &call, err);
-    /* Some registries answer 401 for a route that they do not have. */
-    login_settle(&call, call.basic_refused && request->resource != UPSTREAM_REFERRERS
-                            ? LOGIN_REFUSED
-                            : LOGIN_UNKNOWN);
+    login_settle(&call, call.login_result);
     if (answered) {
         health_record(&call, NULL);
         stream->deadline = call.deadline;
@@ -187,6 +184,8 @@ struct upstream_stream *upstream_open(struct upstream *upstream,
         return TAKE(stream);
     }
     call_assign_timeout(&call, err);
+    if (call.login_refused && err->kind == ERR_UNAUTHORIZED)
+        error_prefix(err, "login refused");
     error_prefix(err, "upstream %s", upstream->host);
     err->upstream_status = call.status;
     health_record(&call, err);

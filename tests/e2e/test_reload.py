@@ -50,6 +50,52 @@ def test_rules_are_swapped_under_a_running_pull(make_stowage, tmp_path):
     pull.verify(blob)
 
 
+REQUESTS = 'stowage_upstream_requests_total{upstream="%s"}'
+
+
+@pytest.mark.parametrize("key", ["origin.test", "*.test"])
+def test_a_rate_limit_and_the_counters_outlive_a_reload(make_stowage, origin, key):
+    stowage = make_stowage(upstreams={key: origin.upstream()})
+    image = origin.add_image("app")
+    origin.fail(429, times=1, headers={"Retry-After": "120"})
+    stowage.get(image.tag_path).expect(429)
+
+    stowage.reload(upstreams={key: origin.upstream(tag_ttl="5m")})
+    stowage.wait_for_log("config reloaded")
+
+    assert int(stowage.get(image.tag_path).expect(429).headers["Retry-After"]) > 100
+    assert len(origin.log) == 1 and stowage.metrics()[REQUESTS % key] == 1
+
+
+@pytest.mark.parametrize("change", ["url", "login"])
+def test_a_rate_limit_ends_with_the_server_or_the_account(stowage, origin, make_origin, change):
+    origin.fail(429, times=1, headers={"Retry-After": "120"})
+    stowage.get(origin.add_image("app").tag_path).expect(429)
+    new = make_origin() if change == "url" else origin
+    login = {"username": "ann", "password": "pw"} if change == "login" else {}
+
+    stowage.reload(upstreams={origin.name: new.upstream(**login)})
+    stowage.wait_for_log("config reloaded")
+
+    stowage.get(new.add_image("app").tag_path).expect(200)
+    assert stowage.metrics()[REQUESTS % origin.name] == 2
+
+
+def test_a_token_outlives_a_reload_unless_its_login_changes(make_stowage, origin, tmp_path):
+    tokens, file = origin.require_token(), tmp_path / "secret"
+    file.write_text("first")
+    stowage = make_stowage(upstreams={
+        origin.name: origin.upstream(username="ann", password_file=file)})
+    stowage.pull(origin.add_blob("app"))
+
+    for count, password in enumerate(["first", "second"], 1):
+        file.write_text(password)
+        stowage.reload()
+        stowage.wait_for_log("config reloaded", count)
+        stowage.pull(origin.add_blob("app"))
+        assert len(tokens.issued) == count
+
+
 def test_an_upload_goes_on_after_a_reload(stowage):
     blob, location = make_blob(), stowage.start_upload("app")
     location = stowage.patch(location, body=blob.data[:100]).expect(202).headers["Location"]

@@ -137,6 +137,22 @@ def test_a_dead_address_family_is_passed_over(sealed, make_origin, make_stowage,
     assert "counter packets 1 " in sealed.run("nft", "list", "ruleset").stdout
 
 
+def test_a_dead_address_is_passed_over(sealed, make_origin, make_stowage):
+    origin = make_origin(host="127.0.0.3")
+    sealed.run("nft", "-f", "-", input="""table inet test {
+        chain in {
+            type filter hook input priority 0;
+            ip daddr 127.0.0.2 counter drop
+        }
+    }""")
+    stowage = make_stowage(netns=sealed, upstreams={origin.name: {
+        "url": f"http://origin.test:{origin.port}", "resolve": ["127.0.0.2", "127.0.0.3"]}})
+
+    stowage.pull(origin.add_blob("app"))
+
+    assert "counter packets 1 " in sealed.run("nft", "list", "ruleset").stdout
+
+
 @pytest.fixture
 def dns_host(sealed, make_origin, make_stowage):
     """An origin that /etc/hosts names, and a Stowage whose name server is at 127.0.0.1."""
@@ -183,6 +199,20 @@ def test_the_last_address_is_used_when_dns_hangs(dns_host, sealed, silent_dns):
     sealed.write_etc("hosts", "")
 
     pull_until(stowage, origin, lambda: select.select([silent_dns], [], [], 0)[0])
+
+
+@pytest.mark.parametrize("damage", [b"", b"\nbad line\n\xff\n\norigin.test 127.0.0"])
+def test_the_last_address_outlives_a_restart(dns_host, sealed, silent_dns, damage):
+    origin, stowage = dns_host
+    file = stowage.data_dir / "dns-cache"
+    stowage.pull(origin.add_blob("app"))
+    wait_until(file.exists)
+    stowage.stop()
+
+    file.write_bytes(file.read_bytes() + damage)
+    sealed.write_etc("hosts", "")
+
+    stowage.serve().pull(origin.add_blob("app"))
 
 
 def test_a_hung_lookup_holds_up_neither_the_reply_nor_the_exit(dns_host, sealed, silent_dns):

@@ -9,6 +9,7 @@ import pytest
 from harness import Reply, basic, in_parallel, make_image, wait_until
 
 USER, PASSWORD = "robot", "first:s3cret"
+STATUS = "/api/v1/status"
 
 
 def auth_entry(password=PASSWORD):
@@ -219,3 +220,97 @@ def test_a_broken_token_service_is_an_outage_and_not_a_missing_image(origin, sto
 
     assert "token" in stowage.get(origin.add_image("app").tag_path).expect(502).message
     assert not origin.requests(lambda request: "Authorization" in request.headers)
+
+
+def require_login(origin, scheme, password):
+    if scheme == "basic":
+        origin.require_basic(USER, password)
+        return
+    origin.clear_faults()
+    origin.require_token({USER: password})
+
+    def is_wrong(request):
+        return request.kind == "token" \
+            and request.headers["Authorization"] != basic(USER, password)["Authorization"]
+
+    if scheme == "ghcr":
+        origin.fail(403, is_wrong)
+    elif scheme == "harbor":
+        origin.hook(lambda _: Reply(200, {"token": "without-rights"}), is_wrong)
+
+
+def logins_sent(origin, password):
+    header = basic(USER, password)["Authorization"]
+    return len(origin.requests(lambda request: request.headers["Authorization"] == header))
+
+
+@pytest.mark.concurrent
+@pytest.mark.parametrize("scheme", ["basic", "token", "ghcr", "harbor"])
+@pytest.mark.parametrize("together", [False, True])
+def test_a_changed_password_does_not_lock_the_account(origin, serve, tmp_path, scheme, together):
+    file = tmp_path / "secret"
+    file.write_text(PASSWORD)
+    require_login(origin, scheme, PASSWORD)
+    stowage = serve(username=USER, password_file=file)
+    images = [origin.add_image(f"app{number}") for number in range(20)]
+    in_parallel(stowage.pull, images)
+    require_login(origin, scheme, "second")
+    origin.log.clear()
+
+    list((in_parallel if together else map)(stowage.pull, images))
+    stowage.reload()
+    stowage.wait_for_log("config reloaded")
+    message = stowage.get(origin.add_image("uncached").tag_path).expect(403).message
+
+    # Two attempts. Until HEAD is known to work, each may be a HEAD and then a GET.
+    assert 2 <= logins_sent(origin, PASSWORD) <= (4 if scheme == "basic" else 3)
+    assert "login refused" in message
+    assert stowage.get(STATUS).json()["upstreams"][0]["state"] == "login refused"
+
+    file.write_text("second")
+    stowage.pull(origin.add_image("uncached"))
+    assert stowage.get(STATUS).json()["upstreams"][0]["state"] == "up"
+
+
+@pytest.mark.parametrize("scheme", ["basic", "token"])
+def test_a_clients_wrong_password_is_not_repeated_and_harms_no_other(origin, serve, scheme):
+    require_login(origin, scheme, PASSWORD)
+    stowage = serve(passthrough=True)
+    images = [origin.add_image(f"app{number}") for number in range(10)]
+
+    for image in images:
+        assert stowage.client(basic(USER, "wrong")).get(image.tag_path).status in (401, 403)
+
+    assert 2 <= logins_sent(origin, "wrong") <= 3
+    stowage.client(basic(USER, PASSWORD)).pull(images[0])
+
+
+@pytest.mark.parametrize("status, names", [(401, ["typo"]), (403, ["typo1", "typo2", "typo3"])])
+def test_a_refused_repository_does_not_stop_the_login(origin, serve, status, names):
+    origin.require_token({USER: PASSWORD})
+    fault = origin.fail(status, lambda request: "typo" in request.query.get("scope", ""))
+    stowage = serve(username=USER, password=PASSWORD)
+
+    for name in names * 3:
+        stowage.get(origin.add_image(name).tag_path).expect(403)
+
+    assert fault.hits == len(names)
+    stowage.pull(origin.add_image("app"))
+
+
+def test_a_prefix_is_in_paths_scopes_and_credential_keys(origin, serve, tmp_path):
+    origin.require_token({USER: PASSWORD})
+    (tmp_path / "config.json").write_text(json.dumps({"auths": {
+        origin.address: auth_entry("wrong"), f"{origin.address}/hub/team": auth_entry()}}))
+    stowage = serve(prefix="hub", docker_config=tmp_path / "config.json")
+    name = f"{origin.name}/team/app"
+
+    for tag in ("a", "b"):
+        stowage.pull(origin.add_image("hub/team/app", tag).at(name, tag))
+    first = stowage.get(f"/v2/{name}/tags/list?n=1").expect(200)
+    second = stowage.get(first.headers["Link"][1:].partition(">")[0]).expect(200)
+
+    assert [first.json(), second.json()] == [{"name": name, "tags": [tag]} for tag in "ab"]
+    assert [request.query["scope"] for request in origin.requests("token")] == [
+        "repository:hub/team/app:pull"]
+    assert not origin.requests(lambda request: "ns" in request.query)

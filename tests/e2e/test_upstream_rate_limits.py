@@ -41,6 +41,20 @@ def test_many_clients_are_paced(origin, make_stowage, kind, headers):
     assert stowage.metrics()[FAILURES] == 0
 
 
+def test_a_cached_tag_does_not_wait_its_turn(origin, stowage):
+    cached, uncached = origin.add_image("app"), origin.add_image("other")
+    stowage.pull(cached)
+    limit = origin.fail(429, times=1, headers={"Retry-After": "2"})
+    waiting = stowage.start_pull(uncached.tag_path)
+    stowage.wait_for_log("slowing down")
+    asked = len(origin.log)
+
+    stowage.pull(cached)
+
+    assert len(origin.log) == asked and limit.hits == 1
+    assert waiting.finish() == uncached.data
+
+
 def test_a_limit_on_manifests_does_not_slow_blobs(origin, stowage):
     limit = origin.fail(429, "manifests", headers={"Retry-After": "5"})
     waiting = stowage.start_pull(origin.add_image("app").tag_path)

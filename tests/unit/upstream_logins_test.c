@@ -138,6 +138,15 @@ static void a_refused_login_is_retried_ever_more_slowly(UNUSED void **state)
     assert_true(try_login(backoff, "a:b", "one", LOGIN_ACCEPTED));
 }
 
+static void one_refused_scope_never_stops_another(UNUSED void **state)
+{
+    AUTO(login_backoff_drop) struct login_backoff *backoff = login_backoff_new(5);
+
+    for (int refusals = 0; refusals < 4; latch_sleep(&(struct latch){ 0 }, 1))
+        refusals += try_login(backoff, "a:b", "one", LOGIN_REFUSED);
+    assert_true(try_login(backoff, "a:b", "two", LOGIN_ACCEPTED));
+}
+
 static void a_403_stops_a_login_only_where_it_had_worked(UNUSED void **state)
 {
     AUTO(login_backoff_drop) struct login_backoff *backoff = login_backoff_new(HOUR);
@@ -146,6 +155,8 @@ static void a_403_stops_a_login_only_where_it_had_worked(UNUSED void **state)
     assert_true(try_login(backoff, "a:b", "two", LOGIN_FORBIDDEN));
     assert_false(try_login(backoff, "a:b", "one", LOGIN_ACCEPTED));
     assert_true(try_login(backoff, "a:b", "three", LOGIN_ACCEPTED));
+    assert_true(try_login(backoff, "a:b", "one", LOGIN_FORBIDDEN));
+    assert_true(try_login(backoff, "a:b", "one", LOGIN_FORBIDDEN));
     assert_true(try_login(backoff, "a:b", "three", LOGIN_FORBIDDEN));
     assert_true(try_login(backoff, "a:b", "four", LOGIN_REFUSED));
     assert_false(try_login(backoff, "a:b", "five", LOGIN_ACCEPTED));
@@ -160,6 +171,7 @@ int main(void)
         cmocka_unit_test(tokens_are_kept_per_scope_and_login),
         cmocka_unit_test(the_number_of_tokens_is_bounded),
         cmocka_unit_test(a_refused_login_is_retried_ever_more_slowly),
+        cmocka_unit_test(one_refused_scope_never_stops_another),
         cmocka_unit_test(a_403_stops_a_login_only_where_it_had_worked),
     };
 
