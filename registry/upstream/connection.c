@@ -25,6 +25,15 @@ struct http_pool {
     _Atomic bool prefer_bundle;
 };
 
+static const curl_version_info_data *libcurl;
+
+void http_global_init(void)
+{
+    if (curl_global_init(CURL_GLOBAL_DEFAULT) != CURLE_OK)
+        abort();
+    libcurl = curl_version_info(CURLVERSION_NOW); /* it writes to static storage */
+}
+
 struct http_pool *http_pool_new(void)
 {
     struct http_pool *pool = xalloc(sizeof *pool);
@@ -142,19 +151,14 @@ static struct digest identity_of(const struct http_request *request)
     return hasher_result(hasher);
 }
 
-static const char *system_bundle(void)
+/* A location of the system's roots: the environment's, or else the one libcurl was built with. */
+static const char *system_roots(const char *variable, const char *built_in)
 {
-    static const char *const usual[] = {
-        "/etc/ssl/certs/ca-certificates.crt",
-        "/etc/pki/tls/certs/ca-bundle.crt",
-        "/etc/ssl/cert.pem",
-    };
-    const char *chosen = getenv("SSL_CERT_FILE");
+    const char *chosen = getenv(variable);
 
-    for (size_t i = 0; i < LENGTH(usual) && !(chosen && *chosen); i++)
-        if (access(usual[i], R_OK) == 0)
-            return usual[i];
-    return chosen && *chosen ? chosen : NULL;
+    if (chosen && *chosen)
+        return chosen;
+    return built_in && access(built_in, R_OK) == 0 ? built_in : NULL;
 }
 
 static bool add_roots(const char *path, struct buf *roots, struct error *err)
@@ -171,12 +175,11 @@ static bool add_roots(const char *path, struct buf *roots, struct error *err)
  * roots as a rule, and all of it is parsed and kept for each connection: it is the last resort. */
 static bool set_trust(struct connection *self, const struct http_route *route, struct error *err)
 {
-    const char *chosen = getenv("SSL_CERT_DIR");
-    const char *folder = chosen && *chosen ? chosen : "/etc/ssl/certs";
+    const char *folder = system_roots("SSL_CERT_DIR", libcurl->capath);
+    const char *bundle = self->has_bundle ? system_roots("SSL_CERT_FILE", libcurl->cainfo) : NULL;
     AUTO(buf_drop) struct buf roots = { 0 };
 
-    if (!add_roots(route->ca_file, &roots, err) ||
-        !add_roots(self->has_bundle ? system_bundle() : NULL, &roots, err))
+    if (!add_roots(route->ca_file, &roots, err) || !add_roots(bundle, &roots, err))
         return false;
 
     struct curl_blob blob = { roots.data, roots.length, CURL_BLOB_COPY };

@@ -14,6 +14,8 @@
 #include "registry/upstream/proxy.h"
 #include "registry/upstream/url.h"
 
+void http_global_init(void); /* a part of upstream_global_init */
+
 /* Connections that are kept for reuse, for a short while. */
 struct http_pool;
 

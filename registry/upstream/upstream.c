@@ -1,7 +1,6 @@
 /* The set of upstreams: those that the config names, and those that its patterns have admitted. */
 #include "registry/upstream/private.h"
 
-#include <curl/curl.h>
 #include <signal.h>
 #include <stdlib.h>
 
@@ -32,8 +31,7 @@ struct upstream_set {
 void upstream_global_init(void)
 {
     signal(SIGPIPE, SIG_IGN); /* OpenSSL writes to sockets without MSG_NOSIGNAL */
-    if (curl_global_init(CURL_GLOBAL_DEFAULT) != CURLE_OK)
-        abort();
+    http_global_init();
 }
 
 void upstream_keep_addresses(const char *data_dir)
