@@ -1,5 +1,7 @@
 #include "registry/upstream/connection.h"
 
+#include <openssl/err.h>
+#include <openssl/ssl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -171,6 +173,24 @@ static bool add_roots(const char *path, struct buf *roots, struct error *err)
     return true;
 }
 
+/* libcurl has one code for most TLS failures, so OpenSSL's own is taken as they happen. */
+static void note_tls_failure(const SSL *ssl, int where, int value)
+{
+    struct connection *self = SSL_CTX_get_app_data(SSL_get_SSL_CTX(ssl));
+
+    if (where == SSL_CB_READ_ALERT && value >> 8 == SSL3_AL_FATAL)
+        self->tls_failure = SSL_AD_REASON_OFFSET + (value & 0xff);
+    else if (where == SSL_CB_CONNECT_EXIT && ERR_GET_LIB(ERR_peek_error()) == ERR_LIB_SSL)
+        self->tls_failure = ERR_GET_REASON(ERR_peek_error());
+}
+
+static CURLcode watch_tls(UNUSED CURL *easy, void *context, void *connection)
+{
+    SSL_CTX_set_app_data(context, connection);
+    SSL_CTX_set_info_callback(context, note_tls_failure);
+    return CURLE_OK;
+}
+
 /* From the system's folder OpenSSL reads the one root that it needs. The bundle holds the same
  * roots as a rule, and all of it is parsed and kept for each connection: it is the last resort. */
 static bool set_trust(struct connection *self, const struct http_route *route, struct error *err)
@@ -189,6 +209,8 @@ static bool set_trust(struct connection *self, const struct http_route *route, s
     curl_easy_setopt(self->easy, CURLOPT_PROXY_CAINFO, NULL);
     curl_easy_setopt(self->easy, CURLOPT_PROXY_CAPATH, folder);
     curl_easy_setopt(self->easy, CURLOPT_PROXY_CAINFO_BLOB, roots.length ? &blob : NULL);
+    curl_easy_setopt(self->easy, CURLOPT_SSL_CTX_FUNCTION, watch_tls);
+    curl_easy_setopt(self->easy, CURLOPT_SSL_CTX_DATA, self);
     curl_easy_setopt(self->easy, CURLOPT_SSLVERSION, (long)CURL_SSLVERSION_TLSv1_2);
     curl_easy_setopt(self->easy, CURLOPT_SSL_VERIFYPEER, route->skip_verify ? 0L : 1L);
     curl_easy_setopt(self->easy, CURLOPT_SSL_VERIFYHOST, route->skip_verify ? 0L : 2L);
@@ -331,6 +353,7 @@ struct connection *connection_take(struct http_pool *pool, const struct http_req
     if (!self || !aim(self, request, patience, fault, err))
         return NULL;
     self->identity = identity;
+    self->tls_failure = 0;
     self->detail[0] = '\0';
     return TAKE(self);
 }

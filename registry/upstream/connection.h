@@ -21,6 +21,7 @@ struct connection {
     struct curl_slist *addresses, *connect_to;
     bool has_bundle; /* trusts the system's bundle besides its folder of roots */
     struct dial dial;
+    int tls_failure; /* OpenSSL's SSL_R_ code, or 0 */
     char detail[CURL_ERROR_SIZE];
 
     struct digest identity; /* of the server and the route */

@@ -1,6 +1,7 @@
 #include "registry/upstream/http.h"
 
 #include <errno.h>
+#include <openssl/sslerr.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -129,21 +130,25 @@ static const char *failure_detail(const struct http_stream *stream)
     return *detail ? detail : curl_easy_strerror(stream->result);
 }
 
-/* libcurl has one code for most TLS failures; only OpenSSL's wording tells them apart. */
 static enum http_fault classify(const struct http_stream *stream)
 {
-    const char *detail = failure_detail(stream);
-
-    if (strstr(detail, "alert certificate") || strstr(detail, "alert bad certificate") ||
-        strstr(detail, "alert unknown ca"))
+    switch (stream->connection->tls_failure) {
+    case SSL_R_WRONG_VERSION_NUMBER:
+    case SSL_R_PACKET_LENGTH_TOO_LONG:
+        return HTTP_FAULT_NOT_TLS;
+    case SSL_R_TLSV13_ALERT_CERTIFICATE_REQUIRED:
+    case SSL_R_SSLV3_ALERT_BAD_CERTIFICATE:
+    case SSL_R_SSLV3_ALERT_CERTIFICATE_EXPIRED:
+    case SSL_R_SSLV3_ALERT_CERTIFICATE_REVOKED:
+    case SSL_R_SSLV3_ALERT_CERTIFICATE_UNKNOWN:
+    case SSL_R_TLSV1_ALERT_UNKNOWN_CA:
         return HTTP_FAULT_CLIENT_CERT;
+    default:
+        break;
+    }
     switch (stream->result) {
     case CURLE_COULDNT_CONNECT:
         return stream->connection->dial.refused_address ? HTTP_FAULT_NOT_PUBLIC : HTTP_FAULT_OTHER;
-    case CURLE_SSL_CONNECT_ERROR:
-        return strstr(detail, "wrong version number") || strstr(detail, "packet length too long")
-                   ? HTTP_FAULT_NOT_TLS
-                   : HTTP_FAULT_OTHER;
     case CURLE_PEER_FAILED_VERIFICATION:
     case CURLE_SSL_CACERT_BADFILE:
         return HTTP_FAULT_UNTRUSTED;

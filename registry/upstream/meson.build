@@ -1,4 +1,4 @@
-upstream_needs = [config, dependency('libcurl', version: '>=7.81')]
+upstream_needs = [config, dependency('libcurl', version: '>=7.81'), dependency('libssl')]
 
 upstream = declare_dependency(
   dependencies: upstream_needs,

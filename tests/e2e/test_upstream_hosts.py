@@ -68,6 +68,19 @@ def test_skip_verify_warns_and_covers_only_the_registry(make_origin, make_stowag
     assert not storage.log
 
 
+@pytest.mark.parametrize("has_one", [False, True])
+def test_a_missing_or_foreign_client_certificate_is_named(make_origin, make_stowage, ca, new_folder,
+                                                          has_one):
+    origin = make_origin(tls=True, client_ca=Authority(new_folder("other"), "Other CA").cert)
+    identity = ca.issue("stowage")
+    settings = {"client_cert": identity.cert, "client_key": identity.key} if has_one else {}
+
+    stowage = make_stowage(upstreams={origin.name: origin.upstream(**settings)})
+
+    # The reset that follows the server's alert may overtake it.
+    wait_until(lambda: "set `client_cert: " in refusal(stowage, origin), timeout=10)
+
+
 def test_a_client_certificate_is_shown_only_to_the_registry(make_origin, make_stowage, ca):
     origin = make_origin(tls=True, client_ca=ca.cert)
     storage = make_origin(tls=True, client_ca=ca.cert, host="127.0.0.2")
