@@ -156,9 +156,10 @@ def test_a_pattern_host_that_looks_private_is_not_sent_to_the_proxy(make_proxy, 
     stowage = make_stowage(netns=sealed,
                            upstreams={"*": {"proxy": proxy.url(), "ca_file": ca.cert}})
 
-    for host in ("origin.test", "localhost", "127.0.0.1"):
-        reply = stowage.get(f"/v2/app/manifests/latest?ns={host}:{origin.port}")
-        assert "not at a public address" in reply.expect(502).message
+    reply = stowage.get(f"/v2/app/manifests/latest?ns=origin.test:{origin.port}")
+    assert "not at a public address" in reply.expect(502).message
+    for host in ("localhost", "127.0.0.1"):  # these mean Stowage itself
+        stowage.get(f"/v2/app/manifests/latest?ns={host}:{origin.port}").expect(404)
     assert origin.connections == 0
 
 
