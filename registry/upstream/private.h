@@ -1,6 +1,6 @@
 /* What the files behind upstream.h share. A request passes down through them in this order:
  *
- *   stream.c    a connection slot, the reply's fields, the body, and the upstream's health
+ *   stream.c    the fallback from HEAD, the reply's fields, the body, and the upstream's health
  *   request.c   the URL, and the round of challenges and redirects
  *   login.c     an Authorization value for a challenge
  *   hop.c       one request: its turn, its proxy, its trust, and what to say if it fails
@@ -8,7 +8,6 @@
 #pragma once
 
 #include <stdatomic.h>
-#include <sys/queue.h>
 
 #include "registry/upstream/challenge.h"
 #include "registry/upstream/credentials.h"
@@ -41,11 +40,6 @@ struct upstream_state {
     char *challenge_name;
 };
 
-struct slot_waiter {
-    bool urgent;
-    TAILQ_ENTRY(slot_waiter) link;
-};
-
 struct upstream {
     /* Fixed once made. */
     struct upstream_set *set;
@@ -64,11 +58,6 @@ struct upstream {
 
     _Atomic unsigned users;
     int64_t used_at; /* under the set's lock */
-
-    pthread_mutex_t lock; /* of the rest */
-    unsigned slots_taken;
-    TAILQ_HEAD(, slot_waiter) slot_queue;
-    pthread_cond_t slots_changed;
 };
 
 /* One upstream_open in progress. */

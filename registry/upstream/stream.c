@@ -1,4 +1,4 @@
-/* A reply from an upstream, from the wait for a connection to the last byte of its body. */
+/* A reply from an upstream, from its request to the last byte of its body. */
 #include "registry/upstream/private.h"
 
 #include <stdlib.h>
@@ -14,51 +14,7 @@ struct upstream_stream {
     struct deadline deadline;
     uint64_t left;    /* of the body, or SIZE_UNKNOWN */
     bool out_of_time; /* see call_is_out_of_time */
-    bool has_slot;
 };
-
-static void enqueue(struct upstream *upstream, struct slot_waiter *self)
-{
-    struct slot_waiter *other;
-
-    TAILQ_FOREACH (other, &upstream->slot_queue, link) {
-        if (self->urgent && !other->urgent) {
-            TAILQ_INSERT_BEFORE(other, self, link);
-            return;
-        }
-    }
-    TAILQ_INSERT_TAIL(&upstream->slot_queue, self, link);
-}
-
-static bool take_slot(struct upstream_stream *stream, bool urgent, struct error *err)
-{
-    struct upstream *upstream = stream->upstream;
-    unsigned slots = upstream->limits->upstream_connections;
-    struct slot_waiter self = { .urgent = urgent };
-    bool in_time = true;
-
-    LOCKED(&upstream->lock);
-    enqueue(upstream, &self);
-    while (in_time &&
-           (TAILQ_FIRST(&upstream->slot_queue) != &self || upstream->slots_taken >= slots))
-        in_time = deadline_wait(stream->deadline, &upstream->slots_changed, &upstream->lock,
-                                "a connection", err);
-    TAILQ_REMOVE(&upstream->slot_queue, &self, link);
-    pthread_cond_broadcast(&upstream->slots_changed);
-    if (!in_time && err->kind == ERR_TIMEOUT)
-        return fail(err, ERR_BUSY,
-                    "all %u connections are busy; raise `limits.upstream_connections`", slots);
-    stream->has_slot = in_time;
-    upstream->slots_taken += in_time;
-    return in_time;
-}
-
-static void release_slot(struct upstream *upstream)
-{
-    LOCKED(&upstream->lock);
-    upstream->slots_taken--;
-    pthread_cond_broadcast(&upstream->slots_changed);
-}
 
 static bool read_extent(const struct upstream_request *request, const struct http_stream *http,
                         struct upstream_reply *reply, struct error *err)
@@ -167,14 +123,11 @@ struct upstream_stream *upstream_open(struct upstream *upstream,
 {
     AUTO(upstream_close) struct upstream_stream *stream = xalloc(sizeof *stream);
     AUTO(call_drop) struct call call = { 0 };
-    bool needs_slot = request->resource == UPSTREAM_BLOB && !request->head;
 
     call_init(&call, upstream, request);
     stream->upstream = upstream_ref(upstream);
-    stream->deadline = call.deadline;
 
     bool answered = hop_check_rate_limit(&call, err) &&
-                    (!needs_slot || take_slot(stream, request->urgent, err)) &&
                     (request->head ? ask_with_head : ask)(stream, &call, err);
     login_settle(&call, call.login_result);
     if (answered) {
@@ -266,8 +219,6 @@ void upstream_close(struct upstream_stream **stream)
     if (!self)
         return;
     http_close(&self->http);
-    if (self->has_slot)
-        release_slot(self->upstream);
     upstream_drop(&self->upstream);
     free(self->next);
     free(self->shortcut);

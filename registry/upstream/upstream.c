@@ -108,7 +108,6 @@ static struct upstream *upstream_new(struct upstream_set *set, const struct conf
     upstream->backoff = set->logins->backoff;
     upstream->state = state_new(host);
     TEXT_COPY(upstream->host, host);
-    TAILQ_INIT(&upstream->slot_queue);
     if (!set_url(upstream, err)) {
         upstream_free(upstream);
         return NULL;

@@ -75,7 +75,7 @@ struct upstream_request {
     const char *reference; /* a tag or a digest; NULL for UPSTREAM_TAGS */
     const char *query;     /* already encoded, without "?", or NULL */
     bool head;
-    bool urgent; /* a client is waiting for the headers: ahead of others for a connection */
+    bool urgent; /* has no effect */
     bool ranged; /* asks for bytes [from, to); `to` may be SIZE_UNKNOWN */
     uint64_t from, to;
     /* Where a redirect led last time, tried first to spare the registry a request per piece. If
@@ -128,9 +128,7 @@ struct upstream_stream;
  *   ERR_BUSY           the time went on Stowage's own waits, `stop` was raised or the client left
  *   ERR_UPSTREAM       everything else
  * A HEAD that the registry mishandles is sent again as a GET.
- * Failures of the upstream are logged here, once each, and recorded in its health.
- * Blob GETs share limits.upstream_connections, first come first served; others do not queue
- * behind them. */
+ * Failures of the upstream are logged here, once each, and recorded in its health. */
 struct upstream_stream *upstream_open(struct upstream *upstream,
                                       const struct upstream_request *request, struct error *err);
 
