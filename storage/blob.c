@@ -69,56 +69,35 @@ void readers_outlive(struct store *store, const struct digest *digest, uint64_t 
     store->reserved += charge;
 }
 
-/* The inode that the digest's path leads to, or 0. */
-static uint64_t inode_of(struct store *store, const struct digest *digest)
+uint64_t blob_inode(struct store *store, const struct digest *digest)
 {
     struct stat st;
 
     return fstatat(store->folder_fd, blob_path(digest).text, &st, 0) == 0 ? st.st_ino : 0;
 }
 
-/* Kept content keeps its entries, so that a new copy of the file makes it whole again.
- * Needs `writing`. */
+/* Kept content keeps its entries, so that a new copy of the file makes it whole again. */
 static void set_blob_aside(struct store *store, const struct digest *digest, uint64_t inode)
 {
     struct error err;
 
-    if (inode && inode_of(store, digest) == inode &&
-        !set_aside(store, blob_path(digest).text, &err))
+    if (blob_inode(store, digest) == inode && !set_aside(store, blob_path(digest).text, &err))
         log_event(LOG_ERROR, "damaged blob stays in place", LOG_STR("error", err.text));
 }
 
-/* The write's data is the damaged file's stamp, which tells it from a new copy. */
-static void apply_damage(struct change *change, struct deferred_write *write)
-{
-    struct store *store = change->store;
-    struct blob_record record;
-    struct file_stamp stamp;
-
-    memcpy(&stamp, write->data.data, sizeof stamp);
-    if (!record_get(&change->txn, &write->digest, &record) ||
-        file_changed_at(store->folder_fd, blob_path(&write->digest).text, &stamp))
-        return;
-    if (record.keeps)
-        set_blob_aside(store, &write->digest, stamp.inode);
-    else
-        record_evict(change, &write->digest);
-}
-
 bool blob_condemn(struct store *store, const struct digest *digest, int fd, const char *symptom,
-                  struct error *err)
+                  bool may_wait, struct error *err)
 {
-    struct deferred_write write = { DEFERRED_DAMAGE, .digest = *digest, .apply = apply_damage };
     struct digest_text name = digest_text(digest);
-    struct stat st = { 0 };
     struct blob_record record;
+    struct stat st = { 0 };
     struct txn txn;
 
     if (fd >= 0)
         fstat(fd, &st);
 
-    /* In this order, because a removal commits first and deletes the file afterwards. */
-    bool in_place = inode_of(store, digest) == st.st_ino && !is_evicted(store, digest);
+    /* In this order, because a removal is recorded first and deletes the file afterwards. */
+    bool in_place = blob_inode(store, digest) == st.st_ino && !is_evicted(store, digest);
     txn_read(store->index, &txn);
     bool indexed = record_get(&txn, digest, &record);
     txn_drop(&txn);
@@ -128,22 +107,17 @@ bool blob_condemn(struct store *store, const struct digest *digest, int fd, cons
     error_set(err, ERR_NOT_FOUND, "the stored file of %s %s; %s", name.text, symptom,
               record.keeps ? "if it was pushed, push it again or restore it from a backup"
                            : "it will be fetched again");
-    if (!deferred_find(store, DEFERRED_DAMAGE, &write.repo, digest, NULL)) {
-        log_event(LOG_ERROR, "damaged blob", LOG_STR("error", err->text));
-        metric_add(METRIC_DAMAGED_BLOBS, 1);
-    }
+    log_event(LOG_ERROR, "damaged blob", LOG_STR("error", err->text));
+    metric_add(METRIC_DAMAGED_BLOBS, 1);
 
-    if (record.keeps && fd < 0)
-        return false;
-    if (record.keeps && pthread_mutex_trylock(&store->writing) == 0) {
+    bool locked = (may_wait ? pthread_mutex_lock(&store->writing)
+                            : pthread_mutex_trylock(&store->writing)) == 0;
+    if (!record.keeps)
+        evict_damaged(store, digest, record.size, st.st_ino);
+    else if (locked && fd >= 0)
         set_blob_aside(store, digest, st.st_ino);
+    if (locked)
         pthread_mutex_unlock(&store->writing);
-        return false;
-    }
-
-    struct file_stamp stamp = file_stamp_of(&st);
-    buf_add(&write.data, &stamp, sizeof stamp);
-    deferred_add(store, &write);
     return false;
 }
 
@@ -171,11 +145,11 @@ static bool open_file(struct store *store, const struct digest *digest, uint64_t
 {
     *fd = openat(store->folder_fd, blob_path(digest).text, O_RDONLY | O_CLOEXEC);
     if (*fd < 0 && errno == ENOENT)
-        return blob_condemn(store, digest, -1, "has vanished", err);
+        return blob_condemn(store, digest, -1, "has vanished", false, err);
     if (*fd < 0 || fstat(*fd, st) < 0)
         return fail_errno(err, "opening %s", blob_path(digest).text);
     return (uint64_t)st->st_size == size ||
-           blob_condemn(store, digest, *fd, "has the wrong size", err);
+           blob_condemn(store, digest, *fd, "has the wrong size", false, err);
 }
 
 bool blob_open(struct store *store, const struct repo *repo, const struct digest *digest,
@@ -221,7 +195,7 @@ static bool read_checked(struct store *store, const struct digest *digest, uint6
 
     struct digest actual = digest_of(digest->algorithm, body->data, size);
     if (!digest_equal(&actual, digest))
-        return blob_condemn(store, digest, fd, "does not match its digest", err);
+        return blob_condemn(store, digest, fd, "does not match its digest", false, err);
     recent_put(store, digest, body, file_stamp_of(&st));
     return true;
 }

@@ -26,16 +26,15 @@ struct path draft_path(const char *name, const char *suffix)
 static int create_file(struct store *store, const char *path, struct error *err)
 {
     const int flags = O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC;
-    int fd = openat(store->folder_fd, path, flags, 0600), first_error = errno;
+    int fd = openat(store->folder_fd, path, flags, 0600);
+    bool full = errno == ENOSPC;
+    bool misplaced = errno == ENOENT || errno == ENOTDIR || errno == EACCES;
 
-    if (fd >= 0)
-        return fd;
-    if (first_error == ENOENT ? !folder_repair(store, err) : !space_keep_inodes(store, err))
-        return -1;
-    if (first_error == ENOENT || first_error == ENOSPC)
+    if (fd < 0 && (full || misplaced)) {
+        if (full ? !space_keep_inodes(store, err) : !folder_repair(store, err))
+            return -1;
         fd = openat(store->folder_fd, path, flags, 0600);
-    else
-        errno = first_error;
+    }
     if (fd < 0)
         error_set_errno(err, "creating a file in %s/" TMP_FOLDER, store->options.path);
     return fd;

@@ -145,6 +145,28 @@ static bool evict_one(struct store *store, const struct eviction_candidate *cand
     return gone;
 }
 
+void evict_damaged(struct store *store, const struct digest *digest, uint64_t size, uint64_t inode)
+{
+    struct eviction_candidate candidate = { *digest, INT64_MAX, size };
+    struct digest_text name = digest_text(digest);
+    struct evicted_blob *blob = NULL;
+
+    pthread_mutex_lock(&store->lock);
+    if (!table_get(&store->evicted, name.text) && !table_get(&store->changing, name.text))
+        blob = enter(store, digest, size);
+    pthread_mutex_unlock(&store->lock);
+    if (!blob)
+        return;
+
+    bool gone = is_unchanged(store, &candidate) && blob_inode(store, digest) == inode &&
+                delete_file(store, digest);
+    if (gone && inode) {
+        LOCKED(&store->lock);
+        readers_outlive(store, digest, blob->charge);
+    }
+    decide(store, blob, gone);
+}
+
 static int by_last_use(const void *a, const void *b)
 {
     int64_t first = ((const struct eviction_candidate *)a)->last_use;

@@ -60,11 +60,23 @@ static bool take_folder_lock(struct store *store, struct error *err)
     return true;
 }
 
+static bool is_usable(struct store *store, const char *folder, const struct stat *st)
+{
+    return S_ISDIR(st->st_mode) &&
+           (faccessat(store->folder_fd, folder, W_OK | X_OK, AT_EACCESS) == 0 || errno != EACCES);
+}
+
 static bool make_layout(struct store *store, bool repairing, struct error *err)
 {
     for (size_t i = 0; i < LENGTH(layout); i++) {
-        if (faccessat(store->folder_fd, layout[i], F_OK, 0) == 0)
+        struct stat st;
+
+        if (fstatat(store->folder_fd, layout[i], &st, 0) == 0) {
+            if (!is_usable(store, layout[i], &st))
+                return fail(err, ERR_IO, "%s/%s must be a folder that this user may write",
+                            store->options.path, layout[i]);
             continue;
+        }
         if (mkdirat(store->folder_fd, layout[i], 0700) < 0)
             return fail_errno(err, "creating folder %s/%s", store->options.path, layout[i]);
         if (!repairing)
@@ -112,7 +124,7 @@ bool folder_verify(struct store *store, struct error *err)
         (file_is_at(store->lock_fd, store->folder_fd, LOCK_FILE) || take_folder_lock(store, err)) &&
         make_layout(store, true, err) && index_verify(store->index, err);
 
-    if (!ok)
+    if (!ok && err->kind != ERR_NO_SPACE)
         err->kind = ERR_IO;
 
     pthread_mutex_lock(&store->lock);

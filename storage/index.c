@@ -307,7 +307,7 @@ static bool write_back(struct index *index, struct error *err)
         code = errno;
     if (code) {
         unlink(path);
-        return fail(err, ERR_IO,
+        return fail(err, code == ENOSPC ? ERR_NO_SPACE : ERR_IO,
                     "the index %s was deleted, and cannot be written back (%s); make room for %s "
                     "and do not restart Stowage, which has the only copy",
                     index->data_path, mdb_strerror(code), human_size(index->size).text);

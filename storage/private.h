@@ -62,7 +62,7 @@ struct store {
     _Atomic uint64_t free_inodes;
     _Atomic bool short_of_inodes;    /* emptied folders are removed too */
     _Atomic bool touches_wanted;     /* eviction is slowed by uses that the index has not seen */
-    _Atomic bool blobs_lost;         /* blobs/ was deleted, and the index has yet to follow */
+    _Atomic bool blobs_lost;         /* files were deleted, and the index has yet to follow */
     _Atomic int64_t next_orphan_due; /* written under `writing` */
 
     pthread_mutex_t lock;
@@ -183,7 +183,7 @@ bool tag_remove(struct change *change, const struct repo *repo, const char *name
 
 /* deferred.c */
 
-enum deferred_kind { DEFERRED_LINK, DEFERRED_ANSWER, DEFERRED_DAMAGE };
+enum deferred_kind { DEFERRED_LINK, DEFERRED_ANSWER };
 
 /* Replaces a queued write of the same kind, repository and digest. */
 struct deferred_write {
@@ -229,6 +229,7 @@ index_migration migrate;
 /* blob.c */
 
 struct path blob_path(const struct digest *digest);
+uint64_t blob_inode(struct store *store, const struct digest *digest); /* 0 if there is no file */
 bool blob_file_is_whole(struct store *store, const struct digest *digest, uint64_t size);
 
 /* While a digest has readers it is not evicted. */
@@ -238,10 +239,11 @@ void readers_leave(struct store *store, const struct digest *digest);
 void readers_outlive(struct store *store, const struct digest *digest, uint64_t charge);
 
 /* Takes the file of `digest` out of service, if it is still the one open as `fd`, or with -1 still
- * missing. Always false, with ERR_NOT_FOUND and what the operator must know in `err`. It never
- * waits for a commit: what needs one is deferred. */
+ * missing. Always false, with ERR_NOT_FOUND and what the operator must know in `err`.
+ * Unless it `may_wait` for a change that is under way, it may leave the file for the next reader.
+ */
 bool blob_condemn(struct store *store, const struct digest *digest, int fd, const char *symptom,
-                  struct error *err);
+                  bool may_wait, struct error *err);
 
 /* recent.c: manifests in memory. It is the index that says who may have them. */
 
@@ -295,6 +297,9 @@ void space_flush_touches(struct store *store);
 uint64_t evictable_charge(struct store *store, uint64_t wanted);
 /* Frees `wanted` if it can. False if it got nowhere. Needs `making_room`. */
 bool evict(struct store *store, uint64_t wanted);
+
+/* Evicts a cached blob even while it is read, if its file is still `inode`, or with 0 missing. */
+void evict_damaged(struct store *store, const struct digest *digest, uint64_t size, uint64_t inode);
 
 /* Whether the file has been evicted although the index may still list it. Ask before reading the
  * index. */

@@ -148,8 +148,10 @@ static void check_blob(struct recovery *recovery, const char *path, const char *
     struct digest digest;
     struct error ignored;
 
-    if (digest_parse(text, &digest, &ignored) && is_indexed(recovery, &digest))
+    if (digest_parse(text, &digest, &ignored) && is_indexed(recovery, &digest)) {
+        recovery->files++;
         return;
+    }
     recovery->failed = !set_aside(recovery->store, path, recovery->err);
 }
 
@@ -186,6 +188,7 @@ bool recover_files(struct store *store, struct error *err)
     store->overhead = SMALL_FILES + 2 * charge_of(store, "dns-cache"); /* with its next version */
     each_file(&recovery, TMP_FOLDER, clear_temporary);
     each_shard(&recovery, check_shard);
+    store->blobs_lost = recovery.files + store->evicted.count < store->totals.blobs;
 
     bool ok = !recovery.failed && txn_ok(&recovery.txn, err);
     txn_drop(&recovery.txn);

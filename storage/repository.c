@@ -13,7 +13,12 @@ bool repository_exists(struct store *store, const struct repo *repo)
     AUTO(txn_drop) struct txn txn = { 0 };
 
     txn_read(store->index, &txn);
-    return txn_any(&txn, T_REPOS, key_repo(NULL, repo));
+    if (txn_any(&txn, T_REPOS, key_repo(NULL, repo)) || !txn.failure)
+        return !txn.failure;
+
+    /* Saying no would let an upstream's image of the same name be served for a pushed one. */
+    LOCKED(&store->lock);
+    return repo_is_local(repo) && store->totals.charged > store->totals.evictable;
 }
 
 /* Lists what follows `prefix` in each key. `at` is the key to start after, or { 0 }. */
@@ -55,24 +60,6 @@ bool repository_tags(struct store *store, const struct repo *repo, const char *a
     if (after)
         at = key_bytes(&prefix, after, strnlen(after, TAG_MAX_LENGTH));
     return list_names(store, T_TAGS, prefix, at, limit, out, err);
-}
-
-bool repository_manifests(struct store *store, const struct repo *repo, const struct digest *after,
-                          size_t limit, struct digest *out, size_t *count, struct error *err)
-{
-    struct key prefix = key_repo(NULL, repo),
-               at = after ? link_key(repo, after) : (struct key){ 0 };
-    AUTO(txn_drop) struct txn txn = { 0 };
-    struct link_record link;
-
-    txn_read(store->index, &txn);
-    for (*count = 0; *count < limit && txn_next(&txn, T_LINKS, prefix, &at, NULL);) {
-        key_read_digest(&at, prefix.length, &out[*count]);
-        if (link_get(&txn, repo, &out[*count], &link) && link.flags & LINK_MANIFEST &&
-            !(link.flags & LINK_DERIVED))
-            ++*count;
-    }
-    return txn_ok(&txn, err);
 }
 
 bool repository_referrers(struct store *store, const struct repo *repo,
@@ -184,19 +171,6 @@ void repository_hold(struct store *store, const struct repo *repo, const struct 
     hold_add(store, repo, digest, PUSH_GRACE, link.uses > 0);
     if (link.flags & LINK_DERIVED)
         blob_lease(store, digest);
-}
-
-void repository_expect_push(struct store *store, const struct repo *repo)
-{
-    struct key prefix = key_repo(NULL, repo), at = { 0 };
-    AUTO(txn_drop) struct txn txn = { 0 };
-    struct digest digest;
-
-    txn_read(store->index, &txn);
-    while (txn_next(&txn, T_LINKS, prefix, &at, NULL)) {
-        key_read_digest(&at, prefix.length, &digest);
-        hold_add(store, repo, &digest, PUSH_GRACE, false);
-    }
 }
 
 struct new_manifest {

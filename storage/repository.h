@@ -8,7 +8,8 @@
 #include "common/text.h"
 #include "storage/blob.h"
 
-/* A repository exists while it has a manifest. */
+/* A repository exists while it has a manifest. While the index cannot be read, every local one is
+ * taken to exist, unless the store is nothing but a cache. */
 bool repository_exists(struct store *store, const struct repo *repo);
 
 /* Up to `limit` names that sort after `after`, bytewise. `host` is "" for local repositories; with
@@ -35,9 +36,6 @@ bool repository_names_blob(struct store *store, const struct repo *repo,
  * waits for the disk to write. */
 void repository_hold(struct store *store, const struct repo *repo, const struct digest *digest);
 
-/* Holds every blob of the repository. Use repository_hold where the digest is known. */
-void repository_expect_push(struct store *store, const struct repo *repo);
-
 /* Stores an upstream's verified manifest and, unless `tag` is NULL, points that at it. */
 bool repository_cache_manifest(struct store *store, const struct repo *repo,
                                const struct document *document, const char *tag, struct error *err);
@@ -47,10 +45,6 @@ bool repository_cache_manifest(struct store *store, const struct repo *repo,
 bool repository_push_manifest(struct store *store, const struct repo *repo,
                               const struct document *document, const struct manifest *manifest,
                               const struct strings *tags, struct error *err);
-
-/* Up to `limit` digests of manifests that sort after `after`, which may be NULL. */
-bool repository_manifests(struct store *store, const struct repo *repo, const struct digest *after,
-                          size_t limit, struct digest *out, size_t *count, struct error *err);
 
 struct tag {
     struct digest digest;

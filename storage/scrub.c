@@ -62,19 +62,20 @@ static bool check_file(struct scrub *scrub, uint64_t size, struct error *err)
     if (fd < 0 && errno != ENOENT)
         return fail_errno(err, "opening %s", blob_path(digest).text);
     if (fd < 0 || !blob_file_is_whole(store, digest, size))
-        return blob_condemn(store, digest, fd, fd < 0 ? "has vanished" : "has the wrong size", err);
+        return blob_condemn(store, digest, fd, fd < 0 ? "has vanished" : "has the wrong size", true,
+                            err);
 
     posix_fadvise(fd, 0, 0, POSIX_FADV_NOREUSE);
     for (uint64_t offset = 0; offset < size; offset += STEP) {
         if (!hasher_add_file(hasher, fd, offset, MIN(STEP, size - offset), err))
-            return blob_condemn(store, digest, fd, "cannot be read", err);
+            return blob_condemn(store, digest, fd, "cannot be read", true, err);
         if (!pace(scrub, MIN(STEP, size - offset)))
             return true;
     }
 
     struct digest actual = hasher_result(hasher);
     return digest_equal(&actual, digest) ||
-           blob_condemn(store, digest, fd, "does not match its digest", err);
+           blob_condemn(store, digest, fd, "does not match its digest", true, err);
 }
 
 static bool run(struct scrub *scrub, scrub_progress *progress, void *arg, struct error *err)
@@ -97,8 +98,6 @@ static bool run(struct scrub *scrub, scrub_progress *progress, void *arg, struct
         bool sound =
             !blob_info(store, NULL, &scrub->last, &info) || check_file(scrub, size, &problem);
         readers_leave(store, &scrub->last);
-        if (!sound)
-            deferred_flush(store);
 
         scrub->report.blobs++;
         scrub->report.bytes += size;
@@ -136,7 +135,7 @@ void scrub_missing_files(struct store *store)
              i++) {
             key_read_digest(&at, 0, &digest);
             if (!record_get(&change.txn, &digest, &record) ||
-                blob_file_is_whole(store, &digest, record.size))
+                blob_file_is_whole(store, &digest, record.size) || is_evicted(store, &digest))
                 continue;
             kept += record.keeps > 0;
             if (!record.keeps)

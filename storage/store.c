@@ -27,8 +27,12 @@ static void janitor_main(void *arg)
     while (latch_sleep(&store->closing, SECOND)) {
         struct error logged;
 
-        if (!folder_repair(store, &logged))
+        /* A repair may need room. Otherwise a folder that is out of order is left as it is. */
+        if (!folder_repair(store, &logged)) {
+            if (logged.kind == ERR_NO_SPACE)
+                space_enforce(store);
             continue;
+        }
         if (atomic_exchange(&store->blobs_lost, false))
             scrub_missing_files(store);
         if (file_changed_at(store->folder_fd, ASIDE_FOLDER, &store->aside_stamp) ||

@@ -84,10 +84,10 @@ def test_the_server_goes_on_after_its_content_is_deleted(stowage, origin, path):
     assert "push it again" in stowage.get(pushed.tag_path).expect(404).message
     stowage.push("app", pushed, "v1")
     cache(stowage, cached)
-    stowage.kill()
+    stowage.restart()
     origin.fail(503)
     for image in (pushed, cached):
-        (stowage if stowage.process.running else stowage.serve()).pull(image)
+        stowage.pull(image)
 
 
 def test_emptying_aside_gives_its_room_back(make_stowage):
@@ -164,6 +164,44 @@ def test_a_replaced_index_is_left_alone(stowage, origin):
     index.unlink()
     wait_until(lambda: stowage.get("/readyz").status == 200)
     stowage.restart().pull(image)
+
+
+def test_a_damaged_index_never_lets_an_upstream_answer_for_a_pushed_name(make_stowage, origin):
+    server = make_stowage(origin, default_upstream=origin.name)
+    origin.add_image("app", "v1")
+    pushed = server.push("app", make_image(), "v1")
+    os.truncate(server.data_dir / "index/data.mdb", 0)
+    server.get(pushed.tag_path).expect(500)
+
+
+def test_files_that_were_deleted_while_stopped_stop_counting(stowage, origin):
+    cache(stowage, origin.add_image("app"))
+    stowage.stop()
+    remove(stowage.data_dir / "blobs")
+    stowage.serve().wait_for_log("stored files were deleted.*cached=4 pushed_or_pinned=0")
+
+
+def test_a_file_in_the_place_of_a_folder_is_reported(stowage, origin):
+    while not (stowage.data_dir / "tmp").is_file():  # the server may put the folder back first
+        remove(stowage.data_dir / "tmp")
+        (stowage.data_dir / "tmp").touch()
+    assert_out_of_order(stowage, origin, "tmp must be a folder")
+    remove(stowage.data_dir / "tmp")
+    try_push(stowage).expect(201)
+
+
+def test_an_index_that_is_deleted_from_a_full_disk_is_put_back(
+        cleanup, new_folder, make_stowage, origin):
+    volume = cleanup.enter_context(
+        contextlib.closing(Volume(new_folder("volume"), 16 * MIB, "tmpfs")))
+    server = make_stowage(origin, data_dir=volume.path / "data")
+    pushed = server.push("app", make_image(), "v1")
+    cache(server, origin.add_blob("app", 4 * MIB))
+    volume.fill()
+    remove(server.data_dir / "index")
+
+    server.wait_for_log("has been written back")
+    server.restart().pull(pushed)
 
 
 def test_a_moved_data_folder_is_not_written_until_it_is_back(stowage, origin):
