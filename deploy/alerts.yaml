@@ -69,4 +69,4 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "Pulls on {{ $labels.node }} bypass the cache: {{ $labels.reason }}."
+          summary: "Pulls on {{ $labels.instance }} bypass the cache: {{ $labels.reason }}."

@@ -97,13 +97,13 @@ def test_clients_that_hang_up_while_they_wait_are_freed(origin, make_stowage, tl
     wait_until(lambda: origin.requests("blobs"))
     threads = stowage.proc_status("Threads")
     pulls = [stowage.start_pull(blob, tls=tls) for _ in range(10)]
-    wait_until(lambda: stowage.proc_status("Threads") >= threads + 10)
+    wait_until(lambda: stowage.get("/api/v1/status").json()["downloads"][0]["clients"] == 11)
 
     for pull in pulls:
         pull.disconnect()
 
+    stowage.wait_for_log("the connection was cut", 10, timeout=8)
     wait_until(lambda: stowage.proc_status("Threads") <= threads, timeout=8)
-    assert stowage.log.count("the connection was cut") == 10
     assert not re.search(r"status=5\d\d", stowage.log)
     stayer.disconnect()
 

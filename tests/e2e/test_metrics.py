@@ -118,7 +118,7 @@ SCENES = {
     "StowageCertificateExpiring": {
         "stowage_certificate_expiry_timestamp_seconds": ("9000000x20", "90000x20"),
     },
-    "StowageNodeBypassesCache": {'stowage_node_uses_cache{node="a"}': ("1x20", "0x20")},
+    "StowageNodeBypassesCache": {'stowage_node_uses_cache{reason="a"}': ("1x20", "0x20")},
 }
 
 
