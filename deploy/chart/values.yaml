@@ -1,4 +1,4 @@
-# docs/deployment.md explains these choices.
+# docs/kubernetes.md explains these choices.
 
 # Build the Dockerfile, and put the image in a registry other than this Stowage, or on the nodes.
 image:
@@ -13,10 +13,25 @@ replicas: 1
 # Stowage's own settings, as in config.example. The chart sets listen, data_dir,
 # limits.drain_timeout and the paths under tls and auth, and adds to tls.names.
 config: {}
-#  upstreams:
-#    quay.io: {}
+#  # Adds to the eight default registries, or changes one of them. `upstreams` replaces them all.
+#  extra_upstreams:
+#    registry.lan: {}
 #    docker.io: {docker_config: /run/secrets/hub-login}
 #    nvcr.io: {username: $oauthtoken, password_file: /run/secrets/ngc/key}
+#  # Images that the cache fetches ahead of time, keeps, and updates when their tags move.
+#  preload:
+#    - nvcr.io/nvidia/cuda:12.6.3-base-ubuntu24.04
+#    - {image: ubuntu:24.04, platforms: [linux/amd64, linux/arm64]}
+#  # Keeps the images of running pods from eviction. The chart then lets Stowage list all pods.
+#  kubernetes: {keep_pod_images: true}
+
+# Has kubelet pull the images of config.preload onto the nodes that match.
+prepull:
+  enabled: false
+  nodeSelector: {kubernetes.io/os: linux}
+  tolerations: [{operator: Exists}]
+  # Any image with a statically linked /bin/busybox.
+  helperImage: docker.io/library/busybox:1.37-musl
 
 # Secrets to mount, each at /run/secrets/NAME, for the logins and CA files of upstreams.
 secrets: []
@@ -43,9 +58,10 @@ service:
   type: ClusterIP
   # A free address in the cluster's Service range, so that it is known beforehand and for good.
   clusterIP: ""
+  # HTTP and TLS.
   port: 5000
   nodePort: null
-  # One Stowage takes HTTP and TLS on `port`. HAProxy takes TLS here.
+  # A second port for TLS.
   tlsPort: 5443
   tlsNodePort: null
   annotations: {}
@@ -92,11 +108,13 @@ haproxy:
   nodeSelector: {kubernetes.io/os: linux}
   tolerations: [{operator: Exists}]
 
-# Runs `stowage node-config` on each node. It writes the node's files as root, which neither the
+# Runs an agent on each node, which points the runtime at the cache, keeps its files right, and
+# restores them at an uninstall. It is root in the node's /etc and network, which neither the
 # restricted nor the baseline pod security profile allows: give it a privileged namespace.
 nodeConfig:
   enabled: false
-  namespace: "" # the release's
+  # Default: the release's. One that does not exist is created as privileged.
+  namespace: ""
   runtime: containerd # or crio, docker, k3s, rke2
   # false has nodes use plain HTTP.
   tls: true
@@ -104,7 +122,14 @@ nodeConfig:
   ca: ""
   # A Secret in that namespace with STOWAGE_USER and STOWAGE_PASSWORD, if pulls need a login.
   loginSecret: ""
-  pauseImage: registry.k8s.io/pause:3.10
+  # Lets the agent restart a runtime that needs it, which makes it a privileged container.
+  restart:
+    enabled: false
+    maxNodes: 1 # at a time
+  # The agent's /readyz and /metrics, on each node's own address.
+  port: 5091
+  # More folders of the node that it may write, such as a config_path outside /etc.
+  hostPaths: []
   nodeSelector: {kubernetes.io/os: linux}
   tolerations: [{operator: Exists}]
 

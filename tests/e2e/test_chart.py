@@ -1,4 +1,4 @@
-"""The Helm chart: what it renders, and its containers run for real. There is no cluster."""
+"""The Helm chart: what it renders, and its containers run for real. tests/cluster has the rest."""
 
 import json
 import re
@@ -64,14 +64,16 @@ def test_the_chart_has_the_binarys_version_and_its_default_upstreams(render, tmp
 
 
 def test_pods_are_restricted_but_for_the_one_that_writes_to_nodes(render):
-    manifests = render(**EVERYTHING)
+    manifests = render(**EVERYTHING | {"config": {"preload": ["ubuntu:24.04"]},
+                                       "prepull": {"enabled": True}})
     pods = {name: pod["spec"] for name, pod in manifests.pods().items()}
-    assert sorted(pods) == ["stowage", "stowage-haproxy", "stowage-nodes"]
+    assert sorted(pods) == ["stowage", "stowage-haproxy", "stowage-nodes", "stowage-prepull"]
     assert sorted(render().pods()) == ["stowage"]
 
     for name, pod in pods.items():
-        assert not {"hostNetwork", "hostPID", "hostIPC"} & set(pod)
-        assert pod["enableServiceLinks"] is pod["automountServiceAccountToken"] is False
+        is_agent = name == "stowage-nodes"
+        assert not {"hostPID", "hostIPC"} & set(pod) and pod["enableServiceLinks"] is False
+        assert pod.get("hostNetwork", False) is pod["automountServiceAccountToken"] is is_agent
         for container in pod["containers"] + pod.get("initContainers", []):
             security = pod["securityContext"] | container["securityContext"]
             assert security["allowPrivilegeEscalation"] is False and "privileged" not in security
@@ -80,8 +82,56 @@ def test_pods_are_restricted_but_for_the_one_that_writes_to_nodes(render):
             assert security["readOnlyRootFilesystem"] and container["resources"]["requests"]
             assert not any("hostPort" in port for port in container.get("ports", []))
             assert container["name"] == "node-config" or security["runAsNonRoot"]
-        assert name == "stowage-nodes" or all(
-            set(volume) - {"name"} <= {"configMap", "secret"} for volume in pod["volumes"])
+        assert is_agent or all(set(volume) - {"name"} <= {"configMap", "secret", "emptyDir"}
+                               for volume in pod["volumes"])
+
+
+def test_rights_come_only_with_the_options_that_need_them(render):
+    def rules(**values):
+        return [(role["kind"], rule["resources"], rule.get("resourceNames"), rule["verbs"])
+                for role in render(service={"clusterIP": NODE}, **values)
+                .of_kind("Role", "ClusterRole") for rule in role["rules"]]
+
+    own = "Role", ["daemonsets"], ["stowage-nodes"], ["get"]
+    assert rules() == []
+    assert rules(config={"kubernetes": {"keep_pod_images": "yes"}}) \
+        == [("ClusterRole", ["pods"], None, ["list"])]
+    assert rules(nodeConfig={"enabled": True}) == [own]
+    assert rules(nodeConfig={"enabled": True, "restart": {"enabled": True, "maxNodes": 2}}) == [
+        own, ("Role", ["leases"], ["stowage-restart-0", "stowage-restart-1"], ["get", "update"])]
+
+
+@pytest.mark.parametrize("preload", [
+    ["a.test/x:1", {"image": "ubuntu", "platforms": ["linux/arm64"]}, "ubuntu"],
+    "a.test/x:1, ubuntu",
+])
+def test_prepull_has_a_container_for_each_preloaded_image(render, preload):
+    pod = render(config={"preload": preload}, prepull={"enabled": True}).pods()["stowage-prepull"]
+    assert [container["image"] for container in pod["spec"]["containers"]] \
+        == ["a.test/x:1", "ubuntu"]
+
+
+def test_the_notes_say_what_is_cached_and_warn_of_a_large_cap(helm):
+    def notes(**config):
+        return helm("install", "stowage", CHART, "--dry-run=client", "-f", "-",
+                    input=json.dumps({"config": config})).stdout.partition("\nNOTES:\n")[2]
+
+    added = notes(extra_upstreams={"a.test": None, "b.test": {}}, max_size="200GiB")
+    assert "b.test, docker.io, gcr.io, ghcr.io" in added
+    assert "Not cached" not in added and "WARNING" not in added
+    replaced = notes(upstreams={"nvcr.io": {"tag_ttl": "1m"}}, max_size="1 TB")
+    assert "cached: nvcr.io\n" in replaced and "Not cached: docker.io, ghcr.io" in replaced
+    assert "config.extra_upstreams" in replaced and "WARNING: config.max_size" in replaced
+
+
+@pytest.mark.parametrize("replicas", [1, 3])
+def test_nodes_know_both_ports_whatever_the_replicas(render, replicas):
+    manifests = render(replicas=replicas, service={"clusterIP": NODE}, nodeConfig={"enabled": True})
+    assert [port["port"] for port in manifests.one("Service", "stowage")["spec"]["ports"]] \
+        == [5000, 5443]
+    arguments = " ".join(manifests.pods()["stowage-nodes"]["spec"]["containers"][0]["args"])
+    assert sorted(re.findall(rf"--(?:address|alias)=https://{NODE}:(\d+)", arguments)) \
+        == ["5000", "5443"]
 
 
 @pytest.mark.parametrize("changes, behind", [
@@ -130,6 +180,8 @@ def test_a_pod_has_longer_than_its_drain(render):
     ({"config": {"auth": {"htpasswd": "users"}}}, "use the value htpasswdSecret"),
     ({"nodeConfig": {"enabled": True}}, "set service.clusterIP or nodeAddress"),
     ({"nodeConfig": {"enabled": True}, "nodeAddress": "a:1", "keysSecret": "k"}, "nodeConfig.ca"),
+    ({"config": {"extra_upstreams": {"nvcr.io": {"password": "x"}}}}, "use password_file"),
+    ({"prepull": {"enabled": True}}, "config.preload, which is empty"),
     ({"nodeAddress": "https://cache.test"}, "nodeAddress"),
     ({"persistence": {"size": "200GB"}}, "size"),
     ({"replicaCount": 3}, "replicaCount"),
@@ -240,7 +292,7 @@ def test_one_replica_runs_with_its_secrets(render, site, spawn, tmp_path):
     site.execute(replica, "pin", f"{image.name}:latest")
 
 
-def test_a_node_is_set_up_and_pulls_through_the_fleet(render, site, containerd):
+def test_a_node_is_set_up_and_pulls_through_the_fleet(render, site, containerd, spawn):
     origin = site.origin
     image = origin.add_image("team/app", layers=[KIB] * 24)
     manifests = render(replicas=3, service={"clusterIP": NODE}, nodeConfig={"enabled": True},
@@ -250,12 +302,14 @@ def test_a_node_is_set_up_and_pulls_through_the_fleet(render, site, containerd):
     folder = containerd.root / "pod"
     folder.mkdir()
     (folder / "host").symlink_to(containerd.root)
-    node_config = manifests.sandbox("stowage-nodes", folder)
-    assert run(*node_config, check=False).returncode == 1
-    assert not (containerd.root / "etc/containerd/certs.d").exists()
+    agent, status = spawn(*manifests.sandbox("stowage-nodes", folder)), Client(NODE, 5091)
+    agent.wait_for(lambda: accepts(status), "the agent's port")
+    status.get("/readyz").expect(503)
+    hosts = containerd.root / "etc/containerd/certs.d"
+    assert not hosts.exists()
 
     site.start_proxy(manifests)
-    run(*node_config)
+    agent.wait_for((hosts / origin.name / "hosts.toml").exists, "the node's files")
     containerd.pull(f"{image.name}:latest")
 
     assert containerd.files(f"{image.name}:latest") == files_of(image)
@@ -291,3 +345,4 @@ def test_a_fleet_runs_with_given_keys_users_and_tls_throughout(render, site, ca,
         fleet.start("GET", f"{part.path}?ns=fleet.test").verify(part)
     fleet.post("/v2/theirs/app/blobs/uploads/", headers=basic("ci", "pw")).expect(403)
     Client(NODE, 5000, fleet.ca_file, tls=True).pull(pushed)
+    assert b"HTTP" not in Client(NODE, 5000).raw(b"GET /v2/ HTTP/1.0\r\n\r\n")

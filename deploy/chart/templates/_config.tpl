@@ -32,6 +32,64 @@
 {{- $config := mergeOverwrite (dict "max_size" (include "stowage.maxSize" .)) (deepCopy .Values.config) (dict
       "listen" ":5000" "data_dir" "/var/lib/registry" "tls" $tls "auth" $auth
       "limits" (dict "drain_timeout" (printf "%ds" (int .Values.drainSeconds)))) -}}
-{{- $_ = set $config "upstreams" (include "stowage.upstreams" . | fromYaml) -}}
+{{- $_ = set $config "upstreams" (include "stowage.baseUpstreams" . | fromYaml) -}}
 {{- toYaml $config -}}
+{{- end -}}
+
+{{/* The bytes of a size as Kubernetes (200Gi) or Stowage (200GiB) writes it. */}}
+{{- define "stowage.bytes" -}}
+{{- $size := toString . | upper | trimSuffix "B" -}}
+{{- $units := dict "" 1 "K" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "P" 1e15 "KI" 1024 "MI" 1048576 "GI" 1073741824 "TI" 1099511627776 "PI" 1125899906842624 -}}
+{{- mulf (regexFind "^[0-9.]+" $size) (get $units (regexFind "[A-Z]*$" $size)) | int64 -}}
+{{- end -}}
+
+{{- define "stowage.maxSize" -}}
+{{- divf (mulf (include "stowage.bytes" .Values.persistence.size) .Values.persistence.fillPercent) 100 1048576 | floor | int64 }}MiB
+{{- end -}}
+
+{{- define "stowage.capExceedsClaim" -}}
+{{- if gt (include "stowage.bytes" .Values.config.max_size | int64) (include "stowage.bytes" .Values.persistence.size | int64) }}true{{ end -}}
+{{- end -}}
+
+{{- define "stowage.defaultUpstreams" -}}
+docker.io ghcr.io quay.io registry.k8s.io nvcr.io gcr.io public.ecr.aws mcr.microsoft.com
+{{- end -}}
+
+{{/* Takes upstreams as a map, a list or text with commas, and gives a YAML map. */}}
+{{- define "stowage.upstreamMap" -}}
+{{- $given := . | default list -}}
+{{- if kindIs "string" $given }}{{ $given = without (splitList "," (nospace $given)) "none" "" }}{{ end -}}
+{{- $upstreams := dict -}}
+{{- range $key, $value := $given -}}
+{{-   if kindIs "map" $given -}}
+{{-     $_ := set $upstreams $key ($value | default dict) -}}
+{{-   else -}}
+{{-     $_ := set $upstreams $value dict -}}
+{{-   end -}}
+{{- end -}}
+{{- toYaml $upstreams -}}
+{{- end -}}
+
+{{/* config.upstreams, or else the defaults. */}}
+{{- define "stowage.baseUpstreams" -}}
+{{- $given := include "stowage.defaultUpstreams" . | splitList " " -}}
+{{- if not (kindIs "invalid" .Values.config.upstreams) }}{{ $given = .Values.config.upstreams }}{{ end -}}
+{{- include "stowage.upstreamMap" $given -}}
+{{- end -}}
+
+{{/* The upstreams in force: those, and config.extra_upstreams. */}}
+{{- define "stowage.upstreams" -}}
+{{- $extra := include "stowage.upstreamMap" .Values.config.extra_upstreams | fromYaml -}}
+{{- mergeOverwrite (include "stowage.baseUpstreams" . | fromYaml) $extra | toYaml -}}
+{{- end -}}
+
+{{/* The names in config.preload, as a JSON list. */}}
+{{- define "stowage.preloadImages" -}}
+{{- $given := .Values.config.preload | default list -}}
+{{- if kindIs "string" $given }}{{ $given = splitList "," (nospace $given) }}{{ end -}}
+{{- $images := list -}}
+{{- range $given -}}
+{{-   if kindIs "map" . }}{{ $images = append $images .image }}{{ else }}{{ $images = append $images . }}{{ end -}}
+{{- end -}}
+{{- $images | compact | uniq | toJson -}}
 {{- end -}}

@@ -21,13 +21,18 @@ image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end -}}
 
-{{/* What every pod has. Takes (list ROOT VALUES), the latter with nodeSelector and tolerations. */}}
+{{/* What every pod has. Takes (list ROOT VALUES [SERVICE ACCOUNT]); VALUES has nodeSelector and
+     tolerations. A pod without a service account gets no token. */}}
 {{- define "stowage.pod" -}}
-automountServiceAccountToken: false
+{{- $account := slice . 2 | first -}}
+automountServiceAccountToken: {{ not (empty $account) }}
+{{- with $account }}
+serviceAccountName: {{ . }}
+{{- end }}
 enableServiceLinks: false
 imagePullSecrets: {{ (first .).Values.imagePullSecrets | default list | toJson }}
-nodeSelector: {{ (last .).nodeSelector | default dict | toJson }}
-tolerations: {{ (last .).tolerations | default list | toJson }}
+nodeSelector: {{ (index . 1).nodeSelector | default dict | toJson }}
+tolerations: {{ (index . 1).tolerations | default list | toJson }}
 {{- with (first .).Values.priorityClassName }}
 priorityClassName: {{ quote . }}
 {{- end }}
@@ -39,7 +44,7 @@ readOnlyRootFilesystem: true
 capabilities: {drop: [ALL]}
 {{- end -}}
 
-{{/* These three are "true" or empty. The first takes any spelling of Stowage's switches. */}}
+{{/* These four are "true" or empty. The first takes any spelling of Stowage's switches. */}}
 {{- define "stowage.isOn" -}}
 {{- if has (toString . | lower) (list "true" "yes" "on" "1") }}true{{ end -}}
 {{- end -}}
@@ -50,6 +55,10 @@ capabilities: {drop: [ALL]}
 
 {{- define "stowage.tlsRequired" -}}
 {{- include "stowage.isOn" (get (.Values.config.tls | default dict) "required") -}}
+{{- end -}}
+
+{{- define "stowage.keepsPodImages" -}}
+{{- include "stowage.isOn" (get (.Values.config.kubernetes | default dict) "keep_pod_images") -}}
 {{- end -}}
 
 {{- define "stowage.keysSecret" -}}
@@ -70,19 +79,6 @@ capabilities: {drop: [ALL]}
 {{- get .Values "_keys" | toYaml -}}
 {{- end -}}
 
-{{/* Empty while the address is left to the cluster. */}}
-{{- define "stowage.nodeUrl" -}}
-{{- $service := .Values.service -}}
-{{- $tls := or .Values.nodeConfig.tls (include "stowage.tlsRequired" .) -}}
-{{- $address := .Values.nodeAddress -}}
-{{- if and (not $address) $service.clusterIP -}}
-{{-   $port := $service.port -}}
-{{-   if and $tls (include "stowage.isFleet" .) }}{{ $port = $service.tlsPort }}{{ end -}}
-{{-   $address = printf (ternary "[%s]:%d" "%s:%d" (contains ":" $service.clusterIP)) $service.clusterIP (int $port) -}}
-{{- end -}}
-{{- if $address }}http{{ if $tls }}s{{ end }}://{{ $address }}{{ end -}}
-{{- end -}}
-
 {{/* Every name that a client may use, with spaces between. */}}
 {{- define "stowage.names" -}}
 {{- $name := include "stowage.name" . -}}
@@ -92,27 +88,4 @@ capabilities: {drop: [ALL]}
 {{- $node := regexReplaceAll ":[0-9]+$" .Values.nodeAddress "" | trimAll "[]" -}}
 {{- $names := list $node .Values.service.clusterIP $name $service (printf "%s.svc" $service) (printf "%s.svc.%s" $service .Values.haproxy.clusterDomain) -}}
 {{- concat $names $given | compact | uniq | join " " -}}
-{{- end -}}
-
-{{- define "stowage.maxSize" -}}
-{{- $size := .Values.persistence.size -}}
-{{- $units := dict "M" 1e6 "G" 1e9 "T" 1e12 "P" 1e15 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 "Pi" 1125899906842624 -}}
-{{- $bytes := mulf (regexFind "^[0-9.]+" $size) (get $units (regexFind "[A-Za-z]+$" $size)) -}}
-{{- divf (mulf $bytes .Values.persistence.fillPercent) 100 1048576 | floor | int64 }}MiB
-{{- end -}}
-
-{{/* The upstreams in force, as a YAML map, however config.upstreams is written. */}}
-{{- define "stowage.upstreams" -}}
-{{- $given := list "docker.io" "ghcr.io" "quay.io" "registry.k8s.io" "nvcr.io" "gcr.io" "public.ecr.aws" "mcr.microsoft.com" -}}
-{{- if not (kindIs "invalid" .Values.config.upstreams) }}{{ $given = .Values.config.upstreams }}{{ end -}}
-{{- if kindIs "string" $given }}{{ $given = without (splitList "," (nospace $given)) "none" "" }}{{ end -}}
-{{- $upstreams := dict -}}
-{{- range $key, $value := $given -}}
-{{-   if kindIs "map" $given -}}
-{{-     $_ := set $upstreams $key ($value | default dict) -}}
-{{-   else -}}
-{{-     $_ := set $upstreams $value dict -}}
-{{-   end -}}
-{{- end -}}
-{{- toYaml $upstreams -}}
 {{- end -}}

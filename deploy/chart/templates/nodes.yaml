@@ -1,9 +1,10 @@
 {{- if .Values.nodeConfig.enabled }}
 {{- $nodes := .Values.nodeConfig }}
 {{- $name := printf "%s-nodes" (include "stowage.name" .) }}
-{{- $namespace := $nodes.namespace | default .Release.Namespace }}
+{{- $namespace := include "stowage.nodesNamespace" . }}
 {{- $role := list . "node-config" }}
-{{- $folder := get (dict "containerd" "containerd" "crio" "containers" "docker" "docker" "k3s" "rancher" "rke2" "rancher") $nodes.runtime }}
+{{- $port := include "stowage.agentPort" . }}
+{{- $leases := include "stowage.restartLeases" . | fromJsonArray }}
 {{- $url := include "stowage.nodeUrl" . }}
 {{- if not $url }}
 {{-   fail "nodeConfig needs the address that nodes will use: set service.clusterIP or nodeAddress" }}
@@ -17,6 +18,15 @@
 {{-     fail "the chart cannot read keysSecret; give nodes its CA with --set-file nodeConfig.ca=ca.crt" }}
 {{-   end }}
 {{- end }}
+{{- /* {path on the node: whether it is read-only}. A restart runs the node's own systemctl. */}}
+{{- $paths := dict "/" false }}
+{{- if not $leases }}
+{{-   $paths = dict "/etc" false }}
+{{-   with get (dict "containerd" "/run/containerd" "docker" "/run" "k3s" "/var/lib/rancher" "rke2" "/var/lib/rancher") $nodes.runtime }}
+{{-     $_ := set $paths . true }}
+{{-   end }}
+{{-   range $nodes.hostPaths }}{{ $_ := set $paths . false }}{{ end }}
+{{- end }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -25,6 +35,19 @@ metadata:
   labels: {{- include "stowage.labels" $role | nindent 4 }}
 data:
   ca.crt: {{ quote $ca }}
+---
+# For Prometheus, and for pods that wait until their own node uses the cache.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  namespace: {{ quote $namespace }}
+  labels: {{- include "stowage.labels" $role | nindent 4 }}
+spec:
+  internalTrafficPolicy: Local
+  selector: {{- include "stowage.selector" $role | nindent 4 }}
+  ports:
+    - {name: status, port: {{ $port }}, targetPort: status}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -40,57 +63,90 @@ spec:
   template:
     metadata:
       labels: {{- include "stowage.labels" $role | nindent 8 }}
-      annotations:
-        # What a node's files depend on, besides the arguments.
-        checksum/config: {{ print $ca (include "stowage.upstreams" .) .Values.config.default_upstream | sha256sum | quote }}
     spec:
-      {{- include "stowage.pod" (list . $nodes) | nindent 6 }}
+      {{- include "stowage.pod" (list . $nodes $name) | nindent 6 }}
+      # The agent must reach the cache the way the runtime does: from the node, without cluster DNS.
+      hostNetwork: true
+      dnsPolicy: Default
+      {{- if $leases }}
+      hostPID: true
+      {{- end }}
       securityContext:
         seccompProfile: {type: RuntimeDefault}
-      # It fails, and is tried again, until the server answers. The node is untouched till then.
-      initContainers:
+      containers:
         - name: node-config
           {{- include "stowage.image" . | nindent 10 }}
           args:
             - node-config
             - {{ $nodes.runtime }}
             - --write=/host
+            - --watch
             - --server={{ $url }}
             - --address={{ $url }}
+            {{- with include "stowage.nodeAlias" . }}
+            - --alias={{ . }}
+            {{- end }}
             {{- if $ca }}
             - --ca=/etc/stowage/ca.crt
             {{- end }}
+            - --listen=:{{ $port }}
+            - --daemonset={{ $name }}
+            {{- if $leases }}
+            - --restart
+            {{- end }}
+            {{- range $leases }}
+            - --restart-lease={{ . }}
+            {{- end }}
+          env:
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
           {{- with $nodes.loginSecret }}
           envFrom:
             - secretRef: {name: {{ quote . }}}
           {{- end }}
+          ports:
+            - {name: status, containerPort: {{ $port }}}
+          # Ready means that the running runtime pulls through the cache.
+          readinessProbe:
+            httpGet: {path: /readyz, port: status}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 2
+          livenessProbe:
+            httpGet: {path: /healthz, port: status}
+            periodSeconds: 20
+            timeoutSeconds: 10
+            failureThreshold: 6
           resources:
-            requests: {cpu: 1m, memory: 16Mi}
+            requests: {cpu: 5m, memory: 16Mi}
             limits: {memory: 128Mi}
-          # Root owns the files, and so needs no capability. SELinux keeps other types from them.
           securityContext:
+            {{- if $leases }}
+            privileged: true
+            readOnlyRootFilesystem: true
+            {{- else }}
+            # Root owns the files, and so needs no capability. SELinux keeps other types from them.
             {{- include "stowage.confined" . | nindent 12 }}
+            seLinuxOptions: {type: spc_t}
+            {{- end }}
             runAsUser: 0
             runAsGroup: 0
-            seLinuxOptions: {type: spc_t}
           volumeMounts:
-            - {name: host, mountPath: /host/etc/{{ $folder }}}
             - {name: ca, mountPath: /etc/stowage, readOnly: true}
-      # A DaemonSet's pod may not end.
-      containers:
-        - name: pause
-          image: {{ quote $nodes.pauseImage }}
-          imagePullPolicy: IfNotPresent
-          resources:
-            requests: {cpu: 1m, memory: 8Mi}
-            limits: {memory: 32Mi}
-          securityContext:
-            {{- include "stowage.confined" . | nindent 12 }}
-            runAsNonRoot: true
-            runAsUser: 65535
+            {{- range $index, $path := keys $paths | sortAlpha }}
+            - name: host-{{ $index }}
+              mountPath: {{ print "/host" $path | clean | quote }}
+              readOnly: {{ get $paths $path }}
+              {{- if or $leases (get $paths $path) }}
+              # Other containers' mounts are under this path, and must be free to go.
+              mountPropagation: HostToContainer
+              {{- end }}
+            {{- end }}
       volumes:
-        - name: host
-          hostPath: {path: /etc/{{ $folder }}, type: DirectoryOrCreate}
         - name: ca
           configMap: {name: {{ $name }}}
+        {{- range $index, $path := keys $paths | sortAlpha }}
+        - name: host-{{ $index }}
+          hostPath: {path: {{ quote $path }}, type: DirectoryOrCreate}
+        {{- end }}
 {{- end }}

@@ -23,7 +23,7 @@ spec:
         checksum/config: {{ include "stowage.config" . | sha256sum | quote }}
         {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
-      {{- include "stowage.pod" (list . .Values) | nindent 6 }}
+      {{- include "stowage.pod" (list . .Values (and (include "stowage.keepsPodImages" .) $name)) | nindent 6 }}
       terminationGracePeriodSeconds: {{ add .Values.drainSeconds 10 }}
       securityContext: {{- toYaml .Values.podSecurityContext | nindent 8 }}
       affinity:

@@ -53,7 +53,7 @@ class Manifests(list):
         Volumes are made in `folder`, and a hostPath is under its host/. `etc` is {name: text}.
         """
         pod = self.pods()[workload]["spec"]
-        container = (pod.get("initContainers") or pod["containers"])[0]
+        container = pod["containers"][0]
         security = pod["securityContext"] | container["securityContext"]
         volumes = {volume["name"]: volume for volume in pod["volumes"]}
         user, group = security["runAsUser"], security["runAsGroup"]
@@ -63,7 +63,7 @@ class Manifests(list):
         for path in filter(os.path.exists, ("/usr", "/bin", "/lib", "/lib64")):
             argv += ["--ro-bind", path, path]
         # bwrap would make the parents of a mount point private to root.
-        for path in "/etc", "/host", "/opt", "/run/secrets", "/run/stowage", "/var/lib":
+        for path in "/etc", "/host/run", "/opt", "/run/secrets", "/run/stowage", "/var/lib":
             argv += ["--dir", path]
         argv += ["--ro-bind", folder / "stowage", "/opt/stowage"]
         for name, text in (etc or {}).items():
@@ -88,7 +88,7 @@ class Manifests(list):
         env = {}
         for source in container.get("envFrom", []):
             env |= self.secret(source["secretRef"]["name"])
-        env |= {entry["name"]: entry["value"] for entry in container.get("env", [])}
+        env |= {entry["name"]: entry.get("value", "") for entry in container.get("env", [])}
         return [*argv, "--chdir", "/", "--cap-add", "ALL",
                 "setpriv", f"--reuid={user}", f"--regid={group}", "--clear-groups",
                 "--inh-caps=-all", "--bounding-set=-all", "--no-new-privs",
@@ -97,8 +97,9 @@ class Manifests(list):
 
 
 _KINDS = {
-    "v1": ["Secret", "ConfigMap", "Service"],
+    "v1": ["Secret", "ConfigMap", "Service", "ServiceAccount", "Namespace"],
     "apps/v1": ["StatefulSet", "DaemonSet"],
+    "rbac.authorization.k8s.io/v1": ["Role", "RoleBinding"],
     "policy/v1": ["PodDisruptionBudget"],
     "monitoring.coreos.com/v1": ["ServiceMonitor"],
 }
