@@ -1,0 +1,97 @@
+"""From install to uninstall."""
+
+import re
+
+import pytest
+
+from harness import ROOT, run
+from rig.cluster import PATIENCE, STALL, eventually, is_ready
+from rig.node import CONTAINERD_CONFIG
+from rig.release import SERVICE
+
+OPERATORS_HOSTS = """\
+# Ours.
+server = "https://ghcr.io"
+
+[host."https://added.test"]
+  capabilities = ["pull"]
+"""
+
+
+def test_the_quick_start_runs_as_written_and_uninstalling_restores_the_nodes(
+        cluster, registries, new_release, node1):
+    section = (ROOT / "README.md").read_text().partition("\n## Kubernetes quick start\n")[2]
+    commands = re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1]
+    image = registries.add_app(re.search(r"--image[ =](\S+)", commands)[1])
+    with new_release("stowage") as release:
+        node1.write("etc/containerd/certs.d/ghcr.io/hosts.toml", OPERATORS_HOSTS)
+        before = [node.runtime_files() for node in cluster.nodes]
+
+        output = run("bash", "-exc", commands, env=cluster.env, cwd=ROOT, timeout=PATIENCE).stdout
+
+        assert registries.downloaders(image) == {"cache"}
+        assert image.reference in output
+        assert SERVICE.encode() in node1.runtime_files()["certs.d/ghcr.io/hosts.toml"]
+
+        release.uninstall()
+
+        assert [node.runtime_files() for node in cluster.nodes] == before
+        later = registries.add_app("nvcr.io/team/after-uninstall:1")
+        assert cluster.pull_time(cluster.run_pod(later.reference, node1)) < STALL
+        assert registries.downloaders(later) == {"node"}
+
+
+def test_a_runtime_that_ignores_the_files_is_reported_and_restarted_on_request(
+        cluster, registries, release, node2):
+    for node in cluster.nodes:
+        node.write("etc/containerd/config.toml", CONTAINERD_CONFIG)
+        node.restart_runtime()
+    bypassing = registries.add_app("nvcr.io/team/bypassing:1")
+
+    release.apply()
+
+    for node in cluster.nodes:
+        eventually(lambda: "restart" in release.ask_agent(node, "/readyz"), "the agent's reason")
+        assert re.search(r"^stowage_node_uses_cache\{.*\} 0$", release.ask_agent(node, "/metrics"),
+                         re.MULTILINE)
+        assert "config_path" in cluster.log(release.agent(node))
+    workload = cluster.run_pod(bypassing.reference, node2)
+    assert registries.downloaders(bypassing) == {"node"}
+    assert not any(map(is_ready, release.pods("node-config")))
+    assert [node.restarts() for node in cluster.nodes] == [[], []]
+
+    release.install(nodeConfig={"restart": {"enabled": True}})
+
+    # Each restarted once, and the second only when the first was back.
+    (_, first_end), (second_start, _) = sorted(
+        restart for node in cluster.nodes for restart in node.restarts())
+    assert first_end < second_start
+    for node in cluster.nodes:
+        image = registries.add_app(f"nvcr.io/team/{node.name}:1")
+        cluster.run_pod(image.reference, node)
+        assert registries.downloaders(image) == {"cache"}
+    status, = cluster.pod(workload)["status"]["containerStatuses"]
+    assert status["restartCount"] == 0 and "running" in status["state"]
+
+    release.uninstall()
+    for node in cluster.nodes:
+        assert node.runtime_files() == {"config.toml": CONTAINERD_CONFIG.encode()}
+
+
+@pytest.mark.long
+def test_turning_the_agent_off_restores_the_nodes_but_restarting_it_does_not(cluster, release):
+    before = [node.runtime_files() for node in cluster.nodes]
+    release.install()
+
+    def written():
+        return [(node.root / "etc/containerd/certs.d/nvcr.io/hosts.toml").stat().st_mtime_ns
+                for node in cluster.nodes]
+
+    times = written()
+    release.kubectl("rollout", "restart", "daemonset/stowage-nodes")
+    release.await_rollout()
+    assert written() == times
+
+    release.apply(nodeConfig={"enabled": False})
+    eventually(lambda: not release.pods("node-config"), "the agents to end")
+    assert [node.runtime_files() for node in cluster.nodes] == before
