@@ -231,6 +231,12 @@ static struct http_stream *send_in_turn(struct call *call, struct http_request r
         call_resume(call);
         if (call->local)
             return NULL;
+        /* A turn is too scarce to spend on drawing a 401. */
+        if (call->awaits_challenge && turn.gap && request_knows_challenge(upstream)) {
+            rate_limit_give_back(upstream->state->rate_limit, &turn);
+            call->challenge_arrived = true;
+            return NULL;
+        }
 
         struct http_stream *reply = send_request(call, request, err);
         if (!reply || !should_repeat(upstream, &turn, reply))

@@ -75,6 +75,9 @@ struct call {
     struct login_attempt attempt;
     enum login_result login_result; /* of the attempt, unless a later request does better */
     bool login_renewed, login_refused;
+    /* The request lacks a login only because no challenge is known yet. If one becomes known while
+     * it waits for its turn, hop_open sends nothing, and sets `challenge_arrived` and no error. */
+    bool awaits_challenge, challenge_arrived;
 
     /* About a failure. */
     int status;   /* of the reply for the resource, or 0 if there was none */
@@ -106,6 +109,7 @@ void head_note_broken(const struct call *call, int status); /* which is what HEA
 
 /* request.c: a 200 or 206, or NULL. */
 struct http_stream *request_send(struct call *call, struct error *err);
+bool request_knows_challenge(const struct upstream *upstream);
 
 /* login.c: the Authorization value that answers `challenge`, or NULL in `*out` if there is no
  * login to give. `asker` sent the challenge: only the registry itself is given a login.

@@ -169,6 +169,15 @@ bool rate_limit_wait(struct rate_limit *limit, struct rate_request *request, str
     return admitted;
 }
 
+void rate_limit_give_back(struct rate_limit *limit, const struct rate_request *request)
+{
+    LOCKED(&limit->lock);
+    if (limit->pace.sent_at <= request->sent_at)
+        limit->pace.sent_at -= request->gap;
+    if (!TAILQ_EMPTY(&limit->queue))
+        pthread_cond_signal(&TAILQ_FIRST(&limit->queue)->is_first);
+}
+
 /* The interval shrinks quickly until the limit is found. After that it shrinks slowly at first and
  * then ever faster, so that 429s stay rare and yet a limit that has been lifted is noticed. */
 void rate_limit_accepted(struct rate_limit *limit, const struct rate_request *request)

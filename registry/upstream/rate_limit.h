@@ -39,6 +39,9 @@ bool rate_limit_check(struct rate_limit *limit, const struct rate_request *reque
  * instead of waiting without `may_wait`. ERR_BUSY if it is cancelled. */
 bool rate_limit_wait(struct rate_limit *limit, struct rate_request *request, struct error *err);
 
+/* Gives the turn to the next request, because this one will not be sent after all. */
+void rate_limit_give_back(struct rate_limit *limit, const struct rate_request *request);
+
 /* Records any reply but a 429. */
 void rate_limit_accepted(struct rate_limit *limit, const struct rate_request *request);
 

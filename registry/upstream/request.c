@@ -76,6 +76,7 @@ static struct http_stream *send_once(struct call *call, const char *authorizatio
                                     call->trying_shortcut ? 0 : request->header_timeout };
     struct http_stream *reply = hop_open(call, hop, err);
 
+    call->awaits_challenge = false;
     if (authorization && hop_is_registry(call->upstream, &call->url))
         login_note_reply(call, authorization, reply);
     return reply;
@@ -182,6 +183,12 @@ static struct challenge recall(const struct call *call)
     return challenge_predict(&state->challenge, state->challenge_name, call->name);
 }
 
+bool request_knows_challenge(const struct upstream *upstream)
+{
+    LOCKED(&upstream->state->lock);
+    return upstream->state->challenge.scheme != CHALLENGE_NONE;
+}
+
 /* Answers the challenge that the registry would give, without asking for it. A refusal leaves
  * `*out` NULL and is only reported in `err`, since the guess may have been wrong. */
 static bool anticipate(struct call *call, char **out, struct error *err)
@@ -216,6 +223,7 @@ static struct http_stream *follow_with_login(struct call *call, struct error *er
     AUTO(http_close) struct http_stream *reply = NULL;
     struct login_refusal refusal = { 0 };
     struct error guess = { 0 };
+    bool knew_challenge = request_knows_challenge(call->upstream);
 
     if (!anticipate(call, &first, &guess)) {
         *err = guess;
@@ -223,7 +231,11 @@ static struct http_stream *follow_with_login(struct call *call, struct error *er
     }
 
     int64_t sent_at = clock_us();
+    call->awaits_challenge = !first && !knew_challenge;
+    call->challenge_arrived = false;
     reply = follow(call, NULL, first, err);
+    if (call->challenge_arrived)
+        return follow_with_login(call, err);
     if (first && is_refusal(call, reply)) {
         /* The challenge to a stale token can mislead: nvcr.io's names a useless realm. */
         take_refusal(call, &reply, &refusal);

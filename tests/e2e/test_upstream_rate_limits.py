@@ -41,6 +41,18 @@ def test_many_clients_are_paced(origin, make_stowage, kind, headers):
     assert stowage.metrics()[FAILURES] == 0
 
 
+def test_queued_requests_do_not_each_draw_the_challenge(origin, stowage):
+    origin.require_token()
+    together = origin.pause("manifests", times=4)
+    origin.fail(429, "manifests", times=4)
+    pulls = [stowage.start_pull(origin.add_image(f"app{number}").tag_path) for number in range(4)]
+    together.await_hits(4)
+    together.open()
+
+    assert [pull.status for pull in pulls] == [200] * 4
+    assert [request.status for request in origin.log].count(401) == 1
+
+
 def test_a_cached_tag_does_not_wait_its_turn(origin, stowage):
     cached, uncached = origin.add_image("app"), origin.add_image("other")
     stowage.pull(cached)
