@@ -75,7 +75,6 @@ struct upstream_request {
     const char *reference; /* a tag or a digest; NULL for UPSTREAM_TAGS */
     const char *query;     /* already encoded, without "?", or NULL */
     bool head;
-    bool urgent; /* has no effect */
     bool ranged; /* asks for bytes [from, to); `to` may be SIZE_UNKNOWN */
     uint64_t from, to;
     /* Where a redirect led last time, tried first to spare the registry a request per piece. If
