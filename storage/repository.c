@@ -13,8 +13,10 @@ bool repository_exists(struct store *store, const struct repo *repo)
     AUTO(txn_drop) struct txn txn = { 0 };
 
     txn_read(store->index, &txn);
-    if (txn_any(&txn, T_REPOS, key_repo(NULL, repo)) || !txn.failure)
-        return !txn.failure;
+
+    bool exists = txn_any(&txn, T_REPOS, key_repo(NULL, repo));
+    if (!txn.failure)
+        return exists;
 
     /* Saying no would let an upstream's image of the same name be served for a pushed one. */
     LOCKED(&store->lock);
