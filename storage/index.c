@@ -352,13 +352,17 @@ static bool mend_lock_file(struct index *index)
 
 bool index_verify(struct index *index, struct error *err)
 {
-    bool ok = true, new_lock = false, new_data = false;
+    bool ok, new_lock = false, new_data = false;
 
     pthread_rwlock_rdlock(&index->reopening);
-    if (index->env) {
+    bool closed = !index->env; /* an attempt to reopen it failed */
+    if (closed) {
+        ok = access(index->data_path, F_OK) == 0 ||
+             fail_errno(err, "opening %s again", index->data_path);
+    } else {
         new_lock = mend_lock_file(index);
         ok = verify_data_file(index, &new_data, err);
     }
     pthread_rwlock_unlock(&index->reopening);
-    return ok && (!(new_lock || new_data) || reopen(index, err));
+    return ok && (!(closed || new_lock || new_data) || reopen(index, err));
 }

@@ -7,7 +7,7 @@ import shutil
 
 import pytest
 
-from harness import KIB, MIB, in_parallel, make_blob, make_image, run, wait_until
+from harness import KIB, MIB, Truncated, in_parallel, make_blob, make_image, run, wait_until
 from harness.disk import FaultyDisk, Volume, await_rest
 
 
@@ -88,6 +88,26 @@ def test_the_server_goes_on_after_its_content_is_deleted(stowage, origin, path):
     origin.fail(503)
     for image in (pushed, cached):
         stowage.pull(image)
+
+
+@pytest.mark.parametrize("damage", [lambda path: os.truncate(path, 0), remove],
+                         ids=["truncated", "deleted"])
+def test_a_download_whose_file_is_damaged_stores_no_wrong_bytes(stowage, origin, damage):
+    blob = origin.add_blob("app", 4 * MIB)
+    gate = origin.pause_at(blob, 2 * MIB)
+    pull = stowage.start_pull(blob)
+    pull.await_bytes(MIB)
+    wait_until(lambda: any(path.stat().st_size >= MIB for path in stowage.files("tmp")))
+    [partial] = stowage.files("tmp")
+    damage(partial)
+    gate.open()
+
+    with contextlib.suppress(Truncated):
+        assert pull.finish() == blob.data
+    await_rest(stowage)
+    assert not stowage.files("blobs")
+    cache(stowage, blob)
+    assert stowage.blob_file(blob).read_bytes() == blob.data
 
 
 def test_emptying_aside_gives_its_room_back(make_stowage):
