@@ -6,8 +6,6 @@ import time
 import pytest
 from harness import KIB, MIB, GeneratedBlob, in_parallel, make_blob, wait_until
 
-pytestmark = pytest.mark.concurrent
-
 
 def upstream_status(stowage):
     return stowage.get("/api/v1/status").json()["upstreams"][0]
@@ -60,6 +58,7 @@ def test_queued_client_hears_of_a_missing_blob(origin, make_stowage):
     stowage.get(make_blob().at(f"{origin.name}/team/app")).expect(404)
 
 
+@pytest.mark.concurrent
 def test_small_blob_takes_a_connection_from_a_large_one(origin, make_stowage):
     stowage = make_stowage(origin, limits={"upstream_connections": 1, "upstream_timeout": "1m"})
     large, pull, gate = hold_connection(origin, stowage)
@@ -70,6 +69,7 @@ def test_small_blob_takes_a_connection_from_a_large_one(origin, make_stowage):
     pull.verify(large)
 
 
+@pytest.mark.concurrent
 def test_first_connection_comes_before_anyones_second(origin, make_stowage):
     stowage = make_stowage(origin, limits={"upstream_connections": 4, "upstream_timeout": "1m"})
     large, pull, gate = hold_connection(origin, stowage, 48 * MIB)
@@ -82,6 +82,7 @@ def test_first_connection_comes_before_anyones_second(origin, make_stowage):
     pull.verify(large)
 
 
+@pytest.mark.concurrent
 def test_pull_comes_before_warm(origin, make_stowage):
     stowage = make_stowage(origin, limits={"upstream_connections": 2, "upstream_timeout": "1m"})
     image = origin.add_image("team/app", layers=[make_blob(4 * MIB) for _ in range(4)])
@@ -99,6 +100,7 @@ def test_pull_comes_before_warm(origin, make_stowage):
     assert results[0].returncode == 0, results[0].stderr
 
 
+@pytest.mark.concurrent
 @pytest.mark.parametrize("tls", [False, True], ids=["http", "tls"])
 def test_clients_that_hang_up_in_the_queue_leave_nothing_behind(origin, make_stowage, tls):
     stowage = make_stowage(origin, limits={"upstream_connections": 1, "upstream_timeout": "1m"})
@@ -117,6 +119,7 @@ def test_clients_that_hang_up_in_the_queue_leave_nothing_behind(origin, make_sto
     assert len(origin.requests("blobs", "GET")) == 1
 
 
+@pytest.mark.concurrent
 def test_download_waits_for_an_upstream_that_fetches_before_it_answers(origin, make_stowage):
     """As Nexus does. The client gives up, and its retry finds the blob."""
     stowage = make_stowage(origin, limits={"upstream_timeout": "1s"})
@@ -132,6 +135,7 @@ def test_download_waits_for_an_upstream_that_fetches_before_it_answers(origin, m
     stowage.pull(blob)
 
 
+@pytest.mark.concurrent
 @pytest.mark.parametrize("connections", [1, 32])
 def test_request_that_is_never_answered_does_not_hold_up_the_retry(origin, make_stowage,
                                                                    connections):
