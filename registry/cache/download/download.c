@@ -80,8 +80,7 @@ void download_unref(struct download *download)
         return;
     draft_drop(&download->draft);
     plan_drop(&download->plan);
-    window_clear(&download->window);
-    download->engine->large_window_bytes -= download->large_window;
+    download_free_window(download);
     hasher_drop(&download->hasher);
     for (size_t i = 0; i < download->origin_count; i++)
         origin_drop(&download->origins[i]);
@@ -159,6 +158,13 @@ uint64_t download_large_window(struct download *download)
         atomic_compare_exchange_strong(taken, &before, before + wanted))
         download->large_window = wanted;
     return MAX(download->large_window, SMALL_WINDOW);
+}
+
+void download_free_window(struct download *download)
+{
+    window_clear(&download->window);
+    download->engine->large_window_bytes -= download->large_window;
+    download->large_window = 0;
 }
 
 bool download_has_waiting_client(const struct download *download)

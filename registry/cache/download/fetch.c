@@ -191,6 +191,8 @@ static bool run_round(struct fetcher *fetcher, struct error *err)
     if (!fetcher->slot.granted) {
         if (download->state == DOWNLOAD_RUNNING && !await_room(fetcher))
             return true;
+        /* Hundreds of downloads may be waiting for their next turn. */
+        window_free_spares(&download->window);
         pthread_mutex_unlock(&download->lock);
         bool granted = queue_acquire(&download->engine->queue, &fetcher->slot, origin->name,
                                      origin->connection_limit);

@@ -145,6 +145,8 @@ void download_wake_all(struct download *download);   /* L */
 uint64_t download_front(const struct download *download);
 /* L. The size of a large window, if the engine has memory for one; otherwise SMALL_WINDOW. */
 uint64_t download_large_window(struct download *download);
+/* L. Frees the window, once nothing in it is needed. */
+void download_free_window(struct download *download);
 /* L. Whether a client is blocked for want of bytes. */
 bool download_has_waiting_client(const struct download *download);
 bool download_has_reading_client(const struct download *download); /* L */

@@ -19,13 +19,20 @@ static void free_chunks(struct chunk_list *list)
         next = TAILQ_NEXT(chunk, link);
         free(chunk);
     }
+    TAILQ_INIT(list);
+}
+
+void window_free_spares(struct window *window)
+{
+    free_chunks(&window->spares);
+    window->spare_count = 0;
 }
 
 void window_clear(struct window *window)
 {
     free_chunks(&window->chunks);
-    free_chunks(&window->spares);
-    window_init(window);
+    window_free_spares(window);
+    window->used = 0;
 }
 
 static struct chunk *allocate(size_t capacity)

@@ -30,6 +30,7 @@ void window_clear(struct window *window);
 
 struct chunk *window_new_chunk(struct window *window); /* of CHUNK_SIZE */
 void window_recycle(struct window *window, struct chunk *chunk);
+void window_free_spares(struct window *window);
 
 /* Takes a chunk that overlaps no other. */
 void window_insert(struct window *window, struct chunk *chunk);

@@ -129,6 +129,7 @@ static bool publish(struct download *download, struct error *err)
 {
     const struct repo *repo = &download->first_origin->repo;
 
+    download_free_window(download);
     pthread_mutex_unlock(&download->lock);
     bool ok = draft_publish(download->draft, repo, &download->digest, download->size, err);
     if (ok)
@@ -165,7 +166,7 @@ static void close_unpublished(struct download *download)
     bool worthless = download->wrong_bytes || download->storing == STORING_NEVER;
 
     download->closed = true;
-    window_clear(&download->window);
+    download_free_window(download);
     pthread_mutex_unlock(&download->lock);
     if (draft && worthless)
         draft_checkpoint(draft, 0);
