@@ -74,7 +74,7 @@ def test_only_the_cache_has_the_proxy(cluster, registries, release, node2, tmp_p
 
         cluster.run_pod(image.reference, node2)
 
-    assert release.listed(PAUSE) and release.listed(image.reference)["complete"]
+    assert release.listed(PAUSE) and release.listed(image.reference)["digest"] == image.digest
 
 
 @contextlib.contextmanager

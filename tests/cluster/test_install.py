@@ -95,3 +95,31 @@ def test_turning_the_agent_off_restores_the_nodes_but_restarting_it_does_not(clu
     release.apply(nodeConfig={"enabled": False})
     eventually(lambda: not release.pods("node-config"), "the agents to end")
     assert [node.runtime_files() for node in cluster.nodes] == before
+
+
+@pytest.mark.long
+def test_a_restart_that_fails_is_undone_and_stops_at_one_node(cluster, registries, release):
+    services = {}
+    for node in cluster.nodes:
+        node.write("etc/containerd/config.toml", CONTAINERD_CONFIG)
+        node.restart_runtime()
+        # This containerd will not start on the changed config.
+        services[node] = (node.root / "etc/services.d/containerd").read_text()
+        node.write("etc/services.d/containerd",
+                   "! grep -q config_path /etc/containerd/config.toml || exit\n" + services[node])
+
+    def reporting(reason):
+        return [node for node in cluster.nodes
+                if f'reason="{reason}"' in release.ask_agent(node, "/metrics")]
+
+    try:
+        release.apply(nodeConfig={"restart": {"enabled": True}})
+        failed, = eventually(lambda: reporting("restart_failed"), "a restart to fail")
+        spared, = eventually(lambda: reporting("restart_waiting"), "the other node to wait")
+
+        assert failed.runtime_files() == {"config.toml": CONTAINERD_CONFIG.encode()}
+        cluster.run_pod(registries.add_app("nvcr.io/team/rolled-back:1").reference, failed)
+        assert spared.restarts() == []
+    finally:
+        for node, service in services.items():
+            node.write("etc/services.d/containerd", service)

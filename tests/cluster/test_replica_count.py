@@ -6,6 +6,7 @@ import pytest
 
 from harness import KIB
 from rig.cluster import eventually
+from rig.network import dropping
 from rig.release import SERVICE
 
 
@@ -41,6 +42,24 @@ def test_layers_are_spread_over_the_replicas(cluster, registries, release, node2
     replicas = {pod["status"]["podIP"] for pod in release.pods("registry")}
     assert len(replicas) == 3
     eventually(lambda: fetchers() == replicas, "HAProxy to use all replicas")
+
+
+@pytest.mark.long
+def test_the_cache_outlives_the_node_of_its_first_replica(cluster, registries, release, node1,
+                                                          node2):
+    image = registries.add_app("nvcr.io/team/outliving:1", layers=[KIB] * 12)
+    proxy, = [pod for pod in release.pods("proxy") if pod["spec"]["nodeName"] == node2.name]
+    lost = [pod["metadata"]["name"] for pod in release.pods("registry")
+            if pod["spec"]["nodeName"] == node1.name]
+    assert "stowage-0" in lost
+    release.await_replicas()
+
+    with dropping(node1.netns, "prerouting", "iif eth0"):
+        eventually(lambda: release.lost_replicas(proxy) == set(lost), "HAProxy to notice")
+        release.await_cache_use(node2)
+        cluster.run_pod(image.reference, node2)
+
+    assert registries.downloaders(image) == {"cache"}
 
 
 @pytest.mark.long

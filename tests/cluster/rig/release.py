@@ -76,14 +76,16 @@ class Release:
                        f"the {kind} to be ready", 300)
         return self
 
-    def await_replicas(self):
-        """Waits until each node's HAProxy has found every replica, which takes it a moment more."""
-        def has_found_all(proxy):
-            states = dict(re.findall(r"Server spread/(\S+) (?:\S+ )?is (UP|DOWN|going DOWN)",
-                                     self.cluster.log(proxy)))
-            return set(states.values()) <= {"UP"}
+    def lost_replicas(self, proxy):
+        """The names of those that an HAProxy pod's log has as down, or without an address."""
+        states = dict(re.findall(r"spread/(stowage-\d+)\b.*?(is UP|DOWN|could not resolve)",
+                                 self.cluster.log(proxy)))
+        return {name for name, state in states.items() if state != "is UP"}
 
-        eventually(lambda: all(map(has_found_all, self.pods("proxy"))), "HAProxy's replicas")
+    def await_replicas(self):
+        """Waits until each HAProxy has found every replica, which takes it a moment more."""
+        eventually(lambda: not any(map(self.lost_replicas, self.pods("proxy"))),
+                   "HAProxy to find the replicas")
 
     def install(self, **values):
         self.apply(**values)
