@@ -6,7 +6,7 @@
 
 #include "common/budget.h"
 #include "common/buf.h"
-#include "common/manifest.h"
+#include "common/oci/manifest.h"
 #include "storage/store.h"
 
 /* Start from { 0 }; blob_close suits AUTO. */

@@ -2,7 +2,7 @@
  * Private to storage/. It uses nothing but the index. */
 #pragma once
 
-#include "common/manifest.h"
+#include "common/oci/manifest.h"
 #include "storage/index.h"
 
 /* The values are part of the index format. */

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "common/buf.h"
-#include "common/reference.h"
+#include "common/oci/reference.h"
 
 /* A format may gain tables, entries of T_META and fields at the end of a record without a new
  * version. It needs one, and a step in migrate.c, when existing entries have to be rewritten. */

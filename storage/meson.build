@@ -3,9 +3,9 @@ storage_needs = [common, dependency('lmdb'), dependency('zlib')]
 storage = declare_dependency(
   dependencies: storage_needs,
   link_with: static_library('storage',
-    'answers.c', 'blob.c', 'change.c', 'collect.c', 'deferred.c', 'draft.c', 'evict.c', 'folder.c',
+    'answers.c', 'blob.c', 'blob_writer.c', 'change.c', 'deferred.c', 'evict.c', 'folder.c', 'gc.c',
     'graph.c', 'guard.c', 'holds.c', 'index.c', 'index_check.c', 'inventory.c', 'keys.c', 'links.c',
-    'migrate.c', 'pins.c', 'probe.c', 'recent.c', 'recover.c', 'repository.c', 'resume.c',
+    'manifest_cache.c', 'migrate.c', 'pins.c', 'probe.c', 'recover.c', 'repository.c', 'resume.c',
     'scrub.c', 'space.c', 'store.c', 'txn.c', 'uses.c', 'variants.c',
     dependencies: storage_needs,
   ),

@@ -8,7 +8,7 @@
 #include "common/file.h"
 #include "common/table.h"
 #include "common/thread.h"
-#include "storage/draft.h"
+#include "storage/blob_writer.h"
 #include "storage/graph.h"
 #include "storage/repository.h"
 

@@ -4,7 +4,7 @@
  * Threads: any function, any thread. Reads never wait for writes. */
 #pragma once
 
-#include "common/reference.h"
+#include "common/oci/reference.h"
 
 struct store;
 

@@ -8,7 +8,7 @@
 
 #include "common/table.h"
 #include "storage/blob.h"
-#include "storage/draft.h"
+#include "storage/blob_writer.h"
 
 struct derived {
     struct digest digest; /* { 0 } for none */

@@ -1,5 +1,5 @@
 #include "registry/api/request.h"
-#include "registry/api/scope.h"
+#include "registry/auth/scope.h"
 
 #define ALL_RIGHTS (RIGHT_PULL | RIGHT_PUSH | RIGHT_DELETE | RIGHT_ADMIN)
 

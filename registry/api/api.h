@@ -4,7 +4,7 @@
  * straight-line blocking code. The functions here belong to the thread that runs the process. */
 #pragma once
 
-#include "registry/cache/cache.h"
+#include "registry/pull/cache.h"
 #include "registry/net/net.h"
 
 struct api;

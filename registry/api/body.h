@@ -5,8 +5,8 @@
 #pragma once
 
 #include "common/buf.h"
-#include "registry/api/range.h"
-#include "registry/cache/reader.h"
+#include "registry/api/v2/range.h"
+#include "registry/pull/blob_reader.h"
 
 struct request;
 

@@ -2,7 +2,7 @@
  * Threads: all are pure. */
 #pragma once
 
-#include "common/reference.h"
+#include "common/oci/reference.h"
 
 /* A request's headers, each NULL if it is absent. */
 struct forwarding_headers {

@@ -4,7 +4,7 @@
 
 #include "common/encoding.h"
 #include "registry/api/request.h"
-#include "registry/api/scope.h"
+#include "registry/auth/scope.h"
 
 /* For the log. No user of an htpasswd file can have a colon in its name. */
 #define LOCAL_ADMIN "local:admin"

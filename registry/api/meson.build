@@ -1,9 +1,9 @@
-api_needs = [cache, net, dependency('libmicrohttpd', version: '>=0.9.75'), dependency('libcrypt')]
+api_needs = [auth, doctor, images, push, net, dependency('libmicrohttpd', version: '>=0.9.75')]
 
 # The status page's files, as C strings. Meson reconfigures when a file that it has read changes.
 page_files = configuration_data()
 foreach name : ['status.html', 'status.css', 'status.js', 'status.svg']
-  text = import('fs').read('page' / name)
+  text = import('fs').read('admin/page' / name)
   text = text.replace('\\', '\\\\').replace('"', '\\"').replace('?', '\\?').replace('\n', '\\n')
   page_files.set('PAGE_' + name.underscorify().to_upper(), '"' + text + '"')
 endforeach
@@ -12,11 +12,11 @@ configure_file(output: 'page_files.h', configuration: page_files)
 api = declare_dependency(
   dependencies: api_needs,
   link_with: static_library('api',
-    'doctor.c',
-    'access.c', 'body.c', 'framing.c', 'health.c', 'htpasswd.c', 'lists.c', 'login.c', 'params.c', 'path.c',
-    'pull.c', 'push.c', 'range.c', 'reply.c', 'request.c', 'routes.c', 'server.c', 'throttle.c',
-    'forwarded.c', 'scope.c', 'token.c', 'urls.c',
-    'images.c', 'info.c', 'jobs.c', 'metrics.c', 'operator.c', 'status.c',
+    'access.c', 'body.c', 'forwarded.c', 'framing.c', 'login.c', 'operator.c', 'params.c', 'path.c',
+    'reply.c', 'request.c', 'routes.c', 'server.c', 'urls.c',
+    'admin/doctor.c', 'admin/health.c', 'admin/images.c', 'admin/info.c', 'admin/jobs.c',
+    'admin/metrics.c', 'admin/status.c',
+    'v2/lists.c', 'v2/pull.c', 'v2/push.c', 'v2/range.c',
     dependencies: api_needs,
   ),
 )

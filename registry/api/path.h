@@ -1,7 +1,7 @@
 /* What a URL's path names. Pure; a path is a plain value. */
 #pragma once
 
-#include "common/reference.h"
+#include "common/oci/reference.h"
 
 enum path_kind {
     PATH_OTHER, /* outside the distribution protocol: routed by its text */

@@ -9,13 +9,13 @@
 #include "registry/api/api.h"
 #include "registry/api/body.h"
 #include "registry/api/forwarded.h"
-#include "registry/api/htpasswd.h"
+#include "registry/auth/htpasswd.h"
 #include "registry/api/params.h"
 #include "registry/api/path.h"
-#include "registry/api/throttle.h"
-#include "registry/api/token.h"
-#include "registry/cache/push.h"
-#include "registry/cache/reader.h"
+#include "registry/auth/throttle.h"
+#include "registry/auth/token.h"
+#include "registry/push/push.h"
+#include "registry/pull/blob_reader.h"
 
 struct api {
     struct cache *cache;

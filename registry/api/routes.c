@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "registry/api/request.h"
-#include "registry/upstream/address.h"
+#include "registry/client/address.h"
 
 #define MAX_FORM_SIZE (32 * KIB)
 #define MAX_VIA_LENGTH 1024

@@ -6,9 +6,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "common/platform.h"
+#include "common/oci/platform.h"
 #include "registry/cli/output.h"
-#include "registry/images/image_list.h"
+#include "registry/images/lists/image_list.h"
 
 static void drop_file(FILE **file)
 {

@@ -5,8 +5,8 @@
 #include <unistd.h>
 
 #include "common/encoding.h"
-#include "registry/upstream/address.h"
-#include "registry/upstream/upstream.h"
+#include "registry/client/address.h"
+#include "registry/origin/upstream/upstream.h"
 
 #define DEFAULT_SERVER "http://127.0.0.1:5000"
 #define DEFAULT_TIMEOUT MINUTE

@@ -7,9 +7,9 @@
 
 #include <jansson.h>
 
-#include "registry/api/token.h"
+#include "registry/auth/token.h"
 #include "registry/cli/command.h"
-#include "registry/upstream/http.h"
+#include "registry/client/http.h"
 
 struct client {
     const char *server, *ca_file; /* the flags; client_open falls back on the environment */

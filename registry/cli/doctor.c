@@ -6,13 +6,13 @@
 #include <sys/stat.h>
 
 #include "common/encoding.h"
-#include "common/platform.h"
+#include "common/oci/platform.h"
 #include "registry/cli/client.h"
 #include "registry/cli/output.h"
 #include "registry/node/runtime.h"
 #include "registry/node/trust.h"
-#include "registry/upstream/address.h"
-#include "registry/upstream/findings.h"
+#include "registry/client/address.h"
+#include "common/findings.h"
 
 #define SYSTEM_ROOTS "/etc/ssl/certs/ca-certificates.crt"
 #define NO_FILE "its defaults"

@@ -3,6 +3,6 @@ stowage = executable('stowage',
   'health.c', 'notify.c',
   'batch.c', 'client.c', 'ls.c', 'output.c', 'progress.c', 'rm.c', 'verify.c', 'warm.c',
   'doctor.c', 'node_agent.c', 'node_config.c', 'node_job.c', 'node_status.c',
-  dependencies: [api, images, node],
+  dependencies: [api, node],
   install: true,
 )

@@ -6,7 +6,7 @@
 
 #include "common/file.h"
 #include "registry/cli/output.h"
-#include "registry/upstream/address.h"
+#include "registry/client/address.h"
 
 #define MAX_CA_SIZE (512 * KIB)
 

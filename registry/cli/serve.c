@@ -7,7 +7,7 @@
 #include "registry/cli/command.h"
 #include "registry/cli/notify.h"
 #include "registry/images/completion.h"
-#include "registry/images/keeper.h"
+#include "registry/images/pin_task.h"
 
 static void apply_logging(const struct config *config)
 {

@@ -1,6 +1,6 @@
 #include "registry/config/schema.h"
 
-#include "common/reference.h"
+#include "common/oci/reference.h"
 #include "registry/config/sections.h"
 #include "registry/config/values.h"
 

@@ -2,8 +2,8 @@
 
 #include <string.h>
 
-#include "common/platform.h"
-#include "common/reference.h"
+#include "common/oci/platform.h"
+#include "common/oci/reference.h"
 #include "registry/config/paths.h"
 #include "registry/config/values.h"
 

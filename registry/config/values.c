@@ -6,8 +6,8 @@
 #include <string.h>
 
 #include "common/clock.h"
-#include "common/platform.h"
-#include "common/reference.h"
+#include "common/oci/platform.h"
+#include "common/oci/reference.h"
 #include "common/text.h"
 
 #define LOWER "abcdefghijklmnopqrstuvwxyz"

@@ -4,9 +4,9 @@
 
 #include "common/log.h"
 #include "common/table.h"
-#include "registry/cache/image_fetch.h"
-#include "registry/cache/survey.h"
-#include "registry/images/keeper.h"
+#include "registry/images/image_fetch.h"
+#include "registry/images/stored_image.h"
+#include "registry/images/pin_task.h"
 
 /* After a manifest is served, so that the client's own requests for layers come first. */
 #define START_DELAY SECOND

@@ -6,7 +6,7 @@
  * drop it after the last one and after cache_stop. */
 #pragma once
 
-#include "registry/cache/cache.h"
+#include "registry/pull/cache.h"
 
 #define COMPLETION_MAX_QUEUED 1024
 #define COMPLETION_MAX_ATTEMPTS 12 /* over about half an hour; the next pull starts over */

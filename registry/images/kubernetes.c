@@ -6,7 +6,7 @@
 
 #include "common/encoding.h"
 #include "common/file.h"
-#include "registry/upstream/http.h"
+#include "registry/client/http.h"
 
 #define SERVICE_ACCOUNT "/var/run/secrets/kubernetes.io/serviceaccount/"
 #define MAX_TOKEN_SIZE (64 * KIB)

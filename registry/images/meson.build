@@ -1,8 +1,11 @@
+images_needs = [derive]
+
 images = declare_dependency(
-  dependencies: cache,
+  dependencies: images_needs,
   link_with: static_library('images',
-    'compose.c', 'image_list.c', 'workload.c', 'yaml_json.c',
-    'completion.c', 'keeper.c', 'kubernetes.c', 'pods.c', 'preload.c',
-    dependencies: cache,
+    'attachments.c', 'completion.c', 'image_fetch.c', 'kubernetes.c', 'listing.c', 'pin_task.c',
+    'pins.c', 'pods.c', 'preload.c', 'removal.c', 'stored_image.c', 'verify_job.c', 'warm_job.c',
+    'lists/compose.c', 'lists/image_list.c', 'lists/workload.c', 'lists/yaml_json.c',
+    dependencies: images_needs,
   ),
 )

@@ -7,10 +7,10 @@
 
 #include "common/encoding.h"
 #include "common/log.h"
-#include "registry/cache/survey.h"
-#include "registry/images/keeper.h"
+#include "registry/images/stored_image.h"
+#include "registry/images/pin_task.h"
 #include "registry/images/kubernetes.h"
-#include "registry/images/workload.h"
+#include "registry/images/lists/workload.h"
 
 struct pod_pins {
     struct keeper *keeper;

@@ -3,8 +3,8 @@
  * The pins in the index are the only state, so a restart and a reload are the same as a start. A
  * tag's old image stays pinned until the new one is whole. */
 #include "common/log.h"
-#include "registry/cache/warming.h"
-#include "registry/images/keeper.h"
+#include "registry/images/warm_job.h"
+#include "registry/images/pin_task.h"
 
 #define AT_ONCE 4 /* images, so that a large one does not hold up the list */
 #define TURN 50   /* milliseconds for each of them */

@@ -9,7 +9,7 @@
 #include "common/encoding.h"
 #include "registry/node/daemon_socket.h"
 #include "registry/node/hosts_file.h"
-#include "registry/upstream/address.h"
+#include "registry/client/address.h"
 
 #define DAEMON_FILE "/etc/docker/daemon.json"
 #define CERTS_FOLDER "/etc/docker/certs.d"

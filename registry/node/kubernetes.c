@@ -8,7 +8,7 @@
 
 #include "common/encoding.h"
 #include "registry/node/root.h"
-#include "registry/upstream/http.h"
+#include "registry/client/http.h"
 
 #define ACCOUNT_FOLDER "/var/run/secrets/kubernetes.io/serviceaccount"
 #define CALL_TIMEOUT (5 * SECOND)

@@ -3,9 +3,9 @@
  * Threads: one at a time for each setup or inspection. */
 #pragma once
 
-#include "common/reference.h"
+#include "common/oci/reference.h"
 #include "registry/node/setup.h"
-#include "registry/upstream/url.h"
+#include "registry/client/url.h"
 
 #define CA_FILE_NAME "stowage-ca.crt"
 

@@ -9,7 +9,7 @@
 
 #include "common/encoding.h"
 #include "common/file.h"
-#include "registry/upstream/resolver.h"
+#include "registry/client/resolver.h"
 
 #define SHA256_SIZE 32
 #define TRY_TIMEOUT (5 * SECOND)

@@ -3,7 +3,7 @@
 
 #include "common/buf.h"
 #include "common/error.h"
-#include "registry/upstream/http.h"
+#include "registry/client/http.h"
 
 /* "AB:CD:...", as `openssl x509 -fingerprint -sha256` prints it. */
 struct fingerprint {

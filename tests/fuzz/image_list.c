@@ -1,6 +1,6 @@
 /* A list of images in any of its forms. Whatever is taken from it is a valid name. */
-#include "registry/images/image_list.h"
-#include "common/reference.h"
+#include "registry/images/lists/image_list.h"
+#include "common/oci/reference.h"
 #include "tests/fuzz/fuzz.h"
 
 static char *lookup(const char *name)

@@ -1,5 +1,5 @@
 /* Manifests and media types: what is accepted is within the limits, and fit for a header. */
-#include "common/manifest.h"
+#include "common/oci/manifest.h"
 #include "common/encoding.h"
 
 #include "tests/fuzz/fuzz.h"

@@ -4,18 +4,18 @@
 targets = {
   'config_file': [],
   'config_value': [],
-  'image_list': ['images/compose.c', 'images/image_list.c', 'images/workload.c',
-    'images/yaml_json.c'],
+  'image_list': ['images/lists/compose.c', 'images/lists/image_list.c', 'images/lists/workload.c',
+    'images/lists/yaml_json.c'],
   'manifest': [],
   'path': ['api/path.c', 'api/params.c'],
-  'plan': ['cache/download/plan.c'],
-  'proxy': ['upstream/proxy.c', 'upstream/address.c', 'upstream/url.c'],
-  'range': ['api/range.c', 'upstream/reply.c'],
+  'plan': ['pull/download/plan.c'],
+  'proxy': ['client/proxy.c', 'client/address.c', 'client/url.c'],
+  'range': ['api/v2/range.c', 'origin/upstream/reply.c'],
   'reference': [],
-  'reply': ['upstream/reply.c', 'upstream/challenge.c'],
-  'token': ['api/token.c'],
+  'reply': ['origin/upstream/reply.c', 'origin/upstream/challenge.c'],
+  'token': ['auth/token.c'],
   'toml': ['node/toml.c', 'node/block.c'],
-  'url': ['upstream/url.c'],
+  'url': ['client/url.c'],
   'yaml_edit': ['node/yaml_edit.c'],
 }
 
@@ -27,7 +27,7 @@ foreach name, parsers : targets
     sources += meson.project_source_root() / 'registry' / parser
   endforeach
   fuzzers += executable(name, sources,
-    dependencies: upstream_needs,
+    dependencies: client_needs,
     link_whole: entry,
     link_args: '-fsanitize=fuzzer',
     build_by_default: false,

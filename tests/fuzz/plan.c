@@ -1,6 +1,6 @@
 /* The input is a schedule of connections and readers. The plan must agree with a plain map of what
  * has arrived, never hand out a byte twice, and in the end hand out every one. */
-#include "registry/cache/download/plan.h"
+#include "registry/pull/download/plan.h"
 
 #include "tests/fuzz/fuzz.h"
 

@@ -1,7 +1,7 @@
 /* NO_PROXY, then a host, then a proxy's URL, each on a line. Nothing is dialled. */
-#include "registry/upstream/proxy.h"
+#include "registry/client/proxy.h"
 
-#include "registry/upstream/address.h"
+#include "registry/client/address.h"
 #include "tests/fuzz/fuzz.h"
 
 static bool is_proxied(const char *no_proxy, const char *host)

@@ -1,9 +1,9 @@
 /* Range and Content-Range, from clients and from upstreams: never outside the content. */
-#include "registry/api/range.h"
+#include "registry/api/v2/range.h"
 
 #include <inttypes.h>
 
-#include "registry/upstream/reply.h"
+#include "registry/origin/upstream/reply.h"
 #include "tests/fuzz/fuzz.h"
 
 static void check_request(const char *header, uint64_t size)

@@ -1,5 +1,5 @@
 /* Images, hosts and digests: parsing what was printed gives the same again. */
-#include "common/reference.h"
+#include "common/oci/reference.h"
 
 #include "tests/fuzz/fuzz.h"
 

@@ -1,7 +1,7 @@
 /* What upstreams say: challenges, Link, Retry-After, rate limits and error bodies. */
-#include "registry/upstream/reply.h"
+#include "registry/origin/upstream/reply.h"
 
-#include "registry/upstream/challenge.h"
+#include "registry/origin/upstream/challenge.h"
 #include "tests/fuzz/fuzz.h"
 
 static void add_parameter(struct buf *header, const char *name, const char *value)

@@ -1,5 +1,5 @@
 /* Tokens and the encodings under them: only what was sealed opens, and it opens unchanged. */
-#include "registry/api/token.h"
+#include "registry/auth/token.h"
 
 #include "common/encoding.h"
 #include "tests/fuzz/fuzz.h"

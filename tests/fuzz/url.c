@@ -1,5 +1,5 @@
 /* A URL, then a redirect from it. The host that is checked must be the one that libcurl sees. */
-#include "registry/upstream/url.h"
+#include "registry/client/url.h"
 
 #include "tests/fuzz/fuzz.h"
 

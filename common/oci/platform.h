@@ -1,0 +1,26 @@
+/* The platforms of an index's entries, as "os/architecture" or "os/architecture/variant".
+ *
+ * Ownership: plain values. Threads: all are reentrant. */
+#pragma once
+
+#include "common/oci/manifest.h"
+
+#define PLATFORM_ALL "all"
+#define PLATFORM_MAX_COUNT 32 /* in one request */
+
+struct platform {
+    char text[3 * 32];
+};
+
+/* Also takes "all", uname's names for architectures, and an architecture alone for Linux. */
+bool platform_parse(const char *text, struct platform *out, struct error *err);
+struct platform platform_native(void);
+
+/* The text is empty if the entry names none. */
+struct platform platform_of(const struct descriptor *entry);
+
+/* What BuildKit lists its attestations under. */
+bool platform_is_unknown(const struct platform *platform);
+
+/* Without a variant, `wanted` takes every variant, since nodes choose by their own CPU. */
+bool platform_matches(const struct platform *wanted, const struct platform *offered);

@@ -1,0 +1,54 @@
+/* POST /api/v1/doctor?ns=HOST, with { "name", "reference", "platform" }, answers { "steps" }.
+ * The name is routed as a pull's would be, so only a configured upstream is ever probed. */
+#include <string.h>
+
+#include "common/encoding.h"
+#include "registry/api/request.h"
+#include "registry/doctor/diagnosis.h"
+
+static bool find_target(struct request *request, const char *name, json_t *findings)
+{
+    struct target *target = &request->target;
+    AUTO(target_drop) struct target stand_in = { 0 };
+    struct error err;
+
+    if (!route_name(request, name, target, &err))
+        return step_failed(findings, "upstream",
+                           strstr(err.text, "; ") ? NULL
+                                                  : "correct the name, or the server's config",
+                           "%s", err.text);
+    if (!target->upstream && route_stand_in(request, &target->repo, &stand_in) &&
+        !repository_exists(request_store(request), &target->repo)) {
+        *target = stand_in;
+        stand_in.upstream = NULL;
+    }
+    target->requester = (struct requester){ .via = request->api->via };
+    if (!target->upstream)
+        return step_passed(findings, "upstream", "none: %s is pushed here", target->repo.name);
+    return step_passed(findings, "upstream", "%s is configured", target->repo.host);
+}
+
+bool serve_doctor(struct request *request, struct error *err)
+{
+    const struct buf *text = &request->body;
+    json_auto_t *body = json_decode(text->data, text->length, 0, NULL);
+    const char *name = json_member(body, "name"), *version = json_member(body, "reference");
+    const char *wanted = json_member(body, "platform");
+    struct platform platform;
+    struct reference reference;
+
+    if (!name || !version || !wanted)
+        return fail(err, ERR_INVALID,
+                    "the body must be a JSON object with a name, a reference and a platform");
+    if (!name_check(name, err) || !reference_parse(version, &reference, err) ||
+        !platform_parse(wanted, &platform, err))
+        return false;
+
+    json_t *findings = json_array();
+    int64_t started = clock_ms();
+
+    if (find_target(request, name, findings))
+        cache_diagnose(request->api->cache, &request->target, &reference, &platform, findings);
+    request_forgive_wait(request, started);
+    return reply_json(request, MHD_HTTP_OK, TYPE_JSON, json_pack("{so}", "steps", findings));
+}

@@ -1,0 +1,237 @@
+/* /api/v1/: naming, listing and removing images. */
+#include "registry/images/images.h"
+
+#include <string.h>
+#include <time.h>
+
+#include "common/log.h"
+#include "registry/api/admin/admin.h"
+
+#define MAX_PAGE 1000
+
+json_t *json_strings(const struct strings *list)
+{
+    json_t *array = json_array();
+
+    for (size_t i = 0; i < list->count; i++)
+        json_array_append_new(array, json_text(list->items[i]));
+    return array;
+}
+
+json_t *json_time(int64_t wall_ms)
+{
+    time_t seconds = wall_ms / SECOND;
+    char text[32];
+    struct tm utc;
+
+    if (!wall_ms || !gmtime_r(&seconds, &utc) || !strftime(text, sizeof text, "%FT%TZ", &utc))
+        return json_null();
+    return json_string(text);
+}
+
+/* How the caller reached us, unless that would be read as an account on Docker Hub. */
+static const char *own_host(const struct request *request)
+{
+    const char *host = request_header(request, "Host");
+    char checked[NAME_MAX_LENGTH + 1];
+    struct error ignored;
+
+    return host && strpbrk(host, ".:") && host_normalize(host, checked, &ignored) ? host
+                                                                                  : "localhost";
+}
+
+json_t *admin_image_name(const struct request *request, const struct repo *repo,
+                         const struct reference *reference)
+{
+    return json_sprintf("%s/%s%c%s", repo_is_local(repo) ? own_host(request) : repo->host,
+                        repo->name, reference->digest.algorithm ? '@' : ':',
+                        reference_text(reference).text);
+}
+
+bool admin_may_see(const struct request *request, const struct repo *repo)
+{
+    const struct config_upstream *upstream = config_find_upstream(request->config, repo->host);
+
+    /* An upstream that has left the config may have been a passthrough one. */
+    if (!repo_is_local(repo) && (!upstream || upstream->passthrough))
+        return operator_is_caller(request);
+    return access_may_see(repo, request);
+}
+
+/* As a pull from this server would read it: HOST/docker.io/... is cached, HOST/team/... pushed. */
+static bool parse_image(const struct request *request, const char *text, struct named_image *out,
+                        struct error *err)
+{
+    AUTO(target_drop) struct target target = { 0 };
+
+    if (!image_parse(text, &out->repo, &out->reference, err))
+        return false;
+    if (!route_is_own_host(request, out->repo.host))
+        return true;
+    if (!cache_route(request->api->cache, request->config, out->repo.name, out->repo.host, true,
+                     &target, err))
+        return false;
+    out->repo = target.repo;
+    return true;
+}
+
+/* The length of an image's name without its tag and digest. */
+static size_t name_length(const char *text)
+{
+    const char *slash = strrchr(text, '/'), *last = slash ? slash : text;
+
+    return (size_t)(last - text) + strcspn(last, ":@");
+}
+
+/* Whether a name without a host, and so Docker Hub's, is also that of a pushed repository. */
+static bool has_local_namesake(const struct request *request, const char *text, struct repo *local)
+{
+    AUTO(drop_str) char *name = must(strndup(text, name_length(text)));
+    bool has_host = strchr(name, '/') &&
+                    (strcspn(name, ".:") < strcspn(name, "/") || text_after(name, "localhost/"));
+    struct error ignored;
+
+    return !has_host && repo_make("", name, local, &ignored) &&
+           repository_exists(request_store(request), local);
+}
+
+/* A guess could remove the wrong image, or look a private name up in public. */
+static bool check_unambiguous(const struct request *request, const char *text, struct error *err)
+{
+    struct repo local;
+
+    return !has_local_namesake(request, text, &local) ||
+           fail(err, ERR_INVALID,
+                "a repository of that name was pushed here; write %s/%s for that one, or "
+                "docker.io/%s for Docker Hub's",
+                own_host(request), text, text);
+}
+
+json_t *admin_read_order(const struct request *request, struct named_image *image,
+                         struct error *err)
+{
+    json_auto_t *order = json_decode(request->body.data, request->body.length, 0, NULL);
+    const char *text = json_member(order, "image");
+
+    if (!text) {
+        error_set(err, ERR_INVALID, "the body must be a JSON object with the string \"image\"");
+        return NULL;
+    }
+    if (!parse_image(request, text, image, err) || !check_unambiguous(request, text, err))
+        return NULL;
+
+    /* The request's own line has its outcome, but not its body. */
+    log_event(LOG_INFO, "order", LOG_STR("path", request->url),
+              LOG_STR("repository", repo_text(&image->repo).text),
+              LOG_STR("reference", reference_text(&image->reference).text),
+              LOG_STR("user", request->caller.user));
+    return TAKE(order);
+}
+
+struct list {
+    const struct request *request;
+    bool filtered;
+    struct named_image named;
+    struct repo namesake; /* or { 0 } */
+    json_t *images;
+};
+
+static bool is_listed(const struct repo *repo, const void *arg)
+{
+    const struct list *list = arg;
+
+    return admin_may_see(list->request, repo) &&
+           (!list->filtered || repo_equal(repo, &list->named.repo) ||
+            repo_equal(repo, &list->namesake));
+}
+
+static void add_image(const struct image *image, void *arg)
+{
+    const char *tag = *image->reference.tag ? image->reference.tag : NULL;
+    struct reference shown = image->reference;
+    struct list *list = arg;
+
+    if (tag)
+        shown.digest = (struct digest){ 0 };
+    /* clang-format off */
+    json_array_append_new(list->images, json_pack("{so ss? ss ss? ss sI so sb sb so so}",
+        "image", admin_image_name(list->request, image->repo, &shown),
+        "upstream", repo_is_local(image->repo) ? NULL : image->repo->host,
+        "repository", image->repo->name,
+        "tag", tag,
+        "digest", digest_text(&image->reference.digest).text,
+        "size", (json_int_t)image->size,
+        "last_used", json_time(image->last_use),
+        "complete", image->complete,
+        "pinned", image->pinned,
+        "platforms", json_strings(image->platforms),
+        "partial_platforms", json_strings(image->partial_platforms)));
+    /* clang-format on */
+}
+
+bool serve_images(struct request *request, struct error *err)
+{
+    const char *only = request_param(request, "image"), *limit = request_param(request, "limit");
+    json_auto_t *images = json_array();
+    struct list list = { request, .filtered = only, .images = images };
+    AUTO(drop_str) char *next = NULL;
+    uint64_t count = MAX_PAGE;
+
+    if (limit && (!text_to_number(limit, &count) || count < 1 || count > MAX_PAGE))
+        return fail(err, ERR_INVALID, "`limit` must be from 1 to %d", MAX_PAGE);
+    if (only && !parse_image(request, only, &list.named, err))
+        return false;
+    if (only && !has_local_namesake(request, only, &list.namesake))
+        list.namesake = (struct repo){ 0 };
+
+    struct image_query query = {
+        .after = request_param(request, "after"),
+        .limit = count,
+        .only = only && only[name_length(only)] ? &list.named.reference : NULL,
+        .visible = is_listed,
+        .visit = add_image,
+        .arg = &list,
+    };
+    reply_header(request, "Cache-Control", "no-store");
+    return images_list(request->api->cache, &query, &next, err) &&
+           reply_json(request, MHD_HTTP_OK, TYPE_JSON,
+                      json_pack("{sO ss?}", "images", images, "next", next));
+}
+
+/* Under /v2/ the spec has this be a 405. */
+static bool fail_as_conflict(struct request *request, const struct error *err)
+{
+    if (err->kind == ERR_IN_USE)
+        request->status = MHD_HTTP_CONFLICT;
+    return false;
+}
+
+bool serve_remove(struct request *request, struct error *err)
+{
+    struct named_image image;
+    json_auto_t *order = admin_read_order(request, &image, err);
+    struct purge_result result;
+
+    /* What was pushed cannot be fetched again, so looking after the cache is not enough. */
+    if (!order ||
+        (repo_is_local(&image.repo) && !access_require(request, &image.repo, RIGHT_DELETE, err)))
+        return false;
+    if (!images_remove(request->api->cache, &image.repo, &image.reference, &result, err))
+        return fail_as_conflict(request, err);
+    return reply_json(request, MHD_HTTP_OK, TYPE_JSON,
+                      json_pack("{so sb sb sI}", "image",
+                                admin_image_name(request, &image.repo, &image.reference), "local",
+                                repo_is_local(&image.repo), "removed", result.removed, "freed",
+                                (json_int_t)result.freed));
+}
+
+bool serve_unpin(struct request *request, struct error *err)
+{
+    struct named_image image;
+    json_auto_t *order = admin_read_order(request, &image, err);
+
+    return order && images_unpin(request->api->cache, &image.repo, &image.reference, err) &&
+           reply_json(request, MHD_HTTP_OK, TYPE_JSON,
+                      json_pack("{so}", "image",
+                                admin_image_name(request, &image.repo, &image.reference)));
+}

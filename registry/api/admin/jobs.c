@@ -1,0 +1,168 @@
+/* /api/v1/: the jobs that take a while. Each answers with one JSON object per line, a few times a
+ * second, whose "state" is "running" until the last says "done" or "failed". */
+#include <stdlib.h>
+#include <string.h>
+
+#include "registry/api/admin/admin.h"
+#include "registry/images/verify_job.h"
+#include "registry/images/warm_job.h"
+
+#define LINE_INTERVAL (SECOND / 5)
+
+struct job {
+    struct request *request;
+    enum progress (*advance)(struct job *job, json_t **line, struct error *err);
+    struct warming *warming;
+    struct named_image image;
+    struct audit *audit;
+
+    struct buf line;
+    size_t sent;
+    bool ended;
+};
+
+static void job_free(void *arg)
+{
+    AUTO(drop_mem) struct job *job = arg;
+
+    warming_drop(&job->warming);
+    audit_drop(&job->audit);
+    buf_drop(&job->line);
+}
+
+static void write_line(struct job *job)
+{
+    static const char *const states[] = {
+        [PROGRESS_RUNNING] = "running", [PROGRESS_STORED] = "done", [PROGRESS_FAILED] = "failed"
+    };
+    int64_t since = clock_ms();
+    json_auto_t *line = NULL;
+    struct error err;
+    enum progress progress = job->advance(job, &line, &err);
+
+    request_forgive_wait(job->request, since);
+    json_object_set_new(line, "state", json_string(states[progress]));
+    if (progress == PROGRESS_FAILED) {
+        json_object_set_new(line, "error", json_text(err.text));
+        job->request->error = err;
+    }
+
+    AUTO(drop_str) char *text = must(json_dumps(line, JSON_COMPACT));
+    buf_drop(&job->line);
+    buf_printf(&job->line, "%s\n", text);
+    job->sent = 0;
+    job->ended = progress != PROGRESS_RUNNING;
+}
+
+static ssize_t stream_lines(void *arg, UNUSED uint64_t position, char *bytes, size_t size)
+{
+    struct job *job = arg;
+
+    if (job->sent == job->line.length && job->ended)
+        return MHD_CONTENT_READER_END_OF_STREAM;
+    if (job->sent == job->line.length)
+        write_line(job);
+
+    size = MIN(size, job->line.length - job->sent);
+    memcpy(bytes, job->line.data + job->sent, size);
+    job->sent += size;
+    job->request->streamed += size;
+    return (ssize_t)size;
+}
+
+static bool reply_job(struct job started)
+{
+    struct job *job = xalloc(sizeof *job);
+
+    *job = started;
+    reply_header(job->request, "Content-Type", "application/x-ndjson");
+    reply_header(job->request, "X-Accel-Buffering", "no"); /* for nginx in front */
+    return reply_with(
+        job->request, MHD_HTTP_OK,
+        MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, 4 * KIB, stream_lines, job, job_free),
+        SIZE_UNKNOWN);
+}
+
+static enum progress advance_warming(struct job *job, json_t **line, struct error *err)
+{
+    enum progress progress = warming_advance(job->warming, LINE_INTERVAL, err);
+    const struct image_fetch_status *status = warming_status(job->warming);
+    const struct warming_attachments *attachments = warming_attachments(job->warming);
+
+    /* clang-format off */
+    *line = json_pack("{so sb ss? so sb sI sI sI sI so*}",
+        "image", admin_image_name(job->request, &job->image.repo, &job->image.reference),
+        "local", repo_is_local(&job->image.repo),
+        "digest", status->digest.algorithm ? digest_text(&status->digest).text : NULL,
+        "platforms", json_strings(&status->platforms),
+        "stale", status->stale,
+        "size", (json_int_t)status->size,
+        "stored", (json_int_t)status->stored,
+        "fetched", (json_int_t)status->fetched,
+        "attachments", (json_int_t)attachments->count,
+        "attachments_error", attachments->error.kind ? json_text(attachments->error.text) : NULL);
+    /* clang-format on */
+    return progress;
+}
+
+static bool read_platforms(const json_t *list, struct warming_order *order, struct error *err)
+{
+    if (list && (!json_is_array(list) || json_array_size(list) > PLATFORM_MAX_COUNT))
+        return fail(err, ERR_INVALID, "\"platforms\" must be an array of at most %d strings",
+                    PLATFORM_MAX_COUNT);
+    order->platform_count = json_array_size(list);
+    for (size_t i = 0; i < order->platform_count; i++)
+        if (!platform_parse(json_string_value(json_array_get(list, i)) ?: "", &order->platforms[i],
+                            err))
+            return false;
+    return true;
+}
+
+static bool start_warming(struct request *request, bool pin, struct error *err)
+{
+    struct job job = { request, advance_warming };
+    json_auto_t *body = admin_read_order(request, &job.image, err);
+    struct warming_order order = {
+        .repo = job.image.repo,
+        .reference = job.image.reference,
+        .requester = { request->caller.login, request->api->via },
+        .pin = pin,
+    };
+
+    return body && read_platforms(json_object_get(body, "platforms"), &order, err) &&
+           (job.warming = warming_start(request->api->cache, &order, err)) && reply_job(job);
+}
+
+bool serve_warm(struct request *request, struct error *err)
+{
+    return start_warming(request, false, err);
+}
+
+bool serve_pin(struct request *request, struct error *err)
+{
+    return start_warming(request, true, err);
+}
+
+static enum progress advance_audit(struct job *job, json_t **line, struct error *err)
+{
+    AUTO(strings_drop) struct strings problems = { 0 };
+    struct scrub_report report;
+    enum progress progress = audit_await(job->audit, LINE_INTERVAL, &report, &problems, err);
+
+    /* clang-format off */
+    *line = json_pack("{sI sI sI sI so}",
+        "total_blobs", (json_int_t)store_usage(request_store(job->request)).blobs,
+        "blobs", (json_int_t)report.blobs,
+        "bytes", (json_int_t)report.bytes,
+        "damaged", (json_int_t)report.damaged,
+        "problems", json_strings(&problems));
+    /* clang-format on */
+    return progress;
+}
+
+bool serve_verify(struct request *request, struct error *err)
+{
+    struct job job = { request, advance_audit, .audit = audit_start(request->api->cache, err) };
+
+    return job.audit && reply_job(job);
+}

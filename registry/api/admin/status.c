@@ -1,0 +1,136 @@
+/* The status page, and the figures that it polls. Its files are in page/. */
+#include "common/metrics.h"
+#include "registry/api/admin/admin.h"
+#include "registry/api/page_files.h"
+
+#define MAX_DOWNLOADS 100
+
+#define PAGE_POLICY                                                                     \
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "         \
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; " \
+    "require-trusted-types-for 'script'"
+
+bool serve_page(struct request *request, struct error *err)
+{
+    static const struct {
+        const char *path, *type, *text;
+    } files[] = {
+        { "/", "text/html; charset=utf-8", PAGE_STATUS_HTML },
+        { "/status.css", "text/css; charset=utf-8", PAGE_STATUS_CSS },
+        { "/status.js", "text/javascript; charset=utf-8", PAGE_STATUS_JS },
+        { "/status.svg", "image/svg+xml", PAGE_STATUS_SVG },
+    };
+    struct buf body = { 0 };
+
+    reply_header(request, "Content-Security-Policy", PAGE_POLICY);
+    reply_header(request, "Cache-Control", "no-cache");
+    for (size_t i = 0; i < LENGTH(files); i++) {
+        if (!text_equal(files[i].path, request->url))
+            continue;
+        buf_add_str(&body, files[i].text);
+        return reply_buf(request, MHD_HTTP_OK, files[i].type, &body);
+    }
+    return fail(err, ERR_NOT_FOUND, "the status page has no such file");
+}
+
+static json_t *json_count(uint64_t count)
+{
+    return count > INT64_MAX ? json_null() : json_integer((json_int_t)count);
+}
+
+static json_t *json_metric(enum metric metric)
+{
+    return json_count(metric_value(metric));
+}
+
+static json_t *describe_downloads(const struct request *request)
+{
+    size_t count;
+    AUTO(drop_mem) struct download_status *all = cache_downloads(request->api->cache, &count);
+    json_t *list = json_array();
+
+    for (size_t i = 0; i < count && json_array_size(list) < MAX_DOWNLOADS; i++) {
+        if (!admin_may_see(request, &all[i].repo))
+            continue;
+        /* clang-format off */
+        json_array_append_new(list, json_pack("{ss ss so so si}",
+            "repository", repo_text(&all[i].repo).text,
+            "digest", digest_text(&all[i].digest).text,
+            "size", json_count(all[i].size),
+            "arrived", json_count(all[i].arrived),
+            "clients", (int)all[i].clients));
+        /* clang-format on */
+    }
+    return list;
+}
+
+/* The text may name any repository of its host, so it takes the right to all of them. */
+static bool may_read_error(const struct request *request, const struct upstream_health *health)
+{
+    struct repo every = { .name = "*" };
+
+    TEXT_COPY(every.host, health->host);
+    return health->last_error_time &&
+           (operator_is_caller(request) || admin_may_see(request, &every));
+}
+
+static const char *state_of(const struct upstream_health *health)
+{
+    if (health->login_refused)
+        return "login refused";
+    if (health->retry_at > clock_ms())
+        return "limited";
+    return health->down ? "down" : health->contacted ? "up" : "unused";
+}
+
+static json_t *describe_upstreams(const struct request *request)
+{
+    AUTO(drop_mem) struct upstream_health *all = admin_upstream_health(request);
+    json_t *list = json_array();
+
+    for (size_t i = 0; i < request->config->upstream_count; i++) {
+        const struct upstream_health *health = &all[i];
+
+        /* clang-format off */
+        json_array_append_new(list, json_pack("{ss ss so so so so so}",
+            "name", request->config->upstreams[i].name,
+            "state", state_of(health),
+            "requests", json_count(health->requests),
+            "failures", json_count(health->failures),
+            "rate_limit_remaining", json_count((uint64_t)health->rate_limit_remaining),
+            "last_error_time", json_time(health->last_error_time),
+            "last_error", json_text(may_read_error(request, health) ? health->last_error.text
+                                                                    : NULL)));
+        /* clang-format on */
+    }
+    return list;
+}
+
+bool serve_status(struct request *request, UNUSED struct error *err)
+{
+    struct store_usage disk = store_usage(request_store(request));
+
+    reply_header(request, "Cache-Control", "no-store");
+    /* clang-format off */
+    return reply_json(request, MHD_HTTP_OK, TYPE_JSON, json_pack(
+        "{ss so so si s{so so so so} s{so so} s{so so so} so so}",
+        "version", STOWAGE_VERSION,
+        "started", json_time(request->api->started),
+        "now", json_time(clock_wall_ms()),
+        "connections", (int)net_connection_count(request->api->net),
+        "bytes",
+            "served_upstream", json_metric(METRIC_CACHED_BYTES_SERVED),
+            "served_local", json_metric(METRIC_LOCAL_BYTES_SERVED),
+            "fetched", json_metric(METRIC_BYTES_FETCHED),
+            "pushed", json_metric(METRIC_BYTES_PUSHED),
+        "blobs",
+            "hits", json_metric(METRIC_BLOB_HITS),
+            "misses", json_metric(METRIC_BLOB_MISSES),
+        "disk",
+            "used", json_count(disk.used),
+            "limit", json_count(disk.limit),
+            "evictable", json_count(disk.evictable),
+        "downloads", describe_downloads(request),
+        "upstreams", describe_upstreams(request)));
+    /* clang-format on */
+}

@@ -1,0 +1,41 @@
+/* One connection to one server by one route, and the pool of idle ones. Private to http.c.
+ *
+ * libcurl cannot share connections between threads, so each has a multi handle to itself, and the
+ * whole pair passes from thread to thread.
+ * Ownership: the taker's, until connection_keep or connection_drop. Threads: one at a time. */
+#pragma once
+
+#include <curl/curl.h>
+#include <sys/queue.h>
+
+#include "common/oci/digest.h"
+#include "registry/client/dial.h"
+#include "registry/client/http.h"
+
+/* The most that libcurl takes from the socket at once. */
+#define RECEIVE_SIZE (128 * KIB)
+
+struct connection {
+    CURLM *multi;
+    CURL *easy;
+    struct curl_slist *addresses, *connect_to;
+    bool has_bundle; /* trusts the system's bundle besides its folder of roots */
+    struct dial dial;
+    int tls_failure; /* OpenSSL's SSL_R_ code, or 0 */
+    char detail[CURL_ERROR_SIZE];
+
+    struct digest identity; /* of the server and the route */
+    int64_t idle_since;
+    TAILQ_ENTRY(connection) link;
+};
+
+/* An idle connection that suits the request or a new one, told which addresses it may dial.
+ * `with_bundle` asks for a new one that trusts the system's bundle. */
+struct connection *connection_take(struct http_pool *pool, const struct http_request *request,
+                                   bool with_bundle, enum http_fault *fault, struct error *err);
+
+void connection_keep(struct http_pool *pool, struct connection *connection);
+void connection_drop(struct connection **connection); /* accepts NULL; suits AUTO */
+
+/* Makes every later connection trust the bundle, once one has needed it. */
+void connection_prefer_bundle(struct http_pool *pool);

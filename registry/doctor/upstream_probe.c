@@ -1,0 +1,371 @@
+#include "registry/doctor/upstream_probe.h"
+
+#include <errno.h>
+#include <netdb.h>
+#include <poll.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "registry/client/address.h"
+#include "registry/origin/upstream/private.h"
+#include "registry/client/resolver.h"
+
+#define STEP_TIMEOUT (5 * SECOND)
+#define OTHER_FAMILY_PATIENCE (SECOND / 2) /* once one address has answered */
+#define MAX_DIALS 16
+#define LOW_RATE_LIMIT 10
+
+#define PROXY_FIX                                                                               \
+    "if this network goes out through a proxy, set `proxy: http://HOST:PORT` for \"%s\" under " \
+    "`upstreams`, or HTTPS_PROXY for the server; nodes need none"
+
+struct probe {
+    struct upstream *upstream;
+    json_t *findings;
+    struct http_route route;
+    const char *host; /* of the first hop: the proxy, or else the registry */
+    uint16_t port;
+    struct strings addresses;
+};
+
+static void probe_drop(struct probe *probe)
+{
+    proxy_drop(&probe->route.proxy);
+    strings_drop(&probe->addresses);
+}
+
+static struct deadline step_deadline(const struct upstream *upstream)
+{
+    return (struct deadline){ clock_ms() + MIN(STEP_TIMEOUT, upstream->limits->upstream_timeout) };
+}
+
+static const char *entry_name(const struct upstream *upstream)
+{
+    return upstream->config->name;
+}
+
+static bool check_dns(struct probe *probe)
+{
+    const struct strings *fixed = probe->route.proxy.kind ? NULL : probe->route.addresses;
+    bool is_fixed = fixed && fixed->count;
+    AUTO(buf_drop) struct buf list = { 0 };
+    struct error err = { 0 };
+
+    if (!is_fixed && address_parse(probe->host, &(struct address){ 0 })) {
+        strings_add(&probe->addresses, probe->host);
+        return step_passed(probe->findings, "dns", "%s needs no lookup", probe->host);
+    }
+    for (size_t i = 0; is_fixed && i < fixed->count; i++)
+        strings_add(&probe->addresses, fixed->items[i]);
+    if (!is_fixed && !resolver_find(probe->host, STEP_TIMEOUT, step_deadline(probe->upstream),
+                                    &probe->addresses, &err)) {
+        AUTO(drop_str)
+        char *fix = probe->route.proxy.kind
+                        ? xstrdup("mend the server's DNS, or write the proxy's address in its URL")
+                        : xformat("mend the server's DNS (/etc/resolv.conf), or set `resolve: "
+                                  "[ADDRESS]` for \"%s\" under `upstreams`; " PROXY_FIX,
+                                  probe->upstream->host, entry_name(probe->upstream));
+
+        return step_failed(probe->findings, "dns", fix, "%s", err.text);
+    }
+    for (size_t i = 0; i < probe->addresses.count; i++)
+        buf_printf(&list, "%s%s", i ? ", " : "", probe->addresses.items[i]);
+    if (err.kind)
+        return step_warned(probe->findings, "dns", "mend the server's DNS before it restarts",
+                           "%s, so the last known addresses are used: %s", err.text, list.data);
+    return step_passed(probe->findings, "dns", "%s is %s%s", probe->host, list.data,
+                       is_fixed ? " (from `resolve`)" : "");
+}
+
+/* A host that a client chose through a pattern must not be a way to scan the server's network. */
+static bool check_public(const struct probe *probe)
+{
+    for (size_t i = 0;
+         probe->route.public_only && !probe->route.proxy.kind && i < probe->addresses.count; i++) {
+        struct address address;
+
+        if (!address_parse(probe->addresses.items[i], &address) || !address_is_public(&address))
+            return step_failed(probe->findings, "connect", NULL,
+                               "%s is not at a public address, which a pattern requires; to allow "
+                               "it, add `\"%s\": {}` under `upstreams`",
+                               probe->host, probe->upstream->host);
+    }
+    return true;
+}
+
+/* Returns an errno, which is EINPROGRESS if `*fd` is to be waited for. */
+static int start_dial(const char *address, uint16_t port, int *fd)
+{
+    struct addrinfo hints = { .ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM }, *found;
+    AUTO(drop_str) char *service = xformat("%u", port);
+
+    if (getaddrinfo(address, service, &hints, &found) != 0)
+        return EINVAL;
+
+    AUTO(drop_fd) int own = socket(found->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    int result = own >= 0 && connect(own, found->ai_addr, found->ai_addrlen) == 0 ? 0 : errno;
+
+    freeaddrinfo(found);
+    if (result == EINPROGRESS)
+        *fd = take_fd(&own);
+    return result;
+}
+
+/* Dials all addresses at once, and gives an errno for each. */
+static void dial_all(const struct probe *probe, size_t count, int *results)
+{
+    struct pollfd dials[MAX_DIALS];
+    int64_t until = step_deadline(probe->upstream).at;
+    size_t pending = 0;
+
+    for (size_t i = 0; i < count; i++) {
+        dials[i] = (struct pollfd){ .fd = -1, .events = POLLOUT };
+        results[i] = start_dial(probe->addresses.items[i], probe->port, &dials[i].fd);
+        pending += dials[i].fd >= 0;
+    }
+    for (int64_t left; pending && (left = until - clock_ms()) > 0;) {
+        if (poll(dials, count, (int)left) <= 0)
+            continue;
+        for (size_t i = 0; i < count; i++) {
+            if (dials[i].fd < 0 || !dials[i].revents)
+                continue;
+            getsockopt(dials[i].fd, SOL_SOCKET, SO_ERROR, &results[i], &(socklen_t){ sizeof(int) });
+            drop_fd(&dials[i].fd);
+            pending--;
+            if (results[i] == 0)
+                until = MIN(until, clock_ms() + OTHER_FAMILY_PATIENCE);
+        }
+    }
+    for (size_t i = 0; i < count; i++)
+        drop_fd(&dials[i].fd);
+}
+
+/* Describes the best that one family did. Returns its errno, or -1 if it has no address. */
+static int describe_family(const struct probe *probe, size_t count, const int *results, bool ipv6,
+                           struct buf *out)
+{
+    size_t best = count;
+
+    for (size_t i = 0; i < count; i++)
+        if ((strchr(probe->addresses.items[i], ':') != NULL) == ipv6 &&
+            (best == count || !results[i]))
+            best = i;
+    if (best == count)
+        return -1;
+    buf_printf(out, "%sIPv%d %s: %s", out->length ? ", " : "", ipv6 ? 6 : 4,
+               url_endpoint(probe->addresses.items[best], probe->port).text,
+               !results[best]                 ? "connected"
+               : results[best] == EINPROGRESS ? "timed out"
+                                              : strerror(results[best]));
+    return results[best];
+}
+
+static bool check_connect(const struct probe *probe)
+{
+    size_t count = MIN(probe->addresses.count, MAX_DIALS);
+    AUTO(buf_drop) struct buf text = { 0 };
+    int results[MAX_DIALS] = { 0 };
+
+    dial_all(probe, count, results);
+
+    int ipv4 = describe_family(probe, count, results, false, &text);
+    int ipv6 = describe_family(probe, count, results, true, &text);
+    if (ipv4 <= 0 && ipv6 <= 0)
+        return step_passed(probe->findings, "connect", "%s", text.data);
+    if (!ipv4 || !ipv6)
+        return step_warned(probe->findings, "connect",
+                           "none for Stowage, which uses the family that works; a node that pulls "
+                           "without it may hang",
+                           "%s", text.data);
+    if (probe->route.proxy.kind)
+        return step_failed(probe->findings, "proxy",
+                           "start the proxy, or correct the upstream's `proxy` or the server's "
+                           "HTTPS_PROXY; `proxy: none` goes direct",
+                           "cannot reach the proxy %s (%s)", probe->host, text.data);
+
+    AUTO(drop_str)
+    char *fix =
+        ipv4 == ECONNREFUSED || ipv6 == ECONNREFUSED
+            ? xformat("start the registry, or correct the `url` of \"%s\" under `upstreams`",
+                      entry_name(probe->upstream))
+            : xformat(PROXY_FIX, entry_name(probe->upstream));
+    return step_failed(probe->findings, "connect", fix, "cannot reach %s without a proxy (%s)",
+                       probe->host, text.data);
+}
+
+static void pass_proxy(const struct probe *probe)
+{
+    if (probe->route.proxy.kind)
+        step_passed(probe->findings, "proxy", "through %s, from %s",
+                    url_endpoint(probe->host, probe->port).text,
+                    probe->upstream->config->proxy ? "`proxy`" : "the server's environment");
+    else
+        step_passed(probe->findings, "proxy", "none is used");
+}
+
+static void pass_protocol(const struct probe *probe)
+{
+    const struct url *url = &probe->upstream->url;
+
+    step_passed(probe->findings, "protocol", "%s speaks %s", url->authority,
+                url->secure ? "HTTPS" : "plain HTTP");
+}
+
+/* A real request words the failure, with its advice; a bare one says which step it belongs to. */
+static bool explain_ping(const struct probe *probe, const struct http_request *ping,
+                         const struct error *err)
+{
+    struct http_request bare = *ping;
+    enum http_fault fault = HTTP_FAULT_OTHER;
+    struct error ignored;
+
+    bare.route = probe->route;
+    bare.deadline = step_deadline(probe->upstream);
+    AUTO(http_close)
+    UNUSED struct http_stream *reply =
+        err->kind == ERR_MISCONFIGURED ? http_open(probe->upstream->pool, &bare, &fault, &ignored)
+                                       : NULL;
+
+    if (fault == HTTP_FAULT_PROXY)
+        return step_failed(probe->findings, "proxy", NULL, "%s", err->text);
+    if (probe->route.proxy.kind && err->kind != ERR_MISCONFIGURED)
+        return step_failed(probe->findings, "proxy",
+                           "let the proxy reach that host, or set `proxy: none` for this upstream",
+                           "%s", err->text);
+    pass_proxy(probe);
+    if (fault == HTTP_FAULT_UNTRUSTED || fault == HTTP_FAULT_CLIENT_CERT) {
+        pass_protocol(probe);
+        return step_failed(probe->findings, "certificate", NULL, "%s", err->text);
+    }
+    return step_failed(probe->findings, "protocol",
+                       err->kind == ERR_MISCONFIGURED
+                           ? NULL
+                           : "the port is open, but no registry answers: restart the upstream, or "
+                             "look for a firewall or a wrong MTU on the way",
+                       "%s", err->text);
+}
+
+static bool check_ping(const struct probe *probe)
+{
+    struct upstream *upstream = probe->upstream;
+    const char *base = upstream->url.text;
+    AUTO(drop_str) char *text = xformat("%s%sv2/", base, text_ends_with(base, "/") ? "" : "/");
+    AUTO(url_drop) struct url url = { 0 };
+    AUTO(http_close) struct http_stream *reply = NULL;
+    struct call call = { .upstream = upstream, .deadline = step_deadline(upstream) };
+    struct http_request ping = { .url = &url };
+    struct error err;
+
+    if (url_parse(NULL, text, &url, &err))
+        reply = hop_open(&call, ping, &err);
+    if (!reply)
+        return explain_ping(probe, &ping, &err);
+    pass_proxy(probe);
+
+    /* That is how many TLS ports answer plain HTTP. */
+    if (http_status(reply) == 400 && !hop_fail(&call, &url, "the registry", reply, &err) &&
+        err.kind == ERR_MISCONFIGURED)
+        return step_failed(probe->findings, "protocol", NULL, "%s", err.text);
+    pass_protocol(probe);
+    if (!url.secure)
+        return true;
+    if (probe->route.skip_verify)
+        return step_warned(probe->findings, "certificate", "replace `skip_verify` with `ca_file`",
+                           "it is not checked");
+    return step_passed(probe->findings, "certificate", "trusted, and valid for %s", url.host);
+}
+
+bool probe_route(struct upstream *upstream, json_t *findings)
+{
+    AUTO(probe_drop) struct probe probe = { .upstream = upstream, .findings = findings };
+    const struct proxy *proxy = &probe.route.proxy;
+    struct error err;
+
+    if (!hop_route(upstream, &upstream->url, &probe.route, &err))
+        return step_failed(findings, "proxy",
+                           "correct the upstream's `proxy`, or the server's HTTPS_PROXY", "%s",
+                           err.text);
+    probe.host = proxy->kind ? proxy->host : upstream->url.host;
+    probe.port = proxy->kind ? proxy->port : upstream->url.port;
+    return check_dns(&probe) && check_public(&probe) && check_connect(&probe) && check_ping(&probe);
+}
+
+static bool fail_rate_limit(struct upstream *upstream, const struct error *err, json_t *findings)
+{
+    AUTO(drop_str)
+    char *fix = xformat("wait, or raise the limit with a login: set `username` and `password_file` "
+                        "for \"%s\" under `upstreams`",
+                        entry_name(upstream));
+
+    return step_failed(findings, "rate-limit", fix, "%s", err->text);
+}
+
+static bool pass_rate_limit(struct upstream *upstream, json_t *findings)
+{
+    struct upstream_health health;
+
+    upstream_health(upstream, &health);
+    if (health.rate_limit_remaining < 0)
+        return step_passed(findings, "rate-limit", "none is announced");
+
+    bool is_low = health.rate_limit_remaining < LOW_RATE_LIMIT;
+    return finding_add(findings, is_low ? VERDICT_WARNING : VERDICT_OK, "rate-limit",
+                       is_low ? "a login for this upstream may raise it" : NULL,
+                       "%lld pulls are left", (long long)health.rate_limit_remaining);
+}
+
+static bool fail_login(const struct error *err, json_t *findings)
+{
+    /* The advice is what follows the last semicolon; an upstream's own words may hold others. */
+    const char *advice = strrchr(err->text, ';');
+
+    if (!advice)
+        return step_failed(findings, "login", "check this upstream's login settings", "%s",
+                           err->text);
+    return step_failed(findings, "login", advice + 1 + (advice[1] == ' '), "%.*s",
+                       (int)(advice - err->text), err->text);
+}
+
+bool explain_access(struct upstream *upstream, bool asked, json_t *findings)
+{
+    const struct config_upstream *config = upstream->config;
+
+    step_passed(findings, "login", "%s",
+                !asked ? "none is needed for what is cached"
+                : config->username || config->docker_config || config->credential_helper
+                    ? "the configured login is not refused"
+                    : "none is needed");
+    return pass_rate_limit(upstream, findings);
+}
+
+bool explain_manifest_failure(struct upstream *upstream, const struct error *err, json_t *findings)
+{
+    if (err->kind == ERR_RATE_LIMITED)
+        return fail_rate_limit(upstream, err, findings);
+    if (err->kind == ERR_UNAUTHORIZED || err->kind == ERR_MISCONFIGURED ||
+        err->upstream_status == 403)
+        return fail_login(err, findings);
+    return step_failed(findings, "manifest",
+                       err->kind == ERR_LOOP ? "the `url` of this upstream must not lead back here"
+                       : err->kind == ERR_DENIED
+                           ? "ask the upstream's operator to allow this image"
+                           : "try again later, and check that the server may reach the host named",
+                       "%s", err->text);
+}
+
+bool explain_blob_failure(struct upstream *upstream, const struct error *err, json_t *findings)
+{
+    if (err->kind == ERR_RATE_LIMITED)
+        return fail_rate_limit(upstream, err, findings);
+    if (err->kind == ERR_BUSY)
+        return step_warned(findings, "layers", "raise limits.upstream_connections", "%s",
+                           err->text);
+    return step_failed(findings, "layers",
+                       err->kind == ERR_MISCONFIGURED ? NULL
+                       : err->kind == ERR_NOT_FOUND
+                           ? "the upstream has lost a layer; push the image there again"
+                           : "layers often come from another host than the registry; let the "
+                             "server, or its proxy, reach the one named",
+                       "%s", err->text);
+}

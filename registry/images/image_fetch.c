@@ -1,0 +1,277 @@
+#include "registry/images/image_fetch.h"
+
+#include "common/encoding.h"
+#include "common/table.h"
+#include "storage/inventory.h"
+
+#define LANES 4     /* blobs at once; a large one takes several connections by itself */
+#define LANE_WAIT 5 /* milliseconds for one lane, before the next has its turn */
+
+struct part {
+    struct digest digest;
+    uint64_t size;
+    unsigned depth;
+};
+
+struct queue {
+    struct part *parts;
+    size_t count, taken;
+};
+
+struct lane {
+    struct reader *reader;
+    uint64_t size, counted;
+};
+
+struct image_fetch {
+    struct cache *cache;
+    struct target *target;
+    struct image_fetch_request request;
+    struct image_fetch_status status;
+
+    struct table queued; /* a set of digests */
+    struct queue manifests, blobs;
+    struct strings offered; /* platforms */
+    bool matched[PLATFORM_MAX_COUNT];
+    struct lane lanes[LANES];
+    size_t turn;
+};
+
+struct image_fetch *image_fetch_start(struct cache *cache, struct target *target,
+                                      const struct image_fetch_request *request)
+{
+    struct image_fetch *fetch = xalloc(sizeof *fetch);
+
+    *fetch = (struct image_fetch){ cache, target, *request };
+    return fetch;
+}
+
+void image_fetch_drop(struct image_fetch **pointer)
+{
+    AUTO(drop_mem) struct image_fetch *fetch = TAKE(*pointer);
+
+    if (!fetch)
+        return;
+    for (size_t i = 0; i < LANES; i++)
+        reader_close(&fetch->lanes[i].reader);
+    drop_mem(&fetch->manifests.parts);
+    drop_mem(&fetch->blobs.parts);
+    table_clear(&fetch->queued, NULL);
+    strings_drop(&fetch->offered);
+    strings_drop(&fetch->status.platforms);
+}
+
+const struct image_fetch_status *image_fetch_status(const struct image_fetch *fetch)
+{
+    return &fetch->status;
+}
+
+static void add_platform(struct strings *list, const struct platform *platform)
+{
+    if (list->count < PLATFORM_MAX_COUNT && !strings_contain(list, platform->text))
+        strings_add(list, platform->text);
+}
+
+static bool wants_entry(struct image_fetch *fetch, const struct descriptor *entry)
+{
+    const struct image_fetch_request *request = &fetch->request;
+    const char *attested =
+        json_member(json_object_get(entry->json, "annotations"), "vnd.docker.reference.digest");
+    struct platform platform = platform_of(entry);
+    bool wanted = false;
+
+    /* dockerd pulls an image's attestations with it. */
+    if (!*platform.text || (attested && table_get(&fetch->queued, attested)))
+        return true;
+    for (size_t i = 0; i < request->platform_count; i++)
+        if (platform_matches(&request->platforms[i], &platform))
+            wanted = fetch->matched[i] = true;
+    if (platform_is_unknown(&platform))
+        return wanted;
+    add_platform(&fetch->offered, &platform);
+    if (wanted)
+        add_platform(&fetch->status.platforms, &platform);
+    return wanted;
+}
+
+static void make_room(struct queue *queue, size_t more)
+{
+    queue->parts = xresize(queue->parts, queue->count + more, sizeof *queue->parts);
+}
+
+static bool enqueue_children(struct image_fetch *fetch, const struct manifest *manifest,
+                             unsigned depth, struct error *err)
+{
+    if (manifest->is_index && depth >= MANIFEST_MAX_NESTING)
+        return fail(err, ERR_TOO_LARGE, "indexes nest deeper than the limit of %d",
+                    MANIFEST_MAX_NESTING);
+    make_room(&fetch->manifests, manifest->child_count);
+    make_room(&fetch->blobs, manifest->child_count);
+    for (size_t i = 0; i < manifest->child_count; i++) {
+        const struct descriptor *child = &manifest->children[i];
+        struct queue *queue = child->is_manifest ? &fetch->manifests : &fetch->blobs;
+
+        if ((child->is_manifest ? wants_entry(fetch, child) : !child->foreign) &&
+            !table_put(&fetch->queued, digest_text(&child->digest).text, fetch))
+            queue->parts[queue->count++] = (struct part){ child->digest, child->size, depth + 1 };
+    }
+    return fetch->queued.count <= IMAGE_MAX_PARTS ||
+           fail(err, ERR_TOO_LARGE, "the image has more than the limit of %d parts",
+                IMAGE_MAX_PARTS);
+}
+
+static bool fail_for_space(const struct image_fetch *fetch, struct error *err)
+{
+    return fail(err, ERR_NO_SPACE,
+                "its %s do not fit in the cache at once; raise max_size, or unpin or remove other "
+                "images",
+                human_size(fetch->status.size).text);
+}
+
+static bool check_platforms(const struct image_fetch *fetch, struct error *err)
+{
+    AUTO(buf_drop) struct buf offered = { 0 };
+
+    for (size_t i = 0; i < fetch->offered.count; i++)
+        buf_printf(&offered, "%s%s", i ? ", " : "", fetch->offered.items[i]);
+    for (size_t i = 0; i < fetch->request.platform_count && offered.length; i++)
+        if (!fetch->matched[i])
+            return fail(err, ERR_NOT_FOUND, "it has no %s; choose with --platform among %s",
+                        fetch->request.platforms[i].text, offered.data);
+    return true;
+}
+
+/* Runs once every manifest is read. An image that cannot fit would evict others for nothing. */
+static bool check_plan(struct image_fetch *fetch, struct error *err)
+{
+    uint64_t *size = &fetch->status.size;
+
+    if (fetch->request.needs_every_platform && !check_platforms(fetch, err))
+        return false;
+    for (size_t i = 0; i < fetch->blobs.count; i++)
+        *size += MIN(fetch->blobs.parts[i].size, INT64_MAX - *size);
+    return *size <= fetch->request.room || image_fetch_check_stored(fetch, err);
+}
+
+static bool read_manifest(struct image_fetch *fetch, const struct reference *reference,
+                          unsigned depth, struct error *err)
+{
+    AUTO(document_drop) struct document document = { 0 };
+    AUTO(manifest_drop) struct manifest manifest = { 0 };
+    enum outcome outcome;
+
+    if (!cache_admit(fetch->cache, fetch->target, UPSTREAM_MANIFEST, reference_text(reference).text,
+                     err) ||
+        !cache_manifest(fetch->cache, fetch->target, reference, &document, &outcome, err) ||
+        !manifest_parse(document.body.data, document.body.length, &manifest, err))
+        return false;
+    if (depth == 0) {
+        fetch->status.digest = document.digest;
+        fetch->status.stale = outcome == OUTCOME_STALE;
+    }
+    return enqueue_children(fetch, &manifest, depth, err) &&
+           (fetch->manifests.taken < fetch->manifests.count || check_plan(fetch, err));
+}
+
+/* A stored blob is opened, which delays its eviction, but is not counted as a client's hit. */
+static bool start_blob(struct image_fetch *fetch, struct lane *lane, struct error *err)
+{
+    const struct part *part = &fetch->blobs.parts[fetch->blobs.taken++];
+    AUTO(blob_close) struct blob blob = { 0 };
+
+    if (blob_open(cache_store(fetch->cache), &fetch->target->repo, &part->digest, &blob, err)) {
+        fetch->status.stored += part->size;
+        return true;
+    }
+    *lane = (struct lane){ reader_open(fetch->cache, fetch->target, &part->digest, err), part->size };
+    return lane->reader;
+}
+
+static bool await_blob(struct image_fetch *fetch, struct lane *lane, struct error *err)
+{
+    uint64_t arrived;
+    enum progress progress = reader_await(lane->reader, LANE_WAIT, &arrived, err);
+
+    /* A download that starts over must not make the sum fall. */
+    arrived = progress == PROGRESS_STORED ? lane->size : MIN(arrived, lane->size);
+    arrived = MAX(arrived, lane->counted);
+    fetch->status.stored += arrived - lane->counted;
+    if (reader_outcome(lane->reader) == OUTCOME_MISS)
+        fetch->status.fetched += arrived - lane->counted;
+    lane->counted = arrived;
+    if (progress != PROGRESS_RUNNING)
+        reader_close(&lane->reader);
+    return progress != PROGRESS_FAILED;
+}
+
+static bool step(struct image_fetch *fetch, struct error *err)
+{
+    if (!fetch->status.digest.algorithm)
+        return read_manifest(fetch, &fetch->request.reference, 0, err);
+    if (fetch->manifests.taken < fetch->manifests.count) {
+        struct part next = fetch->manifests.parts[fetch->manifests.taken++];
+
+        return read_manifest(fetch, &(struct reference){ .digest = next.digest }, next.depth, err);
+    }
+
+    /* One lane per step, since starting a blob waits for the upstream. */
+    struct lane *lane = &fetch->lanes[fetch->turn++ % LANES];
+    if (lane->reader)
+        return await_blob(fetch, lane, err);
+    return fetch->blobs.taken == fetch->blobs.count || start_blob(fetch, lane, err);
+}
+
+static bool has_work(const struct image_fetch *fetch)
+{
+    for (size_t i = 0; i < LANES; i++)
+        if (fetch->lanes[i].reader)
+            return true;
+    return fetch->manifests.taken < fetch->manifests.count ||
+           fetch->blobs.taken < fetch->blobs.count;
+}
+
+enum progress image_fetch_step(struct image_fetch *fetch, struct error *err)
+{
+    if (!step(fetch, err))
+        return PROGRESS_FAILED;
+    if (has_work(fetch))
+        return PROGRESS_RUNNING;
+    return image_fetch_check_stored(fetch, err) ? PROGRESS_STORED : PROGRESS_FAILED;
+}
+
+static bool all_stored(const struct image_fetch *fetch, const struct queue *queue)
+{
+    struct blob_info info;
+
+    for (size_t i = 0; i < queue->count; i++)
+        if (!inventory_has(cache_store(fetch->cache), &fetch->target->repo, &queue->parts[i].digest,
+                           &info))
+            return false;
+    return true;
+}
+
+bool image_fetch_check_stored(const struct image_fetch *fetch, struct error *err)
+{
+    struct queue top = { &(struct part){ fetch->status.digest }, 1 };
+
+    return (all_stored(fetch, &top) && all_stored(fetch, &fetch->manifests) &&
+            all_stored(fetch, &fetch->blobs)) ||
+           fail_for_space(fetch, err);
+}
+
+static void add_digests(const struct queue *queue, struct buf *out)
+{
+    for (size_t i = 0; i < queue->count; i++)
+        buf_add(out, &queue->parts[i].digest, sizeof(struct digest));
+}
+
+void image_fetch_manifests(const struct image_fetch *fetch, struct buf *out)
+{
+    buf_add(out, &fetch->status.digest, sizeof(struct digest));
+    add_digests(&fetch->manifests, out);
+}
+
+void image_fetch_blobs(const struct image_fetch *fetch, struct buf *out)
+{
+    add_digests(&fetch->blobs, out);
+}

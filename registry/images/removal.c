@@ -1,0 +1,47 @@
+/* Taking an image out, and letting go of a pinned one. */
+#include "registry/images/images.h"
+#include "registry/images/pins.h"
+
+/* Decides without reading every pin of the repository. */
+static bool may_be_pinned(struct store *store, const struct repo *repo,
+                          const struct reference *reference)
+{
+    struct digest manifest;
+
+    return reference->digest.algorithm ? inventory_in_use(store, repo, &reference->digest)
+                                       : pins_find_tag(store, repo, reference->tag, &manifest);
+}
+
+static bool find_manifest(struct store *store, const struct repo *repo,
+                          const struct reference *reference, struct digest *out, struct error *err)
+{
+    AUTO(document_drop) struct document document = { 0 };
+    struct tag tag = { .digest = reference->digest };
+    bool found = tag.digest.algorithm ? document_peek(store, repo, &tag.digest, &document, err)
+                                      : repository_tag(store, repo, reference->tag, &tag, err);
+
+    *out = tag.digest;
+    if (!found && err->kind == ERR_NOT_FOUND)
+        return fail(err, ERR_NOT_FOUND, "no such image is stored; stowage ls shows what is");
+    return found;
+}
+
+bool images_remove(struct cache *cache, const struct repo *repo, const struct reference *reference,
+                   struct purge_result *out, struct error *err)
+{
+    struct purge purge = { .tag = reference->digest.algorithm ? NULL : reference->tag };
+    struct store *store = cache_store(cache);
+
+    if (!repo_is_local(repo))
+        cache_await_writes(cache);
+    if (may_be_pinned(store, repo, reference) && !pins_check_unpinned(store, repo, reference, err))
+        return false;
+    return find_manifest(store, repo, reference, &purge.manifest, err) &&
+           inventory_purge(store, repo, &purge, out, err);
+}
+
+bool images_unpin(struct cache *cache, const struct repo *repo, const struct reference *reference,
+                  struct error *err)
+{
+    return pins_release(cache_store(cache), repo, reference, err);
+}

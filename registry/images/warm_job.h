@@ -1,0 +1,39 @@
+/* Fetching a whole image ahead of its clients, then its attachments, and pinning both if asked.
+ * Its downloads wait behind those of pulls.
+ *
+ * The caller drives it in short steps, so that it can report between them.
+ * Ownership: the starter's, until warming_drop; downloads that have begun go on after that.
+ * Threads: one at a time. */
+#pragma once
+
+#include "registry/images/image_fetch.h"
+#include "registry/images/pins.h"
+
+struct warming_order {
+    struct repo repo;
+    struct reference reference;
+    struct requester requester; /* the caller keeps its strings alive */
+    struct platform platforms[PLATFORM_MAX_COUNT];
+    size_t platform_count; /* 0 for this machine's */
+    bool pin;
+    enum pin_owner owner; /* of the pin. An operator's also takes other platforms that are stored */
+};
+
+/* An image can be pulled without its attachments, so a failure among them is only reported. */
+struct warming_attachments {
+    size_t count;       /* that are stored */
+    struct error error; /* the first; its kind is 0 if there was none */
+};
+
+struct warming;
+
+/* NULL if the repository's upstream is not configured. Sends nothing yet. */
+struct warming *warming_start(struct cache *cache, const struct warming_order *order,
+                              struct error *err);
+
+/* Works for about `duration`, or for as long as one answer of the upstream takes. */
+enum progress warming_advance(struct warming *warming, int64_t duration, struct error *err);
+
+const struct image_fetch_status *warming_status(const struct warming *warming);
+const struct warming_attachments *warming_attachments(const struct warming *warming);
+void warming_drop(struct warming **warming); /* accepts NULL; suits AUTO */

@@ -1,0 +1,110 @@
+/* An upstream's health: its counters, its last failure, and whether it is down. */
+#include "registry/origin/upstream/private.h"
+
+#include "registry/origin/upstream/reply.h"
+
+void upstream_health(struct upstream *upstream, struct upstream_health *out)
+{
+    LOCKED(&upstream->state->lock);
+    *out = upstream->state->health;
+}
+
+static void note_error(struct upstream_health *health, const struct error *error)
+{
+    health->last_error = *error;
+    health->last_error_time = clock_wall_ms();
+}
+
+static void note_down(struct upstream_health *health, bool down)
+{
+    health->down = down;
+    health->observed_at = clock_ms();
+}
+
+void upstream_mark_down(struct upstream *upstream, const struct error *why)
+{
+    LOCKED(&upstream->state->lock);
+    note_down(&upstream->state->health, true);
+    note_error(&upstream->state->health, why);
+}
+
+void health_record_failure(struct upstream *upstream, const struct error *failure, bool outage,
+                           int64_t since)
+{
+    struct upstream_state *state = upstream->state;
+
+    log_event(LOG_WARN, "upstream failed", LOG_STR("upstream", upstream->host),
+              LOG_STR("error", failure->text));
+
+    LOCKED(&state->lock);
+    state->health.failures++;
+    if (outage && state->answered_at <= since)
+        note_down(&state->health, true);
+    note_error(&state->health, failure);
+}
+
+/* The status shows the error, since the operator has to act, but it is not the upstream's. */
+static void record_local_failure(struct upstream *upstream, const struct error *failure)
+{
+    log_event(LOG_WARN, "upstream request not sent", LOG_STR("upstream", upstream->host),
+              LOG_STR("error", failure->text));
+
+    LOCKED(&upstream->state->lock);
+    note_error(&upstream->state->health, failure);
+}
+
+/* An answer that a working registry gives in the ordinary course of things. */
+static bool is_ordinary(const struct error *error)
+{
+    return error->kind == ERR_NOT_FOUND || error->kind == ERR_UNSUPPORTED ||
+           error->kind == ERR_RANGE;
+}
+
+void health_record(const struct call *call, const struct error *failure)
+{
+    struct upstream_state *state = call->upstream->state;
+    bool outage = failure && (call->outage || failure->kind == ERR_TIMEOUT);
+
+    if (failure && (failure->kind == ERR_BUSY || call->local)) {
+        if (failure->kind != ERR_BUSY && failure->kind != ERR_RATE_LIMITED)
+            record_local_failure(call->upstream, failure);
+        return;
+    }
+    if (failure && !is_ordinary(failure))
+        health_record_failure(call->upstream, failure, outage, call->started_at + call->waited);
+
+    LOCKED(&state->lock);
+    state->health.contacted = true;
+    state->health.requests++;
+    if (!outage) {
+        note_down(&state->health, false);
+        state->answered_at = clock_ms();
+    }
+}
+
+void health_note_reply(struct upstream *upstream, const struct http_stream *reply)
+{
+    int64_t remaining = reply_rate_limit(http_header(reply, "RateLimit-Remaining"));
+
+    if (http_status(reply) != 400) /* which is how a TLS port answers plain HTTP */
+        upstream->state->has_answered = true;
+    if (remaining < 0)
+        return;
+
+    LOCKED(&upstream->state->lock);
+    upstream->state->health.rate_limit_remaining = remaining;
+}
+
+void health_note_pause(struct upstream *upstream, int64_t retry_at)
+{
+    struct upstream_health *health = &upstream->state->health;
+
+    LOCKED(&upstream->state->lock);
+    health->retry_at = MAX(health->retry_at, retry_at);
+}
+
+void health_note_login(struct upstream *upstream, bool refused)
+{
+    LOCKED(&upstream->state->lock);
+    upstream->state->health.login_refused = refused;
+}

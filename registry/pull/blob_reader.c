@@ -1,0 +1,247 @@
+#include "registry/pull/blob_reader.h"
+
+#include <stdlib.h>
+
+#include "common/metrics.h"
+#include "registry/derive/convert_queue.h"
+#include "registry/pull/download/download.h"
+#include "registry/pull/upstream_origin.h"
+#include "registry/pull/private.h"
+
+/* How often a client looks at the store and the downloads, which may change in between. */
+#define LOOKS 4
+
+/* It has either an open blob or a place in a download. */
+struct reader {
+    enum outcome outcome;
+    uint64_t size;
+    struct blob blob;
+    struct download_client *download;
+};
+
+/* Whether every client that may pull anything may pull from `holder`. */
+static bool is_open_to_all(const struct repo *holder, const void *arg)
+{
+    struct cache *cache = (struct cache *)arg;
+
+    LOCKED(&cache->lock);
+    const struct config *config = cache->config;
+    if (config->auth.anonymous == ANONYMOUS_NONE && config->auth.rule_count > 0)
+        return false;
+    if (repo_is_local(holder))
+        return true;
+
+    const struct config_upstream *upstream = config_find_upstream(config, holder->host);
+    return upstream && !upstream->passthrough;
+}
+
+static bool ask_size(struct cache *cache, const struct target *target, const struct digest *digest,
+                     int64_t patience, uint64_t *size, struct error *err)
+{
+    AUTO(origin_drop) struct origin *origin = upstream_origin_new(cache, target);
+
+    return origin->type->size(origin, digest, clock_ms() + patience, size, err);
+}
+
+/* Whether the target's repository has a blob that came, or is coming, through another.
+ *
+ * A cached manifest that names the blob spares the question, and so works in an outage. But anyone
+ * can publish a manifest, so that counts only for a blob which is `open` to the client anyway. */
+static bool confirm(struct cache *cache, const struct target *target, const struct digest *digest,
+                    bool open, struct error *err)
+{
+    uint64_t size;
+
+    /* Where clients bring their own logins, only the upstream can say. */
+    return (open && !upstream_config(target->upstream)->passthrough &&
+            repository_names_blob(cache->store, &target->repo, digest, NULL)) ||
+           ask_size(cache, target, digest, CLIENT_PATIENCE, &size, err);
+}
+
+/* An untrusted host may claim any digest: it shares only with itself, or else proves its claim by
+ * sending the bytes. */
+static bool may_share_with(const struct repo *holder, const void *arg)
+{
+    const struct target *target = arg;
+
+    return target_is_trusted(target) || text_equal(holder->host, target->repo.host);
+}
+
+enum look { LOOK_FOUND, LOOK_MISSING, LOOK_AGAIN, LOOK_FAILED };
+
+static enum look look_in_store(struct cache *cache, const struct target *target,
+                               const struct digest *digest, struct blob *blob, struct error *err)
+{
+    struct blob_info info;
+
+    if (blob_open(cache->store, &target->repo, digest, blob, err))
+        return LOOK_FOUND;
+    if (!target->upstream)
+        return LOOK_FAILED;
+
+    /* Whatever is wrong with the store, the upstream may still deliver. */
+    if (err->kind != ERR_NOT_FOUND || blob_info(cache->store, &target->repo, digest, &info) ||
+        !blob_has_holder(cache->store, digest, may_share_with, target))
+        return LOOK_MISSING;
+
+    if (!confirm(cache, target, digest,
+                 blob_has_holder(cache->store, digest, is_open_to_all, cache), err))
+        return LOOK_FAILED;
+    if (!repository_share(cache->store, &target->repo, digest, err))
+        return LOOK_MISSING;
+    backlog_notice(cache->backlog, &target->repo);
+    return blob_open(cache->store, &target->repo, digest, blob, err) ? LOOK_FOUND : LOOK_MISSING;
+}
+
+/* Two caches that name each other would each wait for the other's download. A request of our own
+ * carries this client's Via header, and so comes back as a loop. */
+static bool check_no_loop(const struct download_client *client,
+                          const struct download_request *request, struct error *err)
+{
+    struct origin *origin = request->origin;
+    uint64_t size;
+
+    return origin->hops <= download_origin(client)->hops || !download_is_starting(client) ||
+           origin->type->size(origin, &request->digest, clock_ms() + SHORT_PATIENCE, &size, err) ||
+           err->kind != ERR_LOOP;
+}
+
+static enum look join_download(struct reader *reader, struct cache *cache,
+                               const struct target *target, struct download_request *request,
+                               struct error *err)
+{
+    AUTO(download_leave) struct download_client *client = download_join(cache->engine, request);
+
+    if (!client)
+        return LOOK_AGAIN;
+
+    const struct repo *first = &download_origin(client)->repo;
+    bool is_own = repo_equal(first, &target->repo);
+
+    reader->outcome = download_is_complete(client) ? OUTCOME_HIT : OUTCOME_MISS;
+    if (!check_no_loop(client, request, err) ||
+        (!is_own && !confirm(cache, target, &request->digest, is_open_to_all(first, cache), err)))
+        return LOOK_FAILED;
+    if (download_await_start(client, &reader->size, err)) {
+        download_add_origin(client);
+        reader->download = TAKE(client);
+        return LOOK_FOUND;
+    }
+    /* Another repository's failure need not be this one's. But waiting for the same silent upstream
+     * once more would outlast the client. */
+    if (is_own || client_is_gone() ||
+        (err->kind == ERR_TIMEOUT && text_equal(first->host, target->repo.host)))
+        return LOOK_FAILED;
+    if (err->kind == ERR_TIMEOUT)
+        request->scope = target->repo.host;
+    return LOOK_AGAIN;
+}
+
+static enum look find(struct reader *reader, struct cache *cache, const struct target *target,
+                      const struct digest *digest, struct error *err)
+{
+    AUTO(origin_drop) struct origin *origin = NULL;
+    struct download_request request = { .digest = *digest, .background = target->background };
+    enum look look = LOOK_AGAIN;
+
+    for (int looks = 1; look == LOOK_AGAIN && looks <= LOOKS; looks++) {
+        request.finished = looks < LOOKS ? downloads_finished(cache->engine) : SIZE_UNKNOWN;
+        look = look_in_store(cache, target, digest, &reader->blob, err);
+        if (look != LOOK_MISSING) {
+            reader->size = reader->blob.size;
+            reader->outcome = target->upstream ? OUTCOME_HIT : OUTCOME_LOCAL;
+            break;
+        }
+        if (!origin) {
+            request.origin = origin = upstream_origin_new(cache, target);
+            /* A host that only a pattern admitted gets no part in other hosts' downloads: it could
+             * stall them, or claim a private blob whose digest it has learnt. */
+            request.scope = target_is_trusted(target) ? "" : target->repo.host;
+            if (!repository_names_blob(cache->store, &target->repo, digest, &request.size))
+                request.size = SIZE_UNKNOWN;
+        }
+        look = join_download(reader, cache, target, &request, err);
+    }
+    return look;
+}
+
+struct reader *reader_open(struct cache *cache, const struct target *target,
+                           const struct digest *digest, struct error *err)
+{
+    AUTO(reader_close) struct reader *reader = xalloc(sizeof *reader);
+
+    if (find(reader, cache, target, digest, err) != LOOK_FOUND)
+        return NULL;
+    if (target->upstream)
+        metric_add(reader->outcome == OUTCOME_MISS ? METRIC_BLOB_MISSES : METRIC_BLOB_HITS, 1);
+    reader_select(reader, 0, reader->size);
+    return TAKE(reader);
+}
+
+void reader_close(struct reader **pointer)
+{
+    AUTO(drop_mem) struct reader *reader = TAKE(*pointer);
+
+    if (!reader)
+        return;
+    blob_close(&reader->blob);
+    download_leave(&reader->download);
+}
+
+bool cache_blob_size(struct cache *cache, const struct target *target, const struct digest *digest,
+                     uint64_t *size, enum outcome *outcome, struct error *err)
+{
+    AUTO(blob_close) struct blob blob = { 0 };
+    struct upstream_health health;
+
+    if (!target->upstream)
+        repository_hold(cache->store, &target->repo, digest);
+
+    enum look look = look_in_store(cache, target, digest, &blob, err);
+    if (look != LOOK_MISSING) {
+        *size = blob.size;
+        *outcome = target->upstream ? OUTCOME_HIT : OUTCOME_LOCAL;
+        return look == LOOK_FOUND;
+    }
+    *outcome = OUTCOME_MISS;
+    upstream_health(target->upstream, &health);
+
+    /* By default this is likely the check before a push, which an outage must not hold up. */
+    return ask_size(cache, target, digest,
+                    target->by_default && health.down ? SHORT_PATIENCE : CLIENT_PATIENCE, size,
+                    err);
+}
+
+uint64_t reader_size(const struct reader *reader)
+{
+    return reader->size;
+}
+
+enum outcome reader_outcome(const struct reader *reader)
+{
+    return reader->outcome;
+}
+
+int reader_take_file(struct reader *reader)
+{
+    return reader->download ? download_take_file(reader->download) : take_fd(&reader->blob.fd);
+}
+
+void reader_select(struct reader *reader, uint64_t from, uint64_t to)
+{
+    if (reader->download)
+        download_select(reader->download, from, to);
+}
+
+ssize_t reader_read(struct reader *reader, void *bytes, size_t size, struct error *err)
+{
+    return download_read(reader->download, bytes, size, err);
+}
+
+enum progress reader_await(struct reader *reader, int64_t timeout, uint64_t *arrived,
+                           struct error *err)
+{
+    *arrived = reader->size;
+    return reader->download ? download_await(reader->download, timeout, arrived, err)
+                            : PROGRESS_STORED;
+}

@@ -1,0 +1,142 @@
+#include <stdlib.h>
+
+#include "common/encoding.h"
+#include "registry/derive/convert_queue.h"
+#include "registry/pull/download/download.h"
+#include "registry/pull/metadata_fetch.h"
+#include "registry/pull/manifest_store.h"
+
+struct job {
+    struct cache *cache;
+    void (*run)(void *);
+    void *arg;
+};
+
+static void count_thread(struct cache *cache, int change)
+{
+    LOCKED(&cache->lock);
+    cache->threads += (unsigned)change;
+    if (cache->threads == 0)
+        pthread_cond_broadcast(&cache->changed);
+}
+
+static void job_main(void *arg)
+{
+    struct job job = *(struct job *)arg;
+
+    free(arg);
+    job.run(job.arg);
+    thread_forget_libraries();
+    count_thread(job.cache, -1);
+}
+
+bool cache_spawn(struct cache *cache, const char *name, void (*run)(void *), void *arg,
+                 struct error *err)
+{
+    struct job *job = xalloc(sizeof *job);
+
+    *job = (struct job){ cache, run, arg };
+    count_thread(cache, 1);
+    if (thread_start(NULL, name, job_main, job, err))
+        return true;
+    count_thread(cache, -1);
+    free(job);
+    return false;
+}
+
+struct config_limits cache_limits(struct cache *cache)
+{
+    LOCKED(&cache->lock);
+    return cache->config->limits;
+}
+
+static void expiry_main(void *arg)
+{
+    struct cache *cache = arg;
+
+    while (latch_sleep(&cache->stopping, SECOND)) {
+        uploads_expire(cache, cache_limits(cache).upload_timeout);
+        grants_expire(cache);
+    }
+}
+
+struct cache *cache_new(struct store *store, struct config *config, struct error *err)
+{
+    AUTO(cache_drop) struct cache *cache = xalloc(sizeof *cache);
+
+    cache->store = store;
+    cache->backlog = backlog_new(cache);
+    cache->writes = write_queue_new();
+    cache->engine = downloads_new(cache);
+    random_bytes(cache->salt, sizeof cache->salt);
+    upstream_keep_addresses(config->data_dir);
+    cache_reconfigure(cache, config);
+    return cache_spawn(cache, "expiry", expiry_main, cache, err) ? TAKE(cache) : NULL;
+}
+
+void cache_reconfigure(struct cache *cache, struct config *config)
+{
+    struct upstream_set *upstreams = upstream_set_reload(cache->upstreams, config);
+    AUTO(upstream_set_drop) struct upstream_set *old_upstreams = NULL;
+    AUTO(config_drop) struct config *old_config = NULL;
+
+    LOCKED(&cache->lock);
+    old_upstreams = cache->upstreams;
+    old_config = cache->config;
+    cache->upstreams = upstreams;
+    cache->config = config_ref(config);
+}
+
+void cache_observe_pulls(struct cache *cache, pull_observer *observer, void *arg)
+{
+    cache->observer = observer;
+    cache->observer_arg = arg;
+}
+
+unsigned via_hops(const char *via)
+{
+    unsigned hops = via != NULL;
+
+    for (; via && *via; via++)
+        hops += *via == ',';
+    return hops;
+}
+
+void cache_stop(struct cache *cache)
+{
+    latch_raise(&cache->stopping);
+    flights_cancel(cache);
+}
+
+void cache_drop(struct cache **pointer)
+{
+    AUTO(drop_mem) struct cache *cache = TAKE(*pointer);
+
+    if (!cache)
+        return;
+    cache_stop(cache);
+    pthread_mutex_lock(&cache->lock);
+    while (cache->threads > 0)
+        pthread_cond_wait(&cache->changed, &cache->lock);
+    pthread_mutex_unlock(&cache->lock);
+
+    downloads_drop(&cache->engine);
+    backlog_drop(&cache->backlog);
+    write_queue_drop(&cache->writes);
+    uploads_expire(cache, 0);
+    manifests_forget(cache);
+    table_clear(&cache->grants, free);
+    upstream_set_drop(&cache->upstreams);
+    config_drop(&cache->config);
+}
+
+struct store *cache_store(const struct cache *cache)
+{
+    return cache->store;
+}
+
+struct upstream_set *cache_upstreams(struct cache *cache)
+{
+    LOCKED(&cache->lock);
+    return upstream_set_ref(cache->upstreams);
+}

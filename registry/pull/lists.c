@@ -1,0 +1,134 @@
+/* Tag lists and the catalog: from the index, or passed on from an upstream. */
+#include <string.h>
+
+#include "common/encoding.h"
+#include "registry/pull/metadata_fetch.h"
+
+#define CATALOG_STEP 1000
+
+void page_drop(struct page *page)
+{
+    json_decref(TAKE(page->items));
+    drop_str(&page->next);
+}
+
+/* `names` holds one more than the limit if there is another page. */
+static void page_of_names(const struct strings *names, size_t limit, struct page *out)
+{
+    out->items = json_array();
+    for (size_t i = 0; i < MIN(names->count, limit); i++)
+        json_array_append_new(out->items, json_text(names->items[i]));
+    if (limit == 0 || names->count <= limit)
+        return;
+
+    struct buf next = { 0 };
+    buf_printf(&next, "n=%zu&last=", limit);
+    percent_encode(&next, names->items[limit - 1]);
+    out->next = buf_take(&next);
+}
+
+/* It will go into a Link header. */
+static bool is_plain_query(const char *query)
+{
+    size_t length = 0;
+
+    while (query[length] > ' ' && query[length] < 0x7f && !strchr("<>\"#", query[length]))
+        length++;
+    return !query[length] && length > 0 && length <= 4 * KIB;
+}
+
+char *list_next_query(const struct upstream_stream *stream)
+{
+    const char *next = upstream_reply(stream)->next;
+
+    return next && is_plain_query(next) ? xstrdup(next) : NULL;
+}
+
+json_t *list_parse(const struct buf *body, const char *member, const char *host, struct error *err)
+{
+    json_auto_t *root = json_decode(body->data, body->length, 0, NULL);
+    json_t *items = json_object_get(root, member);
+
+    if (json_is_array(items))
+        return json_incref(items);
+    if (json_is_object(root) && (!items || json_is_null(items)))
+        return json_array();
+    error_set(err, ERR_UPSTREAM, "%s answered with something other than a list of %s", host,
+              member);
+    return NULL;
+}
+
+static bool resolve_tags(struct flight *flight, struct error *err)
+{
+    struct upstream_request request = { .resource = UPSTREAM_TAGS,
+                                        .query = flight->question.query };
+    AUTO(upstream_close)
+    struct upstream_stream *stream =
+        flight_request(flight, request, &flight->document, MAX_LIST_SIZE, err);
+
+    if (stream)
+        flight->next = list_next_query(stream);
+    return stream;
+}
+
+static bool fetch_tags(struct cache *cache, const struct target *target, const char *query,
+                       enum fallback fallback, struct page *out, struct error *err)
+{
+    struct flight_question question = { "tags", resolve_tags, UPSTREAM_TAGS, .query = query };
+    AUTO(flight_drop)
+    struct flight *flight = flight_ask(cache, target, &question, fallback, NULL, err);
+
+    if (!flight ||
+        !(out->items = list_parse(&flight->document.body, "tags", target->repo.host, err)))
+        return false;
+    out->next = xstrdup(flight->next);
+    out->outcome = OUTCOME_MISS;
+    return true;
+}
+
+bool cache_tags(struct cache *cache, const struct target *target, const struct page_query *query,
+                struct page *out, struct error *err)
+{
+    AUTO(strings_drop) struct strings tags = { 0 };
+    bool exists = repository_exists(cache->store, &target->repo);
+
+    if (target->upstream) {
+        if (fetch_tags(cache, target, query->encoded, exists ? FALLBACK_PARTIAL : FALLBACK_NONE,
+                       out, err))
+            return true;
+        if (!exists || !error_is_outage(err))
+            return false;
+
+        /* During an outage, the tags that can be pulled are the best list there is. */
+        out->outcome = OUTCOME_STALE;
+        out->partial = true;
+    }
+    if (!exists)
+        return fail(err, ERR_NOT_FOUND, "there is no repository %s", target->repo.name);
+    if (!repository_tags(cache->store, &target->repo, query->after, query->limit + 1, &tags, err))
+        return false;
+    page_of_names(&tags, query->limit, out);
+    return true;
+}
+
+bool cache_catalog(struct cache *cache, const struct page_query *query,
+                   bool (*visible)(const struct repo *repo, const void *arg), const void *arg,
+                   struct page *out, struct error *err)
+{
+    AUTO(strings_drop) struct strings shown = { 0 };
+    const char *after = query->after;
+    struct repo repo = { 0 };
+
+    for (bool more = true; more && shown.count <= query->limit; after = repo.name) {
+        AUTO(strings_drop) struct strings names = { 0 };
+
+        if (!repository_list(cache->store, "", after, CATALOG_STEP, &names, err))
+            return false;
+        for (size_t i = 0; i < names.count; i++)
+            if (TEXT_COPY(repo.name, names.items[i]) && visible(&repo, arg))
+                strings_add(&shown, repo.name);
+        more = names.count == CATALOG_STEP;
+    }
+    page_of_names(&shown, query->limit, out);
+    return true;
+}

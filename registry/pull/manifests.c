@@ -1,0 +1,494 @@
+/* Manifests: content by digest is never asked about again, a tag is once tag_ttl has passed.
+ *
+ * Two answers come without a manifest to store: a 404, and the headers that a HEAD brought. Each is
+ * kept as a note under the reference, and is served in an outage as a stale tag is. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/encoding.h"
+#include "common/metrics.h"
+#include "registry/pull/manifest_store.h"
+#include "registry/pull/manifest_fetch.h"
+#include "registry/images/pins.h"
+#include "storage/answers.h"
+
+/* A tag that a HEAD has resolved is stored with its manifest if that is fetched within this time.
+ * Otherwise the note stands for the tag until it is next checked. */
+#define AWAITED_LIFETIME MINUTE
+#define MAX_AWAITED 1024 /* manifests */
+#define MAX_AWAITED_TAGS 16
+
+struct manifest_note {
+    enum { NOTE_NONE, NOTE_MISSING, NOTE_HEAD } kind;
+    struct manifest_head head;
+    int64_t written;
+};
+
+static char *note_key(const struct reference *reference)
+{
+    return xformat("manifest %s", reference_text(reference).text);
+}
+
+static struct manifest_note note_read(struct cache *cache, const struct repo *repo,
+                                      const struct reference *reference)
+{
+    AUTO(drop_str) char *key = note_key(reference);
+    AUTO(answer_drop) struct answer answer = { 0 };
+    struct error ignored;
+
+    if (!answer_get(cache->store, repo, key, &answer))
+        return (struct manifest_note){ NOTE_NONE };
+    if (!answer.found)
+        return (struct manifest_note){ NOTE_MISSING };
+
+    struct manifest_note note = { .written = answer.checked };
+    json_auto_t *fields = json_decode(answer.body.data, answer.body.length, 0, NULL);
+    const char *digest = json_member(fields, "digest"), *type = json_member(fields, "mediaType");
+
+    note.head.size = (uint64_t)json_integer_value(json_object_get(fields, "size"));
+    if (digest && digest_parse(digest, &note.head.digest, &ignored) &&
+        media_type_parse(type, note.head.media_type))
+        note.kind = NOTE_HEAD;
+    return note;
+}
+
+/* The manifest that a tag such as sha256-<hex> or sha256-<hex>.sig is attached to. Returns what
+ * follows the digest, or NULL for any other tag. */
+static const char *parse_attached_tag(const char *tag, struct digest *subject)
+{
+    const char *hex = text_after(tag, "sha256-");
+
+    *subject = (struct digest){ DIGEST_SHA256 };
+    return hex && strlen(hex) >= 64 && hex_decode(subject->bytes, hex, 32) ? hex + 64 : NULL;
+}
+
+/* A NULL `head` notes a 404. */
+static void note_write(struct cache *cache, const struct repo *repo,
+                       const struct reference *reference, const struct manifest_head *head)
+{
+    AUTO(drop_str) char *key = note_key(reference);
+    json_auto_t *fields =
+        head ? json_pack("{ss ss sI}", "digest", digest_text(&head->digest).text, "mediaType",
+                         head->media_type, "size", (json_int_t)head->size)
+             : NULL;
+    AUTO(drop_str) char *text = head ? must(json_dumps(fields, JSON_COMPACT)) : NULL;
+    struct digest subject;
+
+    answer_put(cache->store, repo, key,
+               parse_attached_tag(reference->tag, &subject) ? &subject : NULL, head != NULL, text,
+               text ? strlen(text) : 0);
+}
+
+static void note_delete(struct cache *cache, const struct repo *repo,
+                        const struct reference *reference)
+{
+    AUTO(drop_str) char *key = note_key(reference);
+
+    answer_forget(cache->store, repo, key);
+}
+
+/* A digest that the upstream names in a header and then fails to serve was a wrong header. */
+static bool is_known_missing(struct cache *cache, const struct repo *repo,
+                             const struct digest *digest)
+{
+    return note_read(cache, repo, &(struct reference){ .digest = *digest }).kind == NOTE_MISSING;
+}
+
+static char *awaited_key(const struct repo *repo, const struct digest *digest)
+{
+    return xformat("%s %s", repo_text(repo).text, digest_text(digest).text);
+}
+
+static void awaited_free(void *tags)
+{
+    if (tags)
+        strings_drop(tags);
+    free(tags);
+}
+
+void manifests_forget(struct cache *cache)
+{
+    table_clear(&cache->awaited, awaited_free);
+}
+
+static void await_manifest(struct cache *cache, const struct repo *repo, const char *tag,
+                           const struct digest *digest)
+{
+    AUTO(drop_str) char *key = awaited_key(repo, digest);
+
+    LOCKED(&cache->lock);
+    if (cache->awaited.count >= MAX_AWAITED)
+        manifests_forget(cache);
+
+    struct strings *tags = table_get(&cache->awaited, key);
+    if (!tags)
+        table_put(&cache->awaited, key, tags = xalloc(sizeof *tags));
+    if (tags->count < MAX_AWAITED_TAGS && !strings_contain(tags, tag))
+        strings_add(tags, tag);
+}
+
+/* containerd resolves a tag with a HEAD, and then asks for the manifest by its digest. */
+static void tag_awaited(struct cache *cache, const struct repo *repo, const struct digest *digest)
+{
+    AUTO(drop_str) char *key = awaited_key(repo, digest);
+
+    pthread_mutex_lock(&cache->lock);
+    struct strings *tags = table_remove(&cache->awaited, key);
+    pthread_mutex_unlock(&cache->lock);
+
+    for (size_t i = 0; tags && i < tags->count; i++) {
+        struct reference reference = { 0 };
+
+        TEXT_COPY(reference.tag, tags->items[i]);
+
+        struct manifest_note note = note_read(cache, repo, &reference);
+        if (note.kind != NOTE_HEAD || !digest_equal(&note.head.digest, digest) ||
+            clock_wall_ms() - note.written > AWAITED_LIFETIME)
+            continue;
+        keep_tag(cache, repo, reference.tag, digest);
+        note_delete(cache, repo, &reference);
+    }
+    awaited_free(tags);
+}
+
+/* Without a tag_ttl nobody reads the time of a check, so an unchanged answer is not written. */
+static bool records_checks(const struct flight *flight)
+{
+    return upstream_config(flight->errand.upstream)->tag_ttl > 0;
+}
+
+/* The upstream has named a manifest that the cache holds. */
+static void record_confirmed(const struct flight *flight)
+{
+    const struct reference *reference = &flight->question.reference;
+    const struct repo *repo = &flight->errand.repo;
+    struct cache *cache = flight->errand.cache;
+    struct tag tag;
+    bool moved = !kept_tag(cache, repo, reference->tag, &tag) ||
+                 !digest_equal(&tag.digest, &flight->document.digest);
+
+    if (moved || records_checks(flight))
+        keep_tag(cache, repo, reference->tag, &flight->document.digest);
+    note_delete(cache, repo, reference);
+    if (moved)
+        kept_await_briefly(cache);
+}
+
+/* A stored tag stays as it is until the new manifest arrives, so that it still pulls. */
+static void record_head(const struct flight *flight, const struct manifest_head *head)
+{
+    const struct reference *reference = &flight->question.reference;
+    const struct repo *repo = &flight->errand.repo;
+    struct cache *cache = flight->errand.cache;
+    struct manifest_note note = note_read(cache, repo, reference);
+
+    if (!digest_equal(&note.head.digest, &head->digest) || records_checks(flight))
+        note_write(cache, repo, reference, head);
+    if (!reference->digest.algorithm)
+        await_manifest(cache, repo, reference->tag, &head->digest);
+}
+
+static void record_fetched(const struct flight *flight)
+{
+    const struct reference *reference = &flight->question.reference;
+    const struct repo *repo = &flight->errand.repo;
+    struct cache *cache = flight->errand.cache;
+
+    keep_manifest(cache, repo, &flight->document,
+                  reference->digest.algorithm ? NULL : reference->tag);
+    note_delete(cache, repo, reference);
+    tag_awaited(cache, repo, &flight->document.digest);
+    kept_await_briefly(cache);
+}
+
+static void record_missing(const struct flight *flight)
+{
+    const struct reference *reference = &flight->question.reference;
+    const struct repo *repo = &flight->errand.repo;
+    struct cache *cache = flight->errand.cache;
+    struct tag tag;
+
+    if (!reference->digest.algorithm) {
+        if (pins_find_tag(cache->store, repo, reference->tag, &tag.digest))
+            return;
+        if (kept_tag(cache, repo, reference->tag, &tag)) {
+            keep_tag(cache, repo, reference->tag, NULL);
+            kept_await_briefly(cache);
+        }
+    }
+    if (note_read(cache, repo, reference).kind != NOTE_MISSING)
+        note_write(cache, repo, reference, NULL);
+}
+
+bool manifest_note_missing(struct cache *cache, const struct repo *repo,
+                           const struct reference *reference)
+{
+    AUTO(document_drop) struct document document = { 0 };
+
+    if (reference->digest.algorithm ? kept_manifest(cache, repo, &reference->digest, &document)
+                                    : kept_tag(cache, repo, reference->tag, &(struct tag){ 0 }))
+        return false;
+    if (note_read(cache, repo, reference).kind == NOTE_NONE)
+        note_write(cache, repo, reference, NULL);
+    return true;
+}
+
+static bool can_answer_with(struct flight *flight, const struct manifest_head *head)
+{
+    const struct digest *wanted = &flight->question.reference.digest;
+
+    if (!flight->question.head || flight->document.body.data || !manifest_head_is_complete(head))
+        return false;
+
+    /* No client has seen this digest, so none will fetch it; yet the stored tag has to move. */
+    if (flight->question.revalidates && flight_is_refreshing(flight))
+        return false;
+    if (wanted->algorithm)
+        return digest_equal(wanted, &head->digest);
+    return !is_known_missing(flight->errand.cache, &flight->errand.repo, &head->digest);
+}
+
+static bool ask_upstream(struct flight *flight, struct error *err)
+{
+    const struct flight_question *question = &flight->question;
+    struct manifest_head head = { 0 };
+
+    /* Only the reply to a GET gives the reason for a refusal. */
+    if ((question->head || question->revalidates) && !manifest_fetch_head(flight, &head, err) &&
+        err->kind != ERR_UNSUPPORTED && (err->kind != ERR_DENIED || error_is_outage(err)))
+        return false;
+    if (head.digest.algorithm && !question->reference.digest.algorithm &&
+        kept_manifest(flight->errand.cache, &flight->errand.repo, &head.digest,
+                      &flight->document)) {
+        record_confirmed(flight);
+        return true;
+    }
+
+    flight->fetched = true;
+    if (can_answer_with(flight, &head)) {
+        flight->document.digest = head.digest;
+        TEXT_COPY(flight->document.media_type, head.media_type);
+        flight->size = head.size;
+        record_head(flight, &head);
+        return true;
+    }
+    if (!manifest_fetch(flight, &head, err))
+        return false;
+    record_fetched(flight);
+    return true;
+}
+
+static bool resolve(struct flight *flight, struct error *err)
+{
+    const struct digest *digest = &flight->question.reference.digest;
+
+    /* Another flight may have landed since the client looked. */
+    if ((digest->algorithm &&
+         kept_manifest(flight->errand.cache, &flight->errand.repo, digest, &flight->document)) ||
+        ask_upstream(flight, err))
+        return true;
+    if (err->kind == ERR_NOT_FOUND)
+        record_missing(flight);
+    return false;
+}
+
+/* One client's request for an upstream's manifest. */
+struct manifest_lookup {
+    struct cache *cache;
+    const struct target *target;
+    const struct reference *reference;
+    bool head;
+
+    struct document *document;
+    uint64_t size; /* if the document has no body */
+    enum outcome outcome;
+
+    enum { HAVE_NOTHING, HAVE_GUESS, HAVE_MISSING, HAVE_HEAD, HAVE_MANIFEST } have;
+};
+
+static bool is_fresh(const struct manifest_lookup *lookup, int64_t checked)
+{
+    int64_t age = clock_wall_ms() - checked;
+
+    return age >= 0 && age < upstream_config(lookup->target->upstream)->tag_ttl;
+}
+
+static bool load(const struct manifest_lookup *lookup, const struct digest *digest)
+{
+    return kept_manifest(lookup->cache, &lookup->target->repo, digest, lookup->document);
+}
+
+static bool load_pinned(const struct manifest_lookup *lookup)
+{
+    struct digest digest;
+
+    return !lookup->reference->digest.algorithm &&
+           pins_find_tag(lookup->cache->store, &lookup->target->repo, lookup->reference->tag,
+                         &digest) &&
+           load(lookup, &digest);
+}
+
+static void load_head(struct manifest_lookup *lookup, const struct digest *digest, const char *type,
+                      uint64_t size)
+{
+    document_drop(lookup->document);
+    lookup->document->digest = *digest;
+    TEXT_COPY(lookup->document->media_type, type);
+    lookup->size = size;
+    lookup->have = HAVE_HEAD;
+}
+
+/* Docker 29 looks for referrers under this tag during a pull, and fails on any error but a 404. It
+ * must be able to pull an image that another client brought into the cache. */
+static bool is_referrers_tag_of_cached(const struct manifest_lookup *lookup)
+{
+    AUTO(document_drop) struct document subject = { 0 };
+    struct digest digest;
+
+    return text_equal(parse_attached_tag(lookup->reference->tag, &digest), "") &&
+           kept_manifest(lookup->cache, &lookup->target->repo, &digest, &subject);
+}
+
+/* Finds the best answer that the cache has, and returns whether it needs no check. */
+static bool find_kept(struct manifest_lookup *lookup)
+{
+    const struct reference *reference = lookup->reference;
+    const struct repo *repo = &lookup->target->repo;
+    bool by_tag = !reference->digest.algorithm;
+    struct tag tag;
+
+    lookup->have = HAVE_MANIFEST;
+    if (!by_tag && load(lookup, &reference->digest))
+        return true;
+
+    /* Storing a tag deletes its note, so the note is the newer of the two. */
+    struct manifest_note note = note_read(lookup->cache, repo, reference);
+    bool has_head = note.kind == NOTE_HEAD && lookup->head;
+
+    if (note.kind == NOTE_HEAD && load(lookup, &note.head.digest))
+        return is_fresh(lookup, note.written);
+    if (has_head && is_fresh(lookup, note.written) &&
+        !is_known_missing(lookup->cache, repo, &note.head.digest)) {
+        load_head(lookup, &note.head.digest, note.head.media_type, note.head.size);
+        return true;
+    }
+    if (by_tag && kept_tag(lookup->cache, repo, reference->tag, &tag) && load(lookup, &tag.digest))
+        return is_fresh(lookup, tag.checked);
+    if (load_pinned(lookup))
+        return false;
+
+    if (has_head)
+        load_head(lookup, &note.head.digest, note.head.media_type, note.head.size);
+    else if (note.kind == NOTE_MISSING)
+        lookup->have = HAVE_MISSING;
+    else
+        lookup->have = is_referrers_tag_of_cached(lookup) ? HAVE_GUESS : HAVE_NOTHING;
+    return false;
+}
+
+/* After the upstream has failed with `err`. */
+static bool answer_stale(struct manifest_lookup *lookup, struct error *err)
+{
+    if (!error_is_outage(err)) {
+        bool pinned = err->kind == ERR_NOT_FOUND && load_pinned(lookup);
+
+        lookup->outcome = pinned ? OUTCOME_STALE : OUTCOME_MISS;
+        return pinned;
+    }
+    lookup->outcome = lookup->have == HAVE_NOTHING ? OUTCOME_MISS : OUTCOME_STALE;
+    if (lookup->have == HAVE_MISSING || lookup->have == HAVE_GUESS)
+        return fail(err, ERR_NOT_FOUND, "%s %s %s, and the upstream cannot be asked: %s",
+                    reference_text(lookup->reference).text,
+                    lookup->have == HAVE_MISSING ? "was last known to be missing from"
+                                                 : "is not cached for",
+                    repo_text(&lookup->target->repo).text, err->text);
+    return lookup->have != HAVE_NOTHING;
+}
+
+static bool find(struct manifest_lookup *lookup, struct error *err)
+{
+    lookup->outcome = OUTCOME_HIT;
+    if (find_kept(lookup))
+        return true;
+
+    struct flight_question question = {
+        .kind = "manifest",
+        .resolve = resolve,
+        .resource = UPSTREAM_MANIFEST,
+        .reference = *lookup->reference,
+        .head = lookup->head,
+        .revalidates = lookup->have == HAVE_MANIFEST,
+    };
+    enum fallback fallback = lookup->have == HAVE_NOTHING ? FALLBACK_NONE
+                             : lookup->have == HAVE_GUESS ? FALLBACK_PARTIAL
+                                                          : FALLBACK_STALE;
+    AUTO(flight_drop)
+    struct flight *flight =
+        flight_ask(lookup->cache, lookup->target, &question, fallback, NULL, err);
+
+    if (!flight)
+        return answer_stale(lookup, err);
+    if (flight->size)
+        load_head(lookup, &flight->document.digest, flight->document.media_type, flight->size);
+    else
+        document_copy(lookup->document, &flight->document);
+    lookup->outcome = flight->fetched ? OUTCOME_MISS : OUTCOME_HIT;
+    return true;
+}
+
+static bool find_local(const struct manifest_lookup *lookup, struct error *err)
+{
+    const struct reference *reference = lookup->reference;
+    const struct repo *repo = &lookup->target->repo;
+    struct store *store = lookup->cache->store;
+    struct tag tag = { .digest = reference->digest };
+
+    return (tag.digest.algorithm || repository_tag(store, repo, reference->tag, &tag, err)) &&
+           document_load(store, repo, &tag.digest, lookup->document, err);
+}
+
+static bool look_up(struct manifest_lookup *lookup, struct error *err)
+{
+    static const enum metric metrics[] = {
+        [OUTCOME_HIT] = METRIC_MANIFEST_HITS,
+        [OUTCOME_MISS] = METRIC_MANIFEST_MISSES,
+        [OUTCOME_STALE] = METRIC_MANIFEST_STALE,
+    };
+    const struct target *target = lookup->target;
+    struct cache *cache = lookup->cache;
+
+    if (!target->upstream)
+        return find_local(lookup, err);
+    if (!find(lookup, err))
+        return false;
+    metric_add(metrics[lookup->outcome], 1);
+    if (target->background)
+        cache_await_writes(cache);
+    else if (cache->observer && lookup->document->body.data &&
+             upstream_config(target->upstream)->complete_images)
+        cache->observer(cache->observer_arg, target, lookup->document);
+    return true;
+}
+
+bool cache_manifest(struct cache *cache, const struct target *target,
+                    const struct reference *reference, struct document *out, enum outcome *outcome,
+                    struct error *err)
+{
+    struct manifest_lookup lookup = { cache, target, reference, .document = out };
+    bool found = look_up(&lookup, err);
+
+    *outcome = lookup.outcome;
+    return found;
+}
+
+bool cache_manifest_head(struct cache *cache, const struct target *target,
+                         const struct reference *reference, struct document *out, uint64_t *size,
+                         enum outcome *outcome, struct error *err)
+{
+    struct manifest_lookup lookup = { cache, target, reference, .head = true, .document = out };
+    bool found = look_up(&lookup, err);
+
+    *outcome = lookup.outcome;
+    *size = out->body.data ? out->body.length : lookup.size;
+    return found;
+}

@@ -1,0 +1,222 @@
+/* Referrers: from the index, or from an upstream.
+ *
+ * An upstream's list is fetched and kept whole, and filtered and paged here, so that one kept list
+ * answers every client's query in an outage. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/encoding.h"
+#include "registry/pull/metadata_fetch.h"
+#include "registry/pull/manifest_store.h"
+#include "storage/answers.h"
+
+#define REFERRERS_PAGE_SIZE (2 * MIB)
+#define MAX_UPSTREAM_PAGES 100
+
+static bool is_wanted(const json_t *descriptor, const struct page_query *query)
+{
+    const char *type = json_member(descriptor, "artifactType");
+
+    return !query->artifact_types || (type && strings_contain(query->artifact_types, type));
+}
+
+struct gathering {
+    const struct page_query *query;
+    struct page *page;
+    size_t size;
+};
+
+static bool gather_referrer(void *arg, json_t *descriptor)
+{
+    struct gathering *gathering = arg;
+    const struct strings *types = gathering->query->artifact_types;
+    struct page *page = gathering->page;
+    size_t count = json_array_size(page->items);
+    struct buf next = { 0 };
+
+    if (!is_wanted(descriptor, gathering->query))
+        return true;
+    gathering->size += json_dumpb(descriptor, NULL, 0, JSON_COMPACT);
+    if (count == 0 || gathering->size <= REFERRERS_PAGE_SIZE)
+        return json_array_append(page->items, descriptor) == 0;
+
+    buf_printf(&next, "last=%s", json_member(json_array_get(page->items, count - 1), "digest"));
+    for (size_t i = 0; types && i < types->count; i++) {
+        buf_add_str(&next, "&artifactType=");
+        percent_encode(&next, types->items[i]);
+    }
+    page->next = buf_take(&next);
+    return false;
+}
+
+static void page_of_referrers(const json_t *all, const struct page_query *query, struct page *out)
+{
+    struct gathering gathering = { query, out };
+    size_t count = json_array_size(all), first = 0;
+
+    for (size_t i = 0; query->after && i < count; i++)
+        if (text_equal(json_member(json_array_get(all, i), "digest"), query->after))
+            first = i + 1;
+    out->items = json_array();
+    for (size_t i = first; i < count; i++) {
+        json_t *descriptor = json_array_get(all, i);
+        const char *digest = json_member(descriptor, "digest");
+
+        /* The digest may go into a Link header. */
+        if (digest && digest_parse(digest, &(struct digest){ 0 }, &(struct error){ 0 }) &&
+            !gather_referrer(&gathering, descriptor))
+            break;
+    }
+}
+
+/* The kept answer is a list, or "not found" if the upstream lacks the referrers API. */
+static char *list_key(const struct digest *subject)
+{
+    return xformat("referrers %s", digest_text(subject).text);
+}
+
+/* Gathers every page into the flight's document. Sets `*garbled` if a page is not a list. */
+static bool fetch_pages(struct flight *flight, bool *garbled, struct error *err)
+{
+    struct digest_text subject = digest_text(&flight->question.reference.digest);
+    const char *host = flight->errand.repo.host;
+    json_auto_t *all = json_array();
+    AUTO(drop_str) char *query = NULL;
+    size_t room = MAX_LIST_SIZE;
+
+    for (int pages = 0; pages == 0 || query; pages++) {
+        if (pages == MAX_UPSTREAM_PAGES)
+            return fail(err, ERR_UPSTREAM, "%s has more than the limit of %d pages of referrers",
+                        host, MAX_UPSTREAM_PAGES);
+
+        AUTO(document_drop) struct document page = { 0 };
+        struct upstream_request request = { .resource = UPSTREAM_REFERRERS,
+                                            .reference = subject.text,
+                                            .query = query };
+        AUTO(upstream_close)
+        struct upstream_stream *stream = flight_request(flight, request, &page, room, err);
+        json_auto_t *items = stream ? list_parse(&page.body, "manifests", host, err) : NULL;
+
+        *garbled = stream && !items;
+        if (!items && pages > 0) { /* which cannot mean that the upstream lacks the API */
+            *garbled = false;
+            err->kind = ERR_UPSTREAM;
+        }
+        if (!items)
+            return false;
+        json_array_extend(all, items);
+        room -= page.body.length;
+        free(query);
+        query = list_next_query(stream);
+    }
+
+    AUTO(drop_str) char *text = must(json_dumps(all, JSON_COMPACT));
+    buf_printf(&flight->document.body, "{\"manifests\":%s}", text);
+    return true;
+}
+
+/* Leaves the flight's document empty if the upstream lacks the referrers API. */
+static bool resolve(struct flight *flight, struct error *err)
+{
+    const struct digest *subject = &flight->question.reference.digest;
+    const struct buf *list = &flight->document.body;
+    const struct repo *repo = &flight->errand.repo;
+    struct store *store = flight->errand.cache->store;
+    AUTO(drop_str) char *key = list_key(subject);
+    AUTO(answer_drop) struct answer kept = { 0 };
+    bool garbled = false, listed = fetch_pages(flight, &garbled, err);
+    bool known = answer_get(store, repo, key, &kept);
+
+    /* Some registries refuse a route that they do not know, or send a web page for it. From one
+     * that has sent a list before, that is a failure. */
+    if (!listed && err->kind != ERR_NOT_FOUND && err->kind != ERR_UNSUPPORTED &&
+        (kept.found || !(garbled || err->kind == ERR_UNAUTHORIZED || err->kind == ERR_DENIED)))
+        return false;
+    if (!known || kept.found != listed || (listed && !text_equal(kept.body.data, list->data)))
+        answer_put(store, repo, key, subject, listed, list->data, list->length);
+    return true;
+}
+
+/* Where a registry lacks the referrers API, clients keep the list in an index under a tag. */
+static json_t *list_from_tag(struct cache *cache, const struct target *target,
+                             const struct digest *subject, enum outcome *outcome, struct error *err)
+{
+    AUTO(document_drop) struct document index = { 0 };
+    struct reference reference = { 0 };
+
+    text_copy(reference.tag, sizeof "sha256:" + 64, digest_text(subject).text);
+    *strchr(reference.tag, ':') = '-';
+    if (!cache_manifest(cache, target, &reference, &index, outcome, err))
+        return err->kind == ERR_NOT_FOUND ? json_array() : NULL;
+
+    /* GitLab reads the tag as a digest, and so answers with the subject itself. */
+    struct digest digest = digest_of(subject->algorithm, index.body.data, index.body.length);
+    return digest_equal(&digest, subject)
+               ? json_array()
+               : list_parse(&index.body, "manifests", target->repo.host, err);
+}
+
+/* No list is kept, and the referrers API has failed. Docker 29 asks for referrers during
+ * a pull, and must be able to pull an image that another client brought into the cache. */
+static json_t *list_in_outage(struct cache *cache, const struct target *target,
+                              const struct digest *subject, struct page *page)
+{
+    struct error ignored;
+    json_auto_t *list = list_from_tag(cache, target, subject, &page->outcome, &ignored);
+
+    /* An upstream that answers for the tag is not down, and must not seem to have no referrers. */
+    if (json_array_size(list) == 0 && page->outcome != OUTCOME_STALE)
+        return NULL;
+    page->partial = true;
+    return TAKE(list);
+}
+
+static bool is_cached(struct cache *cache, const struct repo *repo, const struct digest *digest)
+{
+    AUTO(document_drop) struct document document = { 0 };
+
+    return kept_manifest(cache, repo, digest, &document);
+}
+
+static json_t *upstream_list(struct cache *cache, const struct target *target,
+                             const struct digest *subject, struct page *page, struct error *err)
+{
+    struct flight_question question = { "referrers", resolve, UPSTREAM_REFERRERS,
+                                        .reference.digest = *subject };
+    AUTO(drop_str) char *key = list_key(subject);
+    AUTO(answer_drop) struct answer kept = { 0 };
+    enum fallback fallback = answer_get(cache->store, &target->repo, key, &kept) ? FALLBACK_STALE
+                             : is_cached(cache, &target->repo, subject)          ? FALLBACK_PARTIAL
+                                                                                 : FALLBACK_NONE;
+    AUTO(flight_drop)
+    struct flight *flight = flight_ask(cache, target, &question, fallback, NULL, err);
+
+    if (!flight && (fallback == FALLBACK_NONE || !error_is_outage(err)))
+        return NULL;
+    if (!flight && fallback == FALLBACK_PARTIAL)
+        return list_in_outage(cache, target, subject, page);
+
+    const struct buf *list = flight ? &flight->document.body : &kept.body;
+    page->outcome = flight ? OUTCOME_MISS : OUTCOME_STALE;
+    return list->length ? list_parse(list, "manifests", target->repo.host, err)
+                        : list_from_tag(cache, target, subject, &page->outcome, err);
+}
+
+bool cache_referrers(struct cache *cache, const struct target *target, const struct digest *subject,
+                     const struct page_query *query, struct page *out, struct error *err)
+{
+    struct digest after;
+
+    if (target->upstream) {
+        json_auto_t *all = upstream_list(cache, target, subject, out, err);
+
+        if (all)
+            page_of_referrers(all, query, out);
+        return all;
+    }
+    if (query->after && !digest_parse(query->after, &after, err))
+        return false;
+    out->items = json_array();
+    return repository_referrers(cache->store, &target->repo, subject, query->after ? &after : NULL,
+                                gather_referrer, &(struct gathering){ query, out }, err);
+}

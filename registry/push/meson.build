@@ -1,0 +1,9 @@
+push_needs = [derive]
+
+push = declare_dependency(
+  dependencies: push_needs,
+  link_with: static_library('push',
+    'manifest.c', 'upload.c',
+    dependencies: push_needs,
+  ),
+)

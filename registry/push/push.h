@@ -1,0 +1,54 @@
+/* Pushing to local repositories: blob uploads, then manifests.
+ *
+ * Ownership: the cache owns an upload and lends it to one request at a time, until upload_release.
+ * It ends when it is finished or cancelled, or after limits.upload_timeout without a request.
+ * It survives a restart, with the bytes that it had when a request last ended whole.
+ * Threads: any function, any thread; an upload belongs to its borrower. */
+#pragma once
+
+#include "registry/pull/cache.h"
+
+struct upload;
+
+/* `owner` is the user's name, or "". `algorithm` is a guess: another costs a second pass. */
+struct upload *upload_begin(struct cache *cache, const struct repo *repo, const char *owner,
+                            enum digest_algorithm algorithm, struct error *err);
+
+/* ERR_NOT_FOUND unless it is `owner`'s and in `repo`; ERR_BUSY while another request keeps it. */
+struct upload *upload_borrow(struct cache *cache, const struct repo *repo, const char *owner,
+                             const char *id, struct error *err);
+void upload_release(struct upload **upload); /* accepts NULL */
+
+const char *upload_id(const struct upload *upload);
+uint64_t upload_size(const struct upload *upload);
+
+/* A better guess, which counts while the upload is still empty. */
+void upload_use_algorithm(struct upload *upload, enum digest_algorithm algorithm);
+
+/* Secures room for `length` more bytes, so that a push that cannot fit fails before it is sent. */
+bool upload_expect(struct upload *upload, uint64_t length, struct error *err);
+
+/* A failure cancels the upload. */
+bool upload_write(struct upload *upload, const void *bytes, size_t length, struct error *err);
+
+/* Says that the request broke off. With `undo`, what it wrote is forgotten. */
+void upload_interrupt(struct upload *upload, bool undo);
+
+/* Checks the digest and publishes the blob. It ends the upload either way; true means durable. */
+bool upload_finish(struct upload *upload, const struct digest *digest, struct error *err);
+void upload_cancel(struct upload *upload);
+
+struct push {
+    struct repo repo;
+    struct reference reference;
+    const struct strings *extra_tags;
+    const char *content_type; /* as sent, or NULL */
+    /* The upstream repository that the client's checks may have been answered from, or NULL.
+     * What the client therefore left out is copied from there. */
+    struct target *stand_in;
+};
+
+/* Checks and stores the manifest in `document->body`, and fills in the rest of `document`.
+ * `subject` is left { 0 } if it has none. True means durable. */
+bool push_manifest(struct cache *cache, const struct push *push, struct document *document,
+                   struct digest *subject, struct error *err);

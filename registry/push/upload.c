@@ -1,0 +1,341 @@
+/* Blob uploads: streamed to a draft and hashed once, on the way in. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "common/encoding.h"
+#include "common/log.h"
+#include "common/metrics.h"
+#include "registry/pull/private.h"
+#include "registry/push/push.h"
+#include "storage/blob_writer.h"
+
+/* A client that retries may be back before its broken connection has been noticed. */
+#define BORROW_PATIENCE (5 * SECOND)
+
+/* When room is short, an upload that has been idle for this long is taken to be abandoned. */
+#define ABANDONED (5 * MINUTE)
+
+struct upload {
+    struct cache *cache;
+    char id[sizeof "123e4567-e89b-42d3-a456-426614174000"];
+    struct repo repo;
+    char *owner;
+    struct draft *draft;                   /* NULL once it has ended */
+    struct hasher *hasher, *hasher_before; /* NULL if it was resumed: the store then hashes it */
+    uint64_t size, size_before;            /* before the current request */
+
+    /* Under the cache's lock, or the borrower's. */
+    bool lent, interrupted;
+    int64_t last_used;
+};
+
+static void upload_free(void *arg)
+{
+    struct upload *upload = arg;
+
+    draft_drop(&upload->draft);
+    hasher_drop(&upload->hasher);
+    hasher_drop(&upload->hasher_before);
+    free(upload->owner);
+    free(upload);
+}
+
+static void upload_park(void *arg)
+{
+    draft_park(&((struct upload *)arg)->draft);
+    upload_free(arg);
+}
+
+struct sweep {
+    int64_t idle_since;
+    bool interrupted_too;
+    struct table doomed;
+};
+
+static bool keep_upload(const char *id, void *value, void *arg)
+{
+    struct upload *upload = value;
+    struct sweep *sweep = arg;
+
+    if (upload->lent ||
+        (upload->last_used > sweep->idle_since && !(sweep->interrupted_too && upload->interrupted)))
+        return true;
+    table_put(&sweep->doomed, id, upload);
+    return false;
+}
+
+static bool sweep_uploads(struct cache *cache, int64_t idle, bool interrupted_too,
+                          void (*release)(void *upload))
+{
+    struct sweep sweep = { clock_ms() - idle, interrupted_too };
+
+    pthread_mutex_lock(&cache->lock);
+    table_filter(&cache->uploads, keep_upload, &sweep);
+    pthread_mutex_unlock(&cache->lock);
+
+    bool any = sweep.doomed.count > 0;
+    table_clear(&sweep.doomed, release);
+    return any;
+}
+
+void uploads_expire(struct cache *cache, int64_t idle)
+{
+    sweep_uploads(cache, idle, false, cache->stopping.raised ? upload_park : upload_free);
+}
+
+/* Broken pushes must not keep a live one out. Parking them lets the store take their room, which it
+ * does only if that is enough. True if it is worth trying again. */
+static bool make_way(struct cache *cache, const struct error *err)
+{
+    return (err->kind == ERR_NO_SPACE || err->kind == ERR_BUSY) &&
+           sweep_uploads(cache, ABANDONED, true, err->kind == ERR_BUSY ? upload_free : upload_park);
+}
+
+/* Only the same user in the same repository finds a parked upload. */
+static char *draft_key(const struct upload *upload)
+{
+    return xformat("%s %s %s", upload->id, upload->repo.name, upload->owner);
+}
+
+static void make_uuid(struct upload *upload)
+{
+    uint8_t bytes[16];
+    char hex[2 * sizeof bytes + 1];
+
+    random_bytes(bytes, sizeof bytes);
+    hex_encode(hex, bytes, sizeof bytes);
+    snprintf(upload->id, sizeof upload->id, "%.8s-%.4s-4%.3s-a%.3s-%.12s", hex, hex + 8, hex + 13,
+             hex + 17, hex + 20);
+}
+
+static bool try_enrol(struct upload *upload, struct error *err)
+{
+    struct cache *cache = upload->cache;
+
+    LOCKED(&cache->lock);
+    if (cache->uploads.count >= cache->config->limits.uploads)
+        return fail(err, ERR_BUSY,
+                    "%u uploads are open already; try again, or raise limits.uploads",
+                    cache->config->limits.uploads);
+    table_put(&cache->uploads, upload->id, upload);
+    return true;
+}
+
+static bool enrol(struct upload *upload, struct error *err)
+{
+    return try_enrol(upload, err) || (make_way(upload->cache, err) && try_enrol(upload, err));
+}
+
+static void remember_start(struct upload *upload)
+{
+    hasher_drop(&upload->hasher_before);
+    upload->hasher_before = upload->hasher ? hasher_copy(upload->hasher) : NULL;
+    upload->size_before = upload->size;
+    upload->interrupted = false;
+}
+
+static struct upload *upload_new(struct cache *cache, const struct repo *repo, const char *owner)
+{
+    struct upload *upload = xalloc(sizeof *upload);
+
+    *upload = (struct upload){ cache, .repo = *repo, .owner = xstrdup(owner), .lent = true };
+    return upload;
+}
+
+struct upload *upload_begin(struct cache *cache, const struct repo *repo, const char *owner,
+                            enum digest_algorithm algorithm, struct error *err)
+{
+    struct upload *upload = upload_new(cache, repo, owner);
+
+    upload->hasher = hasher_new(algorithm);
+    make_uuid(upload);
+    remember_start(upload);
+
+    AUTO(drop_str) char *key = draft_key(upload);
+    if (enrol(upload, err) && (upload->draft = draft_new_upload(cache->store, repo, key, err)) &&
+        upload_expect(upload, 0, err))
+        return upload;
+
+    upload_cancel(upload);
+    upload_release(&upload);
+    return NULL;
+}
+
+/* Takes up an upload from before a restart, or one that was parked when room was short. */
+static struct upload *resume(struct cache *cache, const struct repo *repo, const char *owner,
+                             const char *id, struct error *err)
+{
+    struct upload *upload = upload_new(cache, repo, owner);
+
+    TEXT_COPY(upload->id, id);
+
+    AUTO(drop_str) char *key = draft_key(upload);
+    upload->draft = draft_resume_upload(cache->store, repo, key, &upload->size, err);
+    if (upload->draft && enrol(upload, err)) {
+        remember_start(upload);
+        return upload;
+    }
+    upload_park(upload);
+    return NULL;
+}
+
+/* ERR_NOT_FOUND if no such upload is open. */
+static struct upload *lend(struct cache *cache, const struct repo *repo, const char *owner,
+                           const char *id, struct error *err)
+{
+    int64_t deadline = clock_ms() + BORROW_PATIENCE;
+
+    LOCKED(&cache->lock);
+    do {
+        struct upload *upload = table_get(&cache->uploads, id);
+
+        if (!upload || !repo_equal(&upload->repo, repo) || !text_equal(upload->owner, owner)) {
+            error_set(err, ERR_NOT_FOUND, "it was finished, cancelled or left idle");
+            return NULL;
+        }
+        if (!upload->lent) {
+            upload->lent = true;
+            remember_start(upload);
+            return upload;
+        }
+    } while (cond_wait_until(&cache->changed, &cache->lock, deadline));
+
+    error_set(err, ERR_BUSY, "another request is writing to upload %s; send one at a time", id);
+    return NULL;
+}
+
+struct upload *upload_borrow(struct cache *cache, const struct repo *repo, const char *owner,
+                             const char *id, struct error *err)
+{
+    struct upload *upload = lend(cache, repo, owner, id, err);
+
+    if (upload && !draft_continue(upload->draft, err)) {
+        log_event(LOG_ERROR, "damaged upload", LOG_STR("error", err->text));
+        err->kind = ERR_NOT_FOUND;
+        upload_cancel(upload);
+        upload_release(&upload);
+    } else if (!upload && err->kind == ERR_NOT_FOUND && strlen(id) < sizeof upload->id) {
+        upload = resume(cache, repo, owner, id, err);
+    }
+    if (!upload && err->kind == ERR_NOT_FOUND)
+        error_set(err, ERR_NOT_FOUND, "%s has no upload %.64s: %s; start again", repo->name, id,
+                  err->text);
+    return upload;
+}
+
+void upload_release(struct upload **pointer)
+{
+    struct upload *upload = TAKE(*pointer);
+
+    if (!upload)
+        return;
+
+    struct cache *cache = upload->cache;
+    bool ended = !upload->draft;
+
+    /* This comes before the reply that tells the client the size. */
+    if (!ended && !upload->interrupted)
+        draft_acknowledge(upload->draft, upload->size);
+    if (!ended)
+        draft_suspend(upload->draft);
+
+    pthread_mutex_lock(&cache->lock);
+    upload->lent = false;
+    upload->last_used = clock_ms();
+    if (ended)
+        table_remove(&cache->uploads, upload->id);
+    pthread_cond_broadcast(&cache->changed);
+    pthread_mutex_unlock(&cache->lock);
+    if (ended)
+        upload_free(upload);
+}
+
+const char *upload_id(const struct upload *upload)
+{
+    return upload->id;
+}
+
+uint64_t upload_size(const struct upload *upload)
+{
+    return upload->size;
+}
+
+void upload_use_algorithm(struct upload *upload, enum digest_algorithm algorithm)
+{
+    if (upload->size > 0)
+        return;
+    hasher_drop(&upload->hasher);
+    upload->hasher = hasher_new(algorithm);
+}
+
+bool upload_expect(struct upload *upload, uint64_t length, struct error *err)
+{
+    if (draft_expect(upload->draft, upload->size + length, err) ||
+        (make_way(upload->cache, err) && draft_expect(upload->draft, upload->size + length, err)))
+        return true;
+    upload_interrupt(upload, false);
+    return false;
+}
+
+bool upload_write(struct upload *upload, const void *bytes, size_t length, struct error *err)
+{
+    if (!draft_append(upload->draft, bytes, length, upload->size, err) &&
+        !(make_way(upload->cache, err) &&
+          draft_append(upload->draft, bytes, length, upload->size, err))) {
+        upload_cancel(upload);
+        return false;
+    }
+    if (upload->hasher)
+        hasher_add(upload->hasher, bytes, length);
+    upload->size += length;
+    draft_checkpoint(upload->draft, upload->size);
+    metric_add(METRIC_BYTES_PUSHED, length);
+    return true;
+}
+
+void upload_interrupt(struct upload *upload, bool undo)
+{
+    struct error ignored;
+
+    if (undo) {
+        hasher_drop(&upload->hasher);
+        upload->hasher = TAKE(upload->hasher_before);
+        upload->size = upload->size_before;
+        remember_start(upload);
+    }
+    upload->interrupted = true;
+    if (upload->draft && !draft_trim(upload->draft, upload->size, &ignored))
+        upload_cancel(upload);
+}
+
+static bool check_digest(const struct upload *upload, int fd, const struct digest *digest,
+                         struct error *err)
+{
+    struct digest actual = hasher_result(upload->hasher);
+
+    /* A client need not name its algorithm before the closing request. */
+    if (actual.algorithm != digest->algorithm) {
+        AUTO(hasher_drop) struct hasher *hasher = hasher_new(digest->algorithm);
+
+        if (!hasher_add_file(hasher, fd, 0, upload->size, err))
+            return false;
+        actual = hasher_result(hasher);
+    }
+    return digest_equal(&actual, digest) ||
+           fail(err, ERR_DIGEST, "the upload (%s) hashes to %s, not to %s; nothing was stored",
+                human_size(upload->size).text, digest_text(&actual).text, digest_text(digest).text);
+}
+
+bool upload_finish(struct upload *upload, const struct digest *digest, struct error *err)
+{
+    AUTO(draft_drop) struct draft *draft = TAKE(upload->draft);
+
+    return (!upload->hasher || check_digest(upload, draft_fd(draft), digest, err)) &&
+           draft_publish(draft, &upload->repo, digest, upload->size, err);
+}
+
+void upload_cancel(struct upload *upload)
+{
+    draft_drop(&upload->draft);
+}
