@@ -5,7 +5,7 @@
 #include "common/clock.h"
 #include "common/thread.h"
 
-#define STANDSTILL (2 * SECOND)
+#define STALL_TIMEOUT (2 * SECOND)
 
 static const size_t uncounted[] = {
     [BUDGET_REQUESTS] = BUDGET_UNCOUNTED,
@@ -52,8 +52,9 @@ struct reservation budget_reserve(enum budget_pool pool, size_t size)
         return (struct reservation){ 0 };
 
     LOCKED(&state->lock);
-    while (!has_room(state, size) && !is_under_way(pool) && clock_ms() < state->moved + STANDSTILL)
-        cond_wait_until(&state->freed, &state->lock, state->moved + STANDSTILL);
+    while (!has_room(state, size) && !is_under_way(pool) &&
+           clock_ms() < state->moved + STALL_TIMEOUT)
+        cond_wait_until(&state->freed, &state->lock, state->moved + STALL_TIMEOUT);
     return grant(pool, size);
 }
 

@@ -26,7 +26,8 @@ struct reservation {
 };
 
 /* Waits for room, and cannot fail. The holders may themselves be waiting for the caller's thread,
- * or for slow clients, so a pool in which nothing has moved for two seconds lets one more caller in. */
+ * or for slow clients, so a pool in which nothing has moved for two seconds lets one more caller
+ * in. */
 struct reservation budget_reserve(enum budget_pool pool, size_t size);
 
 /* Never exceeds the pool. False at the deadline, or when the thread's client hangs up. */

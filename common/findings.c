@@ -51,7 +51,7 @@ bool findings_failed(const json_t *findings)
     return find_failure(findings);
 }
 
-void findings_excuse(json_t *findings)
+void findings_downgrade(json_t *findings)
 {
     json_object_set_new(find_failure(findings), "status", json_string(statuses[VERDICT_WARNING]));
 }

@@ -23,4 +23,4 @@ bool finding_add(json_t *findings, enum verdict verdict, const char *step, const
 bool findings_failed(const json_t *findings);
 
 /* Turns the failure into a warning, for a pull that works in spite of it. */
-void findings_excuse(json_t *findings);
+void findings_downgrade(json_t *findings);

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct pair {
+struct table_entry {
     const char *key;
     void *value;
     char own_key[];
@@ -12,26 +12,26 @@ struct pair {
 
 static int compare(const void *a, const void *b)
 {
-    return strcmp(((const struct pair *)a)->key, ((const struct pair *)b)->key);
+    return strcmp(((const struct table_entry *)a)->key, ((const struct table_entry *)b)->key);
 }
 
-static struct pair *find(const struct table *table, const char *key)
+static struct table_entry *find(const struct table *table, const char *key)
 {
-    struct pair **node = tfind(&(struct pair){ .key = key }, &table->root, compare);
+    struct table_entry **node = tfind(&(struct table_entry){ .key = key }, &table->root, compare);
 
     return node ? *node : NULL;
 }
 
 void *table_get(const struct table *table, const char *key)
 {
-    struct pair *entry = find(table, key);
+    struct table_entry *entry = find(table, key);
 
     return entry ? entry->value : NULL;
 }
 
 void *table_put(struct table *table, const char *key, void *value)
 {
-    struct pair *entry = find(table, key);
+    struct table_entry *entry = find(table, key);
 
     if (!entry) {
         size_t size = strlen(key) + 1;
@@ -48,7 +48,7 @@ void *table_put(struct table *table, const char *key, void *value)
 
 void *table_remove(struct table *table, const char *key)
 {
-    AUTO(drop_mem) struct pair *entry = find(table, key);
+    AUTO(drop_mem) struct table_entry *entry = find(table, key);
 
     if (!entry)
         return NULL;
@@ -74,7 +74,7 @@ void table_filter(struct table *table, bool (*keep)(const char *key, void *value
 
     twalk_r(table->root, collect, &end);
     for (const void **at = entries; at < end; at++) {
-        const struct pair *entry = *at;
+        const struct table_entry *entry = *at;
 
         if (!keep(entry->key, entry->value, arg))
             table_remove(table, entry->key);
@@ -84,7 +84,7 @@ void table_filter(struct table *table, bool (*keep)(const char *key, void *value
 void table_clear(struct table *table, void (*release)(void *value))
 {
     while (table->root) {
-        void *value = table_remove(table, (*(struct pair **)table->root)->key);
+        void *value = table_remove(table, (*(struct table_entry **)table->root)->key);
 
         if (release)
             release(value);

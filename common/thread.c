@@ -31,7 +31,7 @@ void drop_lock(pthread_mutex_t **mutex)
     pthread_mutex_unlock(*mutex);
 }
 
-struct launch {
+struct thread_args {
     const char *name;
     void (*run)(void *);
     void *arg;
@@ -39,7 +39,7 @@ struct launch {
 
 static void *launch_main(void *arg)
 {
-    struct launch launch = *(struct launch *)arg;
+    struct thread_args launch = *(struct thread_args *)arg;
 
     free(arg);
     pthread_setname_np(pthread_self(), launch.name);
@@ -50,11 +50,11 @@ static void *launch_main(void *arg)
 bool thread_start(pthread_t *joinable, const char *name, void (*run)(void *), void *arg,
                   struct error *err)
 {
-    struct launch *launch = xalloc(sizeof *launch);
+    struct thread_args *launch = xalloc(sizeof *launch);
     pthread_attr_t attr;
     pthread_t detached;
 
-    *launch = (struct launch){ name, run, arg };
+    *launch = (struct thread_args){ name, run, arg };
     pthread_attr_init(&attr);
     pthread_attr_setstacksize(&attr, THREAD_STACK_SIZE);
     if (!joinable)
@@ -131,7 +131,7 @@ bool latch_sleep(struct latch *latch, int64_t duration)
     return !latch->raised;
 }
 
-void thread_forget_libraries(void)
+void thread_free_library_state(void)
 {
     OPENSSL_thread_stop();
 }

@@ -48,4 +48,4 @@ bool latch_sleep(struct latch *latch, int64_t duration);
 
 /* Frees what libraries keep for the calling thread. A detached thread does this before it reports
  * that it is done, or else their exit handlers would race with its own. */
-void thread_forget_libraries(void);
+void thread_free_library_state(void);

@@ -15,11 +15,11 @@ struct readers {
     uint64_t unlinked; /* the charge for removed files that they may have open */
 };
 
-struct path blob_path(const struct digest *digest)
+struct store_path blob_path(const struct digest *digest)
 {
     struct digest_text name = digest_text(digest);
     const char *hex = strchr(name.text, ':') + 1;
-    struct path path;
+    struct store_path path;
 
     snprintf(path.text, sizeof path.text, "blobs/%s/%.2s/%s",
              digest_algorithm_name(digest->algorithm), hex, hex);
@@ -85,8 +85,8 @@ static void set_blob_aside(struct store *store, const struct digest *digest, uin
         log_event(LOG_ERROR, "damaged blob stays in place", LOG_STR("error", err.text));
 }
 
-bool blob_condemn(struct store *store, const struct digest *digest, int fd, const char *symptom,
-                  bool may_wait, struct error *err)
+bool blob_quarantine(struct store *store, const struct digest *digest, int fd, const char *symptom,
+                     bool may_wait, struct error *err)
 {
     struct digest_text name = digest_text(digest);
     struct blob_record record;
@@ -145,11 +145,11 @@ static bool open_file(struct store *store, const struct digest *digest, uint64_t
 {
     *fd = openat(store->folder_fd, blob_path(digest).text, O_RDONLY | O_CLOEXEC);
     if (*fd < 0 && errno == ENOENT)
-        return blob_condemn(store, digest, -1, "has vanished", false, err);
+        return blob_quarantine(store, digest, -1, "has vanished", false, err);
     if (*fd < 0 || fstat(*fd, st) < 0)
         return fail_errno(err, "opening %s", blob_path(digest).text);
     return (uint64_t)st->st_size == size ||
-           blob_condemn(store, digest, *fd, "has the wrong size", false, err);
+           blob_quarantine(store, digest, *fd, "has the wrong size", false, err);
 }
 
 bool blob_open(struct store *store, const struct repo *repo, const struct digest *digest,
@@ -168,7 +168,7 @@ bool blob_open(struct store *store, const struct repo *repo, const struct digest
         blob_close(out);
         return false;
     }
-    space_touch(store, digest, clock_wall_us());
+    last_use_note(store, digest, clock_wall_us());
     return true;
 }
 
@@ -195,8 +195,8 @@ static bool read_checked(struct store *store, const struct digest *digest, uint6
 
     struct digest actual = digest_of(digest->algorithm, body->data, size);
     if (!digest_equal(&actual, digest))
-        return blob_condemn(store, digest, fd, "does not match its digest", false, err);
-    recent_put(store, digest, body, file_stamp_of(&st));
+        return blob_quarantine(store, digest, fd, "does not match its digest", false, err);
+    manifest_cache_put(store, digest, body, file_stamp_of(&st));
     return true;
 }
 
@@ -210,7 +210,7 @@ bool document_peek(struct store *store, const struct repo *repo, const struct di
     if (!look_up(store, repo, digest, LINK_MANIFEST, &link, &size, err))
         return false;
     document.memory = budget_reserve(BUDGET_DOCUMENTS, size);
-    if (!recent_get(store, digest, &document.body) &&
+    if (!manifest_cache_get(store, digest, &document.body) &&
         !read_checked(store, digest, size, &document.body, err))
         return false;
     TEXT_COPY(document.media_type, link.media_type);
@@ -226,7 +226,7 @@ bool document_load(struct store *store, const struct repo *repo, const struct di
 {
     if (!document_peek(store, repo, digest, out, err))
         return false;
-    space_touch(store, digest, clock_wall_us());
+    last_use_note(store, digest, clock_wall_us());
     activity_end(store, activity_begin(store, repo));
     return true;
 }
@@ -262,7 +262,7 @@ bool blob_info(struct store *store, const struct repo *repo, const struct digest
         return false;
 
     LOCKED(&store->lock);
-    int64_t last_use = space_last_use(store, digest, &record) / 1000;
+    int64_t last_use = last_use_of(store, digest, &record) / 1000;
     *out = (struct blob_info){ record.size, MIN(last_use, clock_wall_ms()) };
     return true;
 }
@@ -287,5 +287,5 @@ bool blob_has_holder(struct store *store, const struct digest *digest,
 
 void blob_lease(struct store *store, const struct digest *digest)
 {
-    space_touch(store, digest, clock_wall_us() + BLOB_LEASE * 1000);
+    last_use_note(store, digest, clock_wall_us() + BLOB_LEASE * 1000);
 }

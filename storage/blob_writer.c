@@ -9,14 +9,14 @@
 #include <unistd.h>
 
 #include "common/encoding.h"
-#include "storage/draft_private.h"
+#include "storage/blob_writer_private.h"
 
 #define GROWTH_STEP (8 * MIB)
 #define CHECKPOINT_STEP (4 * MIB)
 
-struct path draft_path(const char *name, const char *suffix)
+struct store_path blob_writer_path(const char *name, const char *suffix)
 {
-    struct path path;
+    struct store_path path;
 
     snprintf(path.text, sizeof path.text, TMP_FOLDER "/%s%s", name, suffix);
     return path;
@@ -40,10 +40,10 @@ static int create_file(struct store *store, const char *path, struct error *err)
     return fd;
 }
 
-struct draft *draft_open(struct store *store, const char *name, bool exists, uint64_t held,
-                         struct error *err)
+struct blob_writer *blob_writer_open(struct store *store, const char *name, bool exists,
+                                     uint64_t held, struct error *err)
 {
-    struct path path = draft_path(name, PART_SUFFIX);
+    struct store_path path = blob_writer_path(name, PART_SUFFIX);
 
     if (!folder_ok(store, err) && !folder_repair(store, err))
         return NULL;
@@ -55,180 +55,180 @@ struct draft *draft_open(struct store *store, const char *name, bool exists, uin
     if (fd < 0)
         return NULL;
 
-    struct draft *draft = xalloc(sizeof *draft);
-    *draft = (struct draft){
+    struct blob_writer *writer = xalloc(sizeof *writer);
+    *writer = (struct blob_writer){
         .store = store, .fd = fd, .capacity = held, .extent = held, .flushed = held, .held = held
     };
-    TEXT_COPY(draft->name, name);
-    return draft;
+    TEXT_COPY(writer->name, name);
+    return writer;
 }
 
-struct draft *draft_new(struct store *store, const struct repo *repo, struct error *err)
+struct blob_writer *blob_writer_new(struct store *store, const struct repo *repo, struct error *err)
 {
-    uint8_t id[DRAFT_NAME_SIZE / 2];
-    char name[DRAFT_NAME_SIZE];
+    uint8_t id[WRITER_NAME_SIZE / 2];
+    char name[WRITER_NAME_SIZE];
 
     random_bytes(id, sizeof id);
     hex_encode(name, id, sizeof id);
 
-    struct draft *draft = draft_open(store, name, false, 0, err);
-    if (draft && repo && repo_is_local(repo))
-        draft->repo = *repo;
-    return draft;
+    struct blob_writer *writer = blob_writer_open(store, name, false, 0, err);
+    if (writer && repo && repo_is_local(repo))
+        writer->repo = *repo;
+    return writer;
 }
 
-static bool fail_tampered(struct draft *draft, const char *what, struct error *err)
+static bool fail_tampered(struct blob_writer *writer, const char *what, struct error *err)
 {
-    draft->spent = true;
-    return fail(err, ERR_IO,
-                "the temporary file %s/%s was %s by another program; nothing was stored",
-                draft->store->options.path, draft_path(draft->name, PART_SUFFIX).text, what);
+    writer->spent = true;
+    return fail(
+        err, ERR_IO, "the temporary file %s/%s was %s by another program; nothing was stored",
+        writer->store->options.path, blob_writer_path(writer->name, PART_SUFFIX).text, what);
 }
 
-bool draft_check_file(struct draft *draft, struct error *err)
+bool blob_writer_check_file(struct blob_writer *writer, struct error *err)
 {
-    uint64_t extent = draft->extent; /* read first, since other threads may be extending both */
+    uint64_t extent = writer->extent; /* read first, since other threads may be extending both */
     struct stat st;
 
-    if (draft->spent)
-        return fail(err, ERR_IO, "an earlier write to %s was lost", draft->store->options.path);
-    if (fstat(draft->fd, &st) < 0)
-        return fail_errno(err, "checking a file in %s", draft->store->options.path);
+    if (writer->spent)
+        return fail(err, ERR_IO, "an earlier write to %s was lost", writer->store->options.path);
+    if (fstat(writer->fd, &st) < 0)
+        return fail_errno(err, "checking a file in %s", writer->store->options.path);
     if (st.st_nlink == 0)
-        return fail_tampered(draft, "deleted or replaced", err);
-    return (uint64_t)st.st_size >= extent || fail_tampered(draft, "truncated", err);
+        return fail_tampered(writer, "deleted or replaced", err);
+    return (uint64_t)st.st_size >= extent || fail_tampered(writer, "truncated", err);
 }
 
-static uint64_t charge_for(const struct draft *draft, uint64_t size)
+static uint64_t charge_for(const struct blob_writer *writer, uint64_t size)
 {
-    return draft->kind == DRAFT_PLAIN ? space_charge(size) : resumable_charge(size);
+    return writer->kind == WRITER_PLAIN ? space_charge(size) : resumable_charge(size);
 }
 
-static struct space_request request_for(struct draft *draft, uint64_t size)
+static struct space_request request_for(struct blob_writer *writer, uint64_t size)
 {
-    uint64_t charge = charge_for(draft, size);
+    uint64_t charge = charge_for(writer, size);
 
     return (struct space_request){
-        .charge = charge - MIN(charge, draft->charge),
-        .promised = &draft->promised,
-        .for_push = *draft->repo.name,
+        .charge = charge - MIN(charge, writer->charge),
+        .promised = &writer->promised,
+        .for_push = *writer->repo.name,
     };
 }
 
-static bool grow(struct draft *draft, uint64_t size, bool may_evict, struct error *err)
+static bool grow(struct blob_writer *writer, uint64_t size, bool may_evict, struct error *err)
 {
-    struct space_request request = request_for(draft, size);
+    struct space_request request = request_for(writer, size);
 
-    if (request.charge && !(may_evict ? space_take(draft->store, &request, err)
-                                      : space_take_free(draft->store, &request)))
+    if (request.charge && !(may_evict ? space_take(writer->store, &request, err)
+                                      : space_take_free(writer->store, &request)))
         return false;
-    draft->charge += request.charge;
+    writer->charge += request.charge;
 
     /* Allocating now keeps the file in one piece, and shows the next reservation what is left. */
-    if (size > draft->capacity &&
-        fallocate(draft->fd, FALLOC_FL_KEEP_SIZE, (off_t)draft->capacity,
-                  (off_t)(size - draft->capacity)) < 0 &&
+    if (size > writer->capacity &&
+        fallocate(writer->fd, FALLOC_FL_KEEP_SIZE, (off_t)writer->capacity,
+                  (off_t)(size - writer->capacity)) < 0 &&
         errno != EOPNOTSUPP && errno != EINTR)
         return fail_errno(err, "allocating %s in %s", human_size(size).text,
-                          draft->store->options.path);
-    draft->capacity = MAX(draft->capacity, size);
+                          writer->store->options.path);
+    writer->capacity = MAX(writer->capacity, size);
     return true;
 }
 
-bool draft_reserve(struct draft *draft, uint64_t size, struct error *err)
+bool blob_writer_reserve(struct blob_writer *writer, uint64_t size, struct error *err)
 {
-    return grow(draft, size, true, err);
+    return grow(writer, size, true, err);
 }
 
-bool draft_expect(struct draft *draft, uint64_t size, struct error *err)
+bool blob_writer_expect(struct blob_writer *writer, uint64_t size, struct error *err)
 {
-    if (grow(draft, size, false, err))
+    if (grow(writer, size, false, err))
         return true;
 
-    struct space_request request = request_for(draft, size);
-    return space_promise(draft->store, &request, err);
+    struct space_request request = request_for(writer, size);
+    return space_promise(writer->store, &request, err);
 }
 
-bool draft_trim(struct draft *draft, uint64_t size, struct error *err)
+bool blob_writer_trim(struct blob_writer *writer, uint64_t size, struct error *err)
 {
-    uint64_t charge = MIN(draft->charge, charge_for(draft, size));
+    uint64_t charge = MIN(writer->charge, charge_for(writer, size));
 
     /* Without the check, ftruncate would fill a truncated file up with zeros. */
-    if (!draft_check_file(draft, err))
+    if (!blob_writer_check_file(writer, err))
         return false;
-    draft->extent = size;
-    if (ftruncate(draft->fd, (off_t)size) < 0)
-        return fail_errno(err, "truncating a file in %s", draft->store->options.path);
-    space_release(draft->store, draft->charge - charge);
-    space_withdraw(draft->store, &draft->promised);
-    draft->charge = charge;
-    draft->capacity = size;
-    draft->flushed = MIN(draft->flushed, size);
+    writer->extent = size;
+    if (ftruncate(writer->fd, (off_t)size) < 0)
+        return fail_errno(err, "truncating a file in %s", writer->store->options.path);
+    space_release(writer->store, writer->charge - charge);
+    space_withdraw(writer->store, &writer->promised);
+    writer->charge = charge;
+    writer->capacity = size;
+    writer->flushed = MIN(writer->flushed, size);
     return true;
 }
 
-bool draft_write(struct draft *draft, const void *bytes, size_t length, uint64_t offset,
-                 struct error *err)
+bool blob_writer_write(struct blob_writer *writer, const void *bytes, size_t length,
+                       uint64_t offset, struct error *err)
 {
-    if (*draft->repo.name)
-        activity_note_upload(draft->store, &draft->repo);
-    if (!draft_check_file(draft, err))
+    if (*writer->repo.name)
+        activity_note_upload(writer->store, &writer->repo);
+    if (!blob_writer_check_file(writer, err))
         return false;
-    if (!file_write_at(draft->fd, bytes, length, offset))
-        return fail_errno(err, "writing to %s", draft->store->options.path);
+    if (!file_write_at(writer->fd, bytes, length, offset))
+        return fail_errno(err, "writing to %s", writer->store->options.path);
 
-    uint64_t extent = draft->extent;
+    uint64_t extent = writer->extent;
     while (length && extent < offset + length &&
-           !atomic_compare_exchange_weak(&draft->extent, &extent, offset + length))
+           !atomic_compare_exchange_weak(&writer->extent, &extent, offset + length))
         continue;
     return true;
 }
 
-bool draft_append(struct draft *draft, const void *bytes, size_t length, uint64_t offset,
-                  struct error *err)
+bool blob_writer_append(struct blob_writer *writer, const void *bytes, size_t length,
+                        uint64_t offset, struct error *err)
 {
     uint64_t end = offset + length;
 
     /* Ahead by an eighth, so that small content holds little room and large asks seldom. */
-    if (end > draft->capacity && !grow(draft, end + MIN(end / 8, GROWTH_STEP), false, err) &&
-        !grow(draft, end, true, err))
+    if (end > writer->capacity && !grow(writer, end + MIN(end / 8, GROWTH_STEP), false, err) &&
+        !grow(writer, end, true, err))
         return false;
-    return draft_write(draft, bytes, length, offset, err);
+    return blob_writer_write(writer, bytes, length, offset, err);
 }
 
-int draft_fd(const struct draft *draft)
+int blob_writer_fd(const struct blob_writer *writer)
 {
-    return draft->fd;
+    return writer->fd;
 }
 
-void draft_checkpoint(struct draft *draft, uint64_t held)
+void blob_writer_checkpoint(struct blob_writer *writer, uint64_t held)
 {
     /* What was resumed stays final while the caller reads through it again. */
-    if (draft->kind == DRAFT_DOWNLOAD)
-        draft->held = held ? MAX(draft->held, held) : 0;
-    if (held < draft->flushed + CHECKPOINT_STEP)
+    if (writer->kind == WRITER_DOWNLOAD)
+        writer->held = held ? MAX(writer->held, held) : 0;
+    if (held < writer->flushed + CHECKPOINT_STEP)
         return;
 
     /* Writing back early leaves the final fsync little to do, and few dirty pages at any time. */
-    sync_file_range(draft->fd, (off_t)draft->flushed, (off_t)(held - draft->flushed),
+    sync_file_range(writer->fd, (off_t)writer->flushed, (off_t)(held - writer->flushed),
                     SYNC_FILE_RANGE_WRITE);
-    draft->flushed = held;
-    if (draft->kind == DRAFT_DOWNLOAD)
-        resumable_checkpoint(draft);
+    writer->flushed = held;
+    if (writer->kind == WRITER_DOWNLOAD)
+        resumable_checkpoint(writer);
 }
 
 /* Hashes the file again if there is any doubt. A hole is what a truncation leaves that came between
  * a write and the check before it. */
-static bool check_content(struct draft *draft, const struct digest *digest, uint64_t size,
+static bool check_content(struct blob_writer *writer, const struct digest *digest, uint64_t size,
                           struct error *err)
 {
-    off_t hole = lseek(draft->fd, 0, SEEK_HOLE);
+    off_t hole = lseek(writer->fd, 0, SEEK_HOLE);
 
-    if (!draft->unverified && (hole < 0 || (uint64_t)hole >= size))
+    if (!writer->unverified && (hole < 0 || (uint64_t)hole >= size))
         return true;
 
     AUTO(hasher_drop) struct hasher *hasher = hasher_new(digest->algorithm);
-    if (!hasher_add_file(hasher, draft->fd, 0, size, err))
+    if (!hasher_add_file(hasher, writer->fd, 0, size, err))
         return false;
 
     struct digest actual = hasher_result(hasher);
@@ -241,13 +241,13 @@ static bool check_content(struct draft *draft, const struct digest *digest, uint
 /* Creates the blob's folder if this is its first, durably. */
 static bool make_shard(struct store *store, const struct digest *digest, struct error *err)
 {
-    struct path path = blob_path(digest);
+    struct store_path path = blob_path(digest);
     char *shard = dirname(path.text);
 
     if (mkdirat(store->folder_fd, shard, 0700) < 0)
         return errno == EEXIST || fail_errno(err, "creating %s", shard);
 
-    struct path parent = path;
+    struct store_path parent = path;
     if (!file_sync_folder(store->folder_fd, dirname(parent.text), err)) {
         unlinkat(store->folder_fd, shard, AT_REMOVEDIR);
         return false;
@@ -258,40 +258,41 @@ static bool make_shard(struct store *store, const struct digest *digest, struct 
 }
 
 /* Renames over any stored copy, which mends one that was damaged unnoticed. */
-static bool move_into_place(struct draft *draft, const struct digest *digest, struct error *err)
+static bool move_into_place(struct blob_writer *writer, const struct digest *digest,
+                            struct error *err)
 {
-    struct store *store = draft->store;
-    struct path path = blob_path(digest);
+    struct store *store = writer->store;
+    struct store_path path = blob_path(digest);
 
-    if (!draft_check_file(draft, err))
+    if (!blob_writer_check_file(writer, err))
         return false;
-    if (!file_is_at(draft->fd, store->folder_fd, draft_path(draft->name, PART_SUFFIX).text))
-        return fail_tampered(draft, "moved", err);
+    if (!file_is_at(writer->fd, store->folder_fd, blob_writer_path(writer->name, PART_SUFFIX).text))
+        return fail_tampered(writer, "moved", err);
     if (!make_shard(store, digest, err))
         return false;
     if (!marker_set(store, digest) ||
-        renameat(store->folder_fd, draft_path(draft->name, PART_SUFFIX).text, store->folder_fd,
-                 path.text) < 0)
+        renameat(store->folder_fd, blob_writer_path(writer->name, PART_SUFFIX).text,
+                 store->folder_fd, path.text) < 0)
         return fail_errno(err, "moving a file to %s", path.text);
-    draft->spent = true;
-    if (draft->marked)
-        unlinkat(store->folder_fd, draft_path(draft->name, MARK_SUFFIX).text, 0);
+    writer->spent = true;
+    if (writer->marked)
+        unlinkat(store->folder_fd, blob_writer_path(writer->name, MARK_SUFFIX).text, 0);
     return file_sync_folder(store->folder_fd, dirname(path.text), err);
 }
 
-bool draft_commit(struct draft *draft, const struct digest *digest, uint64_t size,
-                  draft_enter *enter, const void *arg, struct error *err)
+bool blob_writer_commit(struct blob_writer *writer, const struct digest *digest, uint64_t size,
+                        blob_writer_enter *enter, const void *arg, struct error *err)
 {
     AUTO(change_drop) struct change change = { 0 };
-    struct store *store = draft->store;
+    struct store *store = writer->store;
     struct blob_record old = { 0 };
 
-    draft->held = 0;
-    if (!draft_reserve(draft, size, err) || !draft_trim(draft, size, err))
+    writer->held = 0;
+    if (!blob_writer_reserve(writer, size, err) || !blob_writer_trim(writer, size, err))
         return false;
-    if (fsync(draft->fd) < 0)
+    if (fsync(writer->fd) < 0)
         return fail_errno(err, "syncing a file in %s", store->options.path);
-    if (!check_content(draft, digest, size, err) || !change_begin_growing(store, &change, err))
+    if (!check_content(writer, digest, size, err) || !change_begin_growing(store, &change, err))
         return false;
 
     bool replaces = record_secure(&change, digest, &old);
@@ -301,9 +302,9 @@ bool draft_commit(struct draft *draft, const struct digest *digest, uint64_t siz
     if (!enter(&change, arg, err) || !txn_ok(&change.txn, err))
         return false;
 
-    change.transfer = draft->charge;
-    bool ok = move_into_place(draft, digest, err);
-    if (replaces && file_is_at(draft->fd, store->folder_fd, blob_path(digest).text)) {
+    change.transfer = writer->charge;
+    bool ok = move_into_place(writer, digest, err);
+    if (replaces && file_is_at(writer->fd, store->folder_fd, blob_path(digest).text)) {
         LOCKED(&store->lock);
         readers_outlive(store, digest, space_charge(size));
     }
@@ -314,8 +315,8 @@ bool draft_commit(struct draft *draft, const struct digest *digest, uint64_t siz
     if (!ok)
         return false;
 
-    draft->charge = 0;
-    draft->digest = *digest;
+    writer->charge = 0;
+    writer->digest = *digest;
     readers_enter(store, digest);
     return true;
 }
@@ -333,27 +334,28 @@ static bool enter_blob(struct change *change, const void *arg, UNUSED struct err
     return true;
 }
 
-bool draft_publish(struct draft *draft, const struct repo *repo, const struct digest *digest,
-                   uint64_t size, struct error *err)
+bool blob_writer_publish(struct blob_writer *writer, const struct repo *repo,
+                         const struct digest *digest, uint64_t size, struct error *err)
 {
-    return draft_commit(draft, digest, size, enter_blob, &(struct new_blob){ repo, digest }, err);
+    return blob_writer_commit(writer, digest, size, enter_blob, &(struct new_blob){ repo, digest },
+                              err);
 }
 
-void draft_drop(struct draft **pointer)
+void blob_writer_drop(struct blob_writer **pointer)
 {
-    AUTO(drop_mem) struct draft *draft = TAKE(*pointer);
+    AUTO(drop_mem) struct blob_writer *writer = TAKE(*pointer);
 
-    if (!draft)
+    if (!writer)
         return;
-    space_withdraw(draft->store, &draft->promised);
-    if (draft->kind != DRAFT_PLAIN) {
-        resumable_close(draft);
+    space_withdraw(writer->store, &writer->promised);
+    if (writer->kind != WRITER_PLAIN) {
+        resumable_close(writer);
     } else {
-        drop_fd(&draft->fd);
-        if (!draft->digest.algorithm)
-            unlinkat(draft->store->folder_fd, draft_path(draft->name, PART_SUFFIX).text, 0);
-        space_release(draft->store, draft->charge);
+        drop_fd(&writer->fd);
+        if (!writer->digest.algorithm)
+            unlinkat(writer->store->folder_fd, blob_writer_path(writer->name, PART_SUFFIX).text, 0);
+        space_release(writer->store, writer->charge);
     }
-    if (draft->digest.algorithm)
-        readers_leave(draft->store, &draft->digest);
+    if (writer->digest.algorithm)
+        readers_leave(writer->store, &writer->digest);
 }

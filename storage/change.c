@@ -6,9 +6,9 @@
 
 #include "storage/private.h"
 
-static struct path marker_path(const struct digest *digest)
+static struct store_path marker_path(const struct digest *digest)
 {
-    struct path path;
+    struct store_path path;
 
     snprintf(path.text, sizeof path.text, TMP_FOLDER "/%s" MOVING_SUFFIX, digest_text(digest).text);
     return path;
@@ -53,7 +53,7 @@ bool change_begin_growing(struct store *store, struct change *change, struct err
  * evicted one may hold a new copy by now. */
 static bool remove_file(struct store *store, const struct removal *removal)
 {
-    struct path path = blob_path(&removal->digest);
+    struct store_path path = blob_path(&removal->digest);
 
     if (!removal->evicted && unlinkat(store->folder_fd, path.text, 0) < 0 &&
         faccessat(store->folder_fd, path.text, F_OK, 0) == 0)

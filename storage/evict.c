@@ -43,7 +43,7 @@ static bool may_evict(struct store *store, const struct digest *digest,
 {
     struct digest_text name = digest_text(digest);
 
-    return !record->keeps && !is_leased(space_last_use(store, digest, record)) &&
+    return !record->keeps && !is_leased(last_use_of(store, digest, record)) &&
            !table_get(&store->readers, name.text) && !table_get(&store->evicted, name.text) &&
            !table_get(&store->changing, name.text);
 }
@@ -68,7 +68,7 @@ static uint64_t search(struct store *store, uint64_t wanted, struct buf *list)
         LOCKED(&store->lock);
         if (!may_evict(store, &candidate.digest, &record))
             continue;
-        candidate.last_use = space_last_use(store, &candidate.digest, &record);
+        candidate.last_use = last_use_of(store, &candidate.digest, &record);
         candidate.size = record.size;
         if (list)
             buf_add(list, &candidate, sizeof candidate);
@@ -132,7 +132,7 @@ static bool evict_one(struct store *store, const struct eviction_candidate *cand
     struct evicted_blob *blob = NULL;
 
     pthread_mutex_lock(&store->lock);
-    if (may_evict(store, digest, &seen) && space_last_use(store, digest, &seen) == seen.last_use)
+    if (may_evict(store, digest, &seen) && last_use_of(store, digest, &seen) == seen.last_use)
         blob = enter(store, digest, candidate->size);
     pthread_mutex_unlock(&store->lock);
     if (!blob)

@@ -170,8 +170,8 @@ static void remove_orphan(struct change *change, const struct repo *repo,
 
 /* Whether the orphan under `key` may go. If it may and `claim` is set, lookups miss it from now on,
  * so that no client is told about it while its removal is being committed. */
-static bool judge(struct store *store, struct txn *txn, const struct key *key, bool urgent,
-                  bool claim, int64_t *next_due)
+static bool is_garbage(struct store *store, struct txn *txn, const struct key *key, bool urgent,
+                       bool claim, int64_t *next_due)
 {
     struct orphan_record orphan;
     struct digest digest;
@@ -195,7 +195,7 @@ static bool judge(struct store *store, struct txn *txn, const struct key *key, b
 }
 
 /* One pass over T_ORPHANS. It searches without holding up writers, and removes in batches. */
-struct collection {
+struct gc_pass {
     bool urgent;
     struct key at;
     int64_t next_due;
@@ -203,19 +203,19 @@ struct collection {
     size_t count;
 };
 
-static bool find_batch(struct store *store, struct collection *pass, struct error *err)
+static bool find_batch(struct store *store, struct gc_pass *pass, struct error *err)
 {
     AUTO(txn_drop) struct txn txn = { 0 };
 
     txn_read(store->index, &txn);
     pass->count = 0;
     while (pass->count < BATCH && txn_next(&txn, T_ORPHANS, (struct key){ 0 }, &pass->at, NULL))
-        if (judge(store, &txn, &pass->at, pass->urgent, false, &pass->next_due))
+        if (is_garbage(store, &txn, &pass->at, pass->urgent, false, &pass->next_due))
             pass->batch[pass->count++] = pass->at;
     return txn_ok(&txn, err);
 }
 
-static bool remove_batch(struct store *store, struct collection *pass, struct error *err)
+static bool remove_batch(struct store *store, struct gc_pass *pass, struct error *err)
 {
     AUTO(change_drop) struct change change = { 0 };
     struct digest digest;
@@ -224,7 +224,7 @@ static bool remove_batch(struct store *store, struct collection *pass, struct er
     change_begin(store, &change);
     for (const struct key *key = pass->batch; key < pass->batch + pass->count; key++) {
         key_read_digest(key, key_read_repo(key, 0, &repo), &digest);
-        if (judge(store, &change.txn, key, pass->urgent, true, &pass->next_due))
+        if (is_garbage(store, &change.txn, key, pass->urgent, true, &pass->next_due))
             remove_orphan(&change, &repo, &digest);
     }
 
@@ -234,7 +234,7 @@ static bool remove_batch(struct store *store, struct collection *pass, struct er
     return ok;
 }
 
-void collect_expire(struct store *store)
+void gc_expire(struct store *store)
 {
     pthread_mutex_lock(&store->lock);
     table_filter(&store->activity, keep_if_busy, store);
@@ -244,13 +244,13 @@ void collect_expire(struct store *store)
     holds_expire(store, clock_wall_ms() - MAX_DELAY);
 }
 
-bool collect_garbage(struct store *store, bool urgent)
+bool gc_run(struct store *store, bool urgent)
 {
     LOCKED(&store->collection);
     if (store->next_orphan_due > clock_wall_ms() + (urgent ? DELETE_GRACE : 0))
         return false;
 
-    AUTO(drop_mem) struct collection *pass = xalloc(sizeof *pass);
+    AUTO(drop_mem) struct gc_pass *pass = xalloc(sizeof *pass);
     bool ok, removed = false;
     struct error err;
 

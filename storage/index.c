@@ -339,7 +339,7 @@ static bool verify_data_file(struct index *index, bool *written_back, struct err
 
 /* LMDB's lock file holds nothing that lasts. One that was truncated is extended so that the mapping
  * can be touched again. True if the index has to be reopened. Needs `reopening`. */
-static bool mend_lock_file(struct index *index)
+static bool restore_lock_file(struct index *index)
 {
     struct file_stamp now = { 0 };
 
@@ -360,7 +360,7 @@ bool index_verify(struct index *index, struct error *err)
         ok = access(index->data_path, F_OK) == 0 ||
              fail_errno(err, "opening %s again", index->data_path);
     } else {
-        new_lock = mend_lock_file(index);
+        new_lock = restore_lock_file(index);
         ok = verify_data_file(index, &new_data, err);
     }
     pthread_rwlock_unlock(&index->reopening);

@@ -18,7 +18,13 @@
 #define SMALLEST_INDEX 8192
 
 /* How the child exits. From VERDICT_NEWER up, the rest of the status is the format it found. */
-enum verdict { VERDICT_SOUND, VERDICT_DAMAGED, VERDICT_EMPTY, VERDICT_UNMAPPABLE, VERDICT_NEWER };
+enum index_verdict {
+    VERDICT_SOUND,
+    VERDICT_DAMAGED,
+    VERDICT_EMPTY,
+    VERDICT_UNMAPPABLE,
+    VERDICT_NEWER
+};
 
 /* Filesystems whose shared mappings or locks are not what LMDB relies on. */
 static const char *unusable_filesystem(const char *folder)
@@ -103,7 +109,7 @@ static bool tables_are_sound(MDB_txn *txn, MDB_dbi catalog)
 }
 
 /* Runs in the child, which exits without freeing anything. */
-static int judge(const char *folder)
+static int check_index(const char *folder)
 {
     MDB_val key = { sizeof "format" - 1, (char[]){ "format" } }, value;
     MDB_dbi catalog, meta;
@@ -132,7 +138,7 @@ static int judge(const char *folder)
     return format > 0 && tables_are_sound(txn, catalog) ? VERDICT_SOUND : VERDICT_DAMAGED;
 }
 
-static bool judge_in_child(const char *folder, int *verdict, struct error *err)
+static bool check_in_child(const char *folder, int *verdict, struct error *err)
 {
     pid_t child = fork();
     int status;
@@ -144,7 +150,7 @@ static bool judge_in_child(const char *folder, int *verdict, struct error *err)
         signal(SIGBUS, SIG_DFL);
         signal(SIGFPE, SIG_DFL);
         close(STDERR_FILENO);
-        _exit(judge(folder));
+        _exit(check_index(folder));
     }
     if (child < 0 || waitpid(child, &status, 0) < 0)
         return fail_errno(err, "checking the index");
@@ -175,7 +181,7 @@ bool index_check(const char *folder, struct error *err)
     if (st.st_size >= SMALLEST_INDEX) {
         /* One sequential read, where the walk would make thousands of scattered ones. */
         posix_fadvise(fd, 0, 0, POSIX_FADV_WILLNEED);
-        if (!judge_in_child(folder, &verdict, err))
+        if (!check_in_child(folder, &verdict, err))
             return false;
     }
 

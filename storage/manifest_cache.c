@@ -5,17 +5,17 @@
 
 #define LARGEST_COPY (16 * KIB)
 
-static struct recent_copy *slot_for(struct store *store, const struct digest *digest)
+static struct manifest_cache_entry *slot_for(struct store *store, const struct digest *digest)
 {
-    return &store->recent.copies[digest->bytes[0] % LENGTH(store->recent.copies)];
+    return &store->manifest_cache.copies[digest->bytes[0] % LENGTH(store->manifest_cache.copies)];
 }
 
 static bool copy_out(struct store *store, const struct digest *digest, struct buf *body,
                      struct file_stamp *stamp)
 {
-    const struct recent_copy *copy = slot_for(store, digest);
+    const struct manifest_cache_entry *copy = slot_for(store, digest);
 
-    LOCKED(&store->recent.lock);
+    LOCKED(&store->manifest_cache.lock);
     if (!digest_equal(&copy->digest, digest))
         return false;
     buf_add(body, copy->body.data, copy->body.length);
@@ -23,7 +23,7 @@ static bool copy_out(struct store *store, const struct digest *digest, struct bu
     return true;
 }
 
-bool recent_get(struct store *store, const struct digest *digest, struct buf *body)
+bool manifest_cache_get(struct store *store, const struct digest *digest, struct buf *body)
 {
     struct file_stamp stamp;
 
@@ -34,23 +34,23 @@ bool recent_get(struct store *store, const struct digest *digest, struct buf *bo
     return false;
 }
 
-void recent_put(struct store *store, const struct digest *digest, const struct buf *body,
-                struct file_stamp stamp)
+void manifest_cache_put(struct store *store, const struct digest *digest, const struct buf *body,
+                        struct file_stamp stamp)
 {
-    struct recent_copy *copy = slot_for(store, digest);
+    struct manifest_cache_entry *copy = slot_for(store, digest);
 
     if (body->length > LARGEST_COPY)
         return;
 
-    LOCKED(&store->recent.lock);
+    LOCKED(&store->manifest_cache.lock);
     buf_drop(&copy->body);
     buf_add(&copy->body, body->data, body->length);
     copy->digest = *digest;
     copy->stamp = stamp;
 }
 
-void recent_clear(struct store *store)
+void manifest_cache_clear(struct store *store)
 {
-    for (size_t i = 0; i < LENGTH(store->recent.copies); i++)
-        buf_drop(&store->recent.copies[i].body);
+    for (size_t i = 0; i < LENGTH(store->manifest_cache.copies); i++)
+        buf_drop(&store->manifest_cache.copies[i].body);
 }

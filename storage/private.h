@@ -44,7 +44,7 @@ struct orphan_record {
     uint64_t deleted; /* 1 if its manifest was deleted, 0 if it still waits for one */
 };
 
-struct recent_copy {
+struct manifest_cache_entry {
     struct digest digest;
     struct file_stamp stamp;
     struct buf body;
@@ -67,7 +67,8 @@ struct store {
 
     pthread_mutex_t lock;
     struct totals totals;
-    uint64_t reserved;       /* drafts, parked drafts, and removed blobs that are still open */
+    uint64_t
+        reserved; /* blob writers, parked blob writers, and removed blobs that are still open */
     uint64_t promised;       /* to pushes, and still to be freed by eviction */
     uint64_t claimed;        /* by the request that holds `making_room` */
     uint64_t aside;          /* the files in aside/ */
@@ -80,12 +81,12 @@ struct store {
     struct table changing;   /* digest -> anything: blobs that the current change works on */
     uint64_t evicted_charge; /* still part of `totals` */
     pthread_cond_t eviction_decided;
-    struct table activity;   /* local repository -> struct activity */
-    struct table drafts;     /* file name -> struct resumable */
-    struct table holds;      /* link_name -> struct held_link */
+    struct table activity;      /* local repository -> struct activity */
+    struct table partial_files; /* file name -> struct resumable */
+    struct table holds;         /* link_name -> struct held_link */
     struct table collecting; /* link_name -> anything: garbage whose removal is being committed */
     bool holds_saved;        /* T_HOLDS has entries */
-    pthread_cond_t draft_closed;
+    pthread_cond_t writer_closed;
 
     struct {
         pthread_mutex_t flushing;    /* taken before `writing` */
@@ -102,17 +103,17 @@ struct store {
 
     struct {
         pthread_mutex_t lock; /* taken alone */
-        struct recent_copy copies[128];
-    } recent;
+        struct manifest_cache_entry copies[128];
+    } manifest_cache;
 
-    struct file_stamp aside_stamp; /* the janitor's */
+    struct file_stamp aside_stamp; /* the maintenance thread's */
     struct latch closing;
     pthread_t threads[2];
     size_t thread_count;
 };
 
 /* A path within the data folder. By value: blob_path(&digest).text. */
-struct path {
+struct store_path {
     char text[192];
 };
 
@@ -228,7 +229,7 @@ index_migration migrate;
 
 /* blob.c */
 
-struct path blob_path(const struct digest *digest);
+struct store_path blob_path(const struct digest *digest);
 uint64_t blob_inode(struct store *store, const struct digest *digest); /* 0 if there is no file */
 bool blob_file_is_whole(struct store *store, const struct digest *digest, uint64_t size);
 
@@ -242,34 +243,34 @@ void readers_outlive(struct store *store, const struct digest *digest, uint64_t 
  * missing. Always false, with ERR_NOT_FOUND and what the operator must know in `err`.
  * Unless it `may_wait` for a change that is under way, it may leave the file for the next reader.
  */
-bool blob_condemn(struct store *store, const struct digest *digest, int fd, const char *symptom,
-                  bool may_wait, struct error *err);
+bool blob_quarantine(struct store *store, const struct digest *digest, int fd, const char *symptom,
+                     bool may_wait, struct error *err);
 
-/* recent.c: manifests in memory. It is the index that says who may have them. */
+/* manifest_cache.c: manifests in memory. It is the index that says who may have them. */
 
 /* `body` must be empty, and stays so if there is no copy. */
-bool recent_get(struct store *store, const struct digest *digest, struct buf *body);
+bool manifest_cache_get(struct store *store, const struct digest *digest, struct buf *body);
 /* `stamp` is the file's from before `body` was read from it and checked. */
-void recent_put(struct store *store, const struct digest *digest, const struct buf *body,
-                struct file_stamp stamp);
-void recent_clear(struct store *store);
+void manifest_cache_put(struct store *store, const struct digest *digest, const struct buf *body,
+                        struct file_stamp stamp);
+void manifest_cache_clear(struct store *store);
 
-/* draft.c */
+/* blob_writer.c */
 
 /* Publishes with the index entries that `enter` adds; it may refuse, which leaves nothing. */
-typedef bool draft_enter(struct change *change, const void *arg, struct error *err);
-bool draft_commit(struct draft *draft, const struct digest *digest, uint64_t size,
-                  draft_enter *enter, const void *arg, struct error *err);
+typedef bool blob_writer_enter(struct change *change, const void *arg, struct error *err);
+bool blob_writer_commit(struct blob_writer *writer, const struct digest *digest, uint64_t size,
+                        blob_writer_enter *enter, const void *arg, struct error *err);
 
-/* resume.c */
+/* partial_files.c */
 
 enum parked_kind { PARKED_DOWNLOADS, PARKED_UPLOADS };
 
-/* Takes up a resumable draft found in tmp/ at start; false if `name` is of no use. */
-bool drafts_adopt(struct store *store, const char *name);
+/* Takes up a resumable blob writer found in tmp/ at start; false if `name` is of no use. */
+bool partial_files_adopt(struct store *store, const char *name);
 /* Deletes the oldest that has been parked for `idle`, if there is one. */
-bool drafts_discard_parked(struct store *store, enum parked_kind kind, int64_t idle);
-uint64_t drafts_parked_charge(struct store *store, enum parked_kind kind);
+bool partial_files_discard_parked(struct store *store, enum parked_kind kind, int64_t idle);
+uint64_t partial_files_parked_charge(struct store *store, enum parked_kind kind);
 
 /* folder.c */
 
@@ -283,13 +284,13 @@ bool folder_ok(struct store *store, struct error *err);
 /* Whether `path`, relative to the folder `at`, leads to the open file `fd`. */
 bool file_is_at(int fd, int at, const char *path);
 
-/* uses.c */
+/* last_use.c */
 
-void space_touch(struct store *store, const struct digest *digest, int64_t last_use);
+void last_use_note(struct store *store, const struct digest *digest, int64_t last_use);
 /* The later of the record's time and the one in memory. Needs `lock`. */
-int64_t space_last_use(struct store *store, const struct digest *digest,
-                       const struct blob_record *record);
-void space_flush_touches(struct store *store);
+int64_t last_use_of(struct store *store, const struct digest *digest,
+                    const struct blob_record *record);
+void last_use_flush(struct store *store);
 
 /* evict.c */
 
@@ -340,7 +341,7 @@ void space_withdraw(struct store *store, uint64_t *promised);
 bool space_keep_inodes(struct store *store, struct error *err);
 void space_enforce(struct store *store); /* evicts until the cap holds, or nothing is left */
 
-/* collect.c: garbage in local repositories. */
+/* gc.c: garbage in local repositories. */
 
 struct activity *activity_begin(struct store *store, const struct repo *repo); /* NULL if cached */
 void activity_end(struct store *store, struct activity *activity);
@@ -353,9 +354,9 @@ void orphan_put(struct change *change, const struct repo *repo, const struct dig
 /* Drops a manifest's tags and its claims on what it names, then the manifest. */
 void manifest_remove(struct change *change, const struct repo *repo, const struct digest *digest);
 /* One pass over all garbage; true if any went. `urgent` cuts short the grace after a delete. */
-bool collect_garbage(struct store *store, bool urgent);
+bool gc_run(struct store *store, bool urgent);
 /* Forgets idle repositories and old holds. */
-void collect_expire(struct store *store);
+void gc_expire(struct store *store);
 
 /* variants.c */
 

@@ -130,7 +130,7 @@ static void clear_temporary(struct recovery *recovery, const char *path, const c
     text.text[strcspn(text.text, ".")] = '\0';
 
     bool marker = text_ends_with(name, MOVING_SUFFIX) && digest_parse(text.text, &digest, &ignored);
-    if (marker ? was_evicted(recovery, &digest) : drafts_adopt(store, name))
+    if (marker ? was_evicted(recovery, &digest) : partial_files_adopt(store, name))
         return;
 
     /* The process died while publishing or removing this blob, so an unindexed file is its own. */

@@ -321,11 +321,12 @@ static bool enter_manifest(struct change *change, const void *arg, struct error 
 static bool write_manifest(struct store *store, const struct new_manifest *new, struct error *err)
 {
     const struct buf *body = &new->document->body;
-    AUTO(draft_drop) struct draft *draft = draft_new(store, new->repo, err);
+    AUTO(blob_writer_drop) struct blob_writer *writer = blob_writer_new(store, new->repo, err);
 
-    return draft && draft_reserve(draft, body->length, err) &&
-           draft_write(draft, body->data, body->length, 0, err) &&
-           draft_commit(draft, &new->document->digest, body->length, enter_manifest, new, err);
+    return writer && blob_writer_reserve(writer, body->length, err) &&
+           blob_writer_write(writer, body->data, body->length, 0, err) &&
+           blob_writer_commit(writer, &new->document->digest, body->length, enter_manifest, new,
+                              err);
 }
 
 /* `growth` is what it adds to the index beyond an ordinary change. */

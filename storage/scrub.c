@@ -22,16 +22,16 @@ struct scrub {
     uint64_t rate;
     struct digest last;
     struct scrub_report report;
-    int64_t owed; /* microseconds of sleep that the rate calls for */
+    int64_t sleep_due; /* microseconds of sleep that the rate calls for */
 };
 
 /* False when the store is closing. */
 static bool pace(struct scrub *scrub, uint64_t bytes)
 {
-    scrub->owed += scrub->rate ? (int64_t)(space_charge(bytes) * 1000000 / scrub->rate) : 0;
+    scrub->sleep_due += scrub->rate ? (int64_t)(space_charge(bytes) * 1000000 / scrub->rate) : 0;
 
-    int64_t pause = scrub->owed / 1000;
-    scrub->owed %= 1000;
+    int64_t pause = scrub->sleep_due / 1000;
+    scrub->sleep_due %= 1000;
     return pause ? latch_sleep(&scrub->store->closing, pause) : !scrub->store->closing.raised;
 }
 
@@ -62,20 +62,20 @@ static bool check_file(struct scrub *scrub, uint64_t size, struct error *err)
     if (fd < 0 && errno != ENOENT)
         return fail_errno(err, "opening %s", blob_path(digest).text);
     if (fd < 0 || !blob_file_is_whole(store, digest, size))
-        return blob_condemn(store, digest, fd, fd < 0 ? "has vanished" : "has the wrong size", true,
-                            err);
+        return blob_quarantine(store, digest, fd, fd < 0 ? "has vanished" : "has the wrong size",
+                               true, err);
 
     posix_fadvise(fd, 0, 0, POSIX_FADV_NOREUSE);
     for (uint64_t offset = 0; offset < size; offset += STEP) {
         if (!hasher_add_file(hasher, fd, offset, MIN(STEP, size - offset), err))
-            return blob_condemn(store, digest, fd, "cannot be read", true, err);
+            return blob_quarantine(store, digest, fd, "cannot be read", true, err);
         if (!pace(scrub, MIN(STEP, size - offset)))
             return true;
     }
 
     struct digest actual = hasher_result(hasher);
     return digest_equal(&actual, digest) ||
-           blob_condemn(store, digest, fd, "does not match its digest", true, err);
+           blob_quarantine(store, digest, fd, "does not match its digest", true, err);
 }
 
 static bool run(struct scrub *scrub, scrub_progress *progress, void *arg, struct error *err)

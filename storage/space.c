@@ -13,7 +13,7 @@
 #define INODE_RESERVE 16
 
 /* How long a push waits for room that it was promised and that clients have begun to read. */
-#define PROMISE_PATIENCE (20 * SECOND)
+#define PROMISE_MAX_WAIT (20 * SECOND)
 #define PROMISE_RETRY 50
 
 /* A declared length can be anything, and must not overflow the sums. */
@@ -127,8 +127,8 @@ static uint64_t lacking(struct store *store, const struct space_request *request
 
 static uint64_t parked_charge(struct store *store, const struct space_request *request)
 {
-    return drafts_parked_charge(store, PARKED_DOWNLOADS) +
-           (request->for_push ? drafts_parked_charge(store, PARKED_UPLOADS) : 0);
+    return partial_files_parked_charge(store, PARKED_DOWNLOADS) +
+           (request->for_push ? partial_files_parked_charge(store, PARKED_UPLOADS) : 0);
 }
 
 /* Whether freeing all that may go now would make enough room. */
@@ -164,9 +164,9 @@ static bool make_room(struct store *store, const struct space_request *request)
     for (bool freed = true; freed && !taken; taken = try_take(store, request, parked, true)) {
         uint64_t wanted = lacking(store, request);
 
-        freed =
-            wanted && (evict(store, wanted) || drafts_discard_parked(store, PARKED_DOWNLOADS, 0) ||
-                       (request->for_push && drafts_discard_parked(store, PARKED_UPLOADS, 0)));
+        freed = wanted &&
+                (evict(store, wanted) || partial_files_discard_parked(store, PARKED_DOWNLOADS, 0) ||
+                 (request->for_push && partial_files_discard_parked(store, PARKED_UPLOADS, 0)));
     }
     set_claim(store, 0);
     return taken;
@@ -198,15 +198,15 @@ static bool find_room(struct store *store, const struct space_request *request)
     if (space_take_free(store, request))
         return true;
     if (request->for_push)
-        collect_garbage(store, true);
+        gc_run(store, true);
     return make_room(store, request) ||
-           (!request->for_push && collect_garbage(store, true) && make_room(store, request));
+           (!request->for_push && gc_run(store, true) && make_room(store, request));
 }
 
 bool space_take(struct store *store, const struct space_request *request, struct error *err)
 {
     bool promised = request->charge && request->charge <= promised_to(request);
-    int64_t deadline = clock_ms() + (promised ? PROMISE_PATIENCE : 0);
+    int64_t deadline = clock_ms() + (promised ? PROMISE_MAX_WAIT : 0);
     struct error ignored; /* the write that finds no inode reports it */
 
     while (!find_room(store, request))
@@ -232,7 +232,7 @@ void space_release(struct store *store, uint64_t charge)
 bool space_promise(struct store *store, const struct space_request *request, struct error *err)
 {
     space_withdraw(store, request->promised);
-    collect_garbage(store, true);
+    gc_run(store, true);
 
     LOCKED(&store->making_room);
     measure_disk(store);
@@ -263,12 +263,12 @@ bool space_keep_inodes(struct store *store, struct error *err)
 
     LOCKED(&store->making_room);
     store->short_of_inodes = true;
-    collect_garbage(store, true);
+    gc_run(store, true);
     do {
         evictions_commit(store); /* which frees their markers */
         measure_disk(store);
     } while (store->free_inodes < INODE_RESERVE &&
-             (evict(store, 1) || drafts_discard_parked(store, PARKED_DOWNLOADS, 0)));
+             (evict(store, 1) || partial_files_discard_parked(store, PARKED_DOWNLOADS, 0)));
     store->short_of_inodes = false;
 
     return store->free_inodes >= INODES_PER_BLOB ||
@@ -288,6 +288,6 @@ void space_enforce(struct store *store)
 
     LOCKED(&store->making_room);
     while ((excess = lacking(store, &nothing)) > 0 &&
-           (drafts_discard_parked(store, PARKED_DOWNLOADS, 0) || evict(store, excess)))
+           (partial_files_discard_parked(store, PARKED_DOWNLOADS, 0) || evict(store, excess)))
         measure_disk(store);
 }

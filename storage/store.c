@@ -13,13 +13,13 @@
 #define TOUCH_BACKLOG 8192
 #define PARKED_LIFETIME (24 * HOUR)
 
-static bool touches_pile_up(struct store *store)
+static bool has_many_unsaved_uses(struct store *store)
 {
     LOCKED(&store->lock);
     return store->touches.count > TOUCH_BACKLOG || atomic_exchange(&store->touches_wanted, false);
 }
 
-static void janitor_main(void *arg)
+static void maintenance_main(void *arg)
 {
     struct store *store = arg;
     int64_t flushed = clock_ms();
@@ -38,16 +38,16 @@ static void janitor_main(void *arg)
         if (file_changed_at(store->folder_fd, ASIDE_FOLDER, &store->aside_stamp) ||
             !store->aside_stamp.inode)
             recover_measure_aside(store);
-        if (clock_ms() - flushed > TOUCH_INTERVAL || touches_pile_up(store)) {
-            space_flush_touches(store);
+        if (clock_ms() - flushed > TOUCH_INTERVAL || has_many_unsaved_uses(store)) {
+            last_use_flush(store);
             index_release_stale_readers(store->index);
-            collect_expire(store);
+            gc_expire(store);
             flushed = clock_ms();
         }
         deferred_flush(store);
-        collect_garbage(store, false);
-        drafts_discard_parked(store, PARKED_DOWNLOADS, PARKED_LIFETIME);
-        while (drafts_discard_parked(store, PARKED_UPLOADS, store->options.upload_timeout))
+        gc_run(store, false);
+        partial_files_discard_parked(store, PARKED_DOWNLOADS, PARKED_LIFETIME);
+        while (partial_files_discard_parked(store, PARKED_UPLOADS, store->options.upload_timeout))
             continue;
         space_enforce(store);
         evictions_commit(store);
@@ -125,7 +125,7 @@ struct store *store_open(const struct store_options *options, struct error *err)
     if (!space_reserve(store, 0, &full))
         log_event(LOG_WARN, "nothing more can be stored", LOG_STR("error", full.text));
 
-    if (!start_thread(store, "janitor", janitor_main, err) ||
+    if (!start_thread(store, "maintenance", maintenance_main, err) ||
         (options->scrub_rate && !start_thread(store, "scrub", scrub_main, err)))
         return NULL;
     return TAKE(store);
@@ -146,15 +146,15 @@ void store_drop(struct store **pointer)
 
         folder_repair(store, &logged); /* the last chance to write back a deleted index */
         deferred_flush(store);
-        space_flush_touches(store);
+        last_use_flush(store);
         evictions_commit(store);
         holds_save(store);
     }
 
     index_drop(&store->index);
-    recent_clear(store);
+    manifest_cache_clear(store);
     table_clear(&store->activity, free);
-    table_clear(&store->drafts, free);
+    table_clear(&store->partial_files, free);
     table_clear(&store->holds, free);
     table_clear(&store->touches, free);
     table_clear(&store->evicted, free);

@@ -1,6 +1,6 @@
 /* A data folder: content-addressed files, an index of who may serve them, and a cap on both.
  *
- * Ownership: one process owns a folder. Blobs and drafts must be closed before the store is.
+ * Ownership: one process owns a folder. Blobs and blob writers must be closed before the store is.
  * Threads: any function, any thread. Reads never wait for writes. */
 #pragma once
 

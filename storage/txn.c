@@ -194,7 +194,7 @@ uint32_t index_entry_sum(const char *table, struct value key, struct value value
 }
 
 /* Takes an entry that is about to be replaced or deleted out of the checksum, if there is one. */
-static bool discount(struct txn *txn, enum index_table table, const struct key *key)
+static bool checksum_remove(struct txn *txn, enum index_table table, const struct key *key)
 {
     struct value old;
 
@@ -222,7 +222,7 @@ static int run_write(void *arg)
 void txn_put(struct txn *txn, enum index_table table, struct key key, const void *bytes,
              size_t length)
 {
-    discount(txn, table, &key);
+    checksum_remove(txn, table, &key);
     txn->sum += index_entry_sum(index_table_names[table], (struct value){ key.bytes, key.length },
                                 (struct value){ bytes, length });
     perform(run_write,
@@ -232,7 +232,7 @@ void txn_put(struct txn *txn, enum index_table table, struct key key, const void
 
 bool txn_delete(struct txn *txn, enum index_table table, struct key key)
 {
-    return discount(txn, table, &key) &&
+    return checksum_remove(txn, table, &key) &&
            perform(run_write,
                    &(struct txn_operation){ txn, table, .key = { key.length, key.bytes } });
 }

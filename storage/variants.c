@@ -80,7 +80,7 @@ bool derived_source(struct store *store, const struct repo *repo, const struct d
     return true;
 }
 
-struct entry {
+struct derived_entry {
     const struct repo *repo;
     const struct digest *source, *digest;
     const char *media_type; /* NULL for a layer */
@@ -89,7 +89,7 @@ struct entry {
 
 static bool enter(struct change *change, const void *arg, struct error *err)
 {
-    const struct entry *entry = arg;
+    const struct derived_entry *entry = arg;
     struct txn *txn = &change->txn;
     struct link_record link;
 
@@ -144,36 +144,37 @@ bool derived_share_layer(struct store *store, const struct repo *repo, const str
         !blob_file_is_whole(store, &layer.digest, layer.size))
         return txn_ok(&change.txn, err) &&
                fail(err, ERR_NOT_FOUND, "nothing was derived from %s", digest_text(source).text);
-    if (!enter(&change, &(struct entry){ repo, source, &layer.digest }, err) ||
+    if (!enter(&change, &(struct derived_entry){ repo, source, &layer.digest }, err) ||
         !change_commit(&change, err))
         return false;
     *out = layer;
     return true;
 }
 
-bool derived_publish_layer(struct draft *draft, const struct repo *repo,
+bool derived_publish_layer(struct blob_writer *writer, const struct repo *repo,
                            const struct digest *source, const struct derived *layer,
                            struct error *err)
 {
-    return draft_commit(draft, &layer->digest, layer->size, enter,
-                        &(struct entry){ repo, source, &layer->digest }, err);
+    return blob_writer_commit(writer, &layer->digest, layer->size, enter,
+                              &(struct derived_entry){ repo, source, &layer->digest }, err);
 }
 
 bool derived_publish_manifest(struct store *store, const struct repo *repo,
                               const struct digest *source, const struct document *document,
                               const struct derived *parts, size_t count, struct error *err)
 {
-    AUTO(draft_drop) struct draft *draft = draft_new(store, NULL, err);
+    AUTO(blob_writer_drop) struct blob_writer *writer = blob_writer_new(store, NULL, err);
     AUTO(buf_drop) struct buf row = { 0 };
     const struct buf *body = &document->body;
 
     for (size_t i = 0; i < count; i++)
         if (parts[i].digest.algorithm)
             buf_add(&row, &parts[i].digest, sizeof parts[i].digest);
-    return draft && draft_append(draft, body->data, body->length, 0, err) &&
-           draft_commit(
-               draft, &document->digest, body->length, enter,
-               &(struct entry){ repo, source, &document->digest, document->media_type, row }, err);
+    return writer && blob_writer_append(writer, body->data, body->length, 0, err) &&
+           blob_writer_commit(writer, &document->digest, body->length, enter,
+                              &(struct derived_entry){ repo, source, &document->digest,
+                                                       document->media_type, row },
+                              err);
 }
 
 /* Whether the repository holds a source of `digest`, or something derived that names it. */
@@ -232,28 +233,29 @@ void derived_remove(struct change *change, const struct repo *repo, const struct
     }
 }
 
-void shield_add(struct shield *shield, const struct digest *digest, uint64_t size)
+void eviction_hold_add(struct eviction_hold *hold, const struct digest *digest, uint64_t size)
 {
     struct digest_text key = digest_text(digest);
 
-    if (table_get(&shield->digests, key.text))
+    if (table_get(&hold->digests, key.text))
         return;
-    table_put(&shield->digests, key.text, memcpy(xalloc(sizeof *digest), digest, sizeof *digest));
-    readers_enter(shield->store, digest);
-    shield->bytes += size;
+    table_put(&hold->digests, key.text, memcpy(xalloc(sizeof *digest), digest, sizeof *digest));
+    readers_enter(hold->store, digest);
+    hold->bytes += size;
 }
 
-void shield_add_derived(struct shield *shield, const struct repo *repo, const struct digest *digest)
+void eviction_hold_add_derived(struct eviction_hold *hold, const struct repo *repo,
+                               const struct digest *digest)
 {
     AUTO(txn_drop) struct txn txn = { 0 };
     AUTO(buf_drop) struct buf all = { 0 };
     struct blob_record record;
 
-    txn_read(shield->store->index, &txn);
+    txn_read(hold->store->index, &txn);
     gather(&txn, repo, digest, &all);
     for (size_t i = 0; row_item(&all, i); i++)
         if (record_get(&txn, row_item(&all, i), &record))
-            shield_add(shield, row_item(&all, i), record.size);
+            eviction_hold_add(hold, row_item(&all, i), record.size);
 }
 
 static bool release(UNUSED const char *key, void *digest, void *store)
@@ -263,8 +265,8 @@ static bool release(UNUSED const char *key, void *digest, void *store)
     return false;
 }
 
-void shield_drop(struct shield *shield)
+void eviction_hold_drop(struct eviction_hold *hold)
 {
-    table_filter(&shield->digests, release, shield->store);
-    shield->bytes = 0;
+    table_filter(&hold->digests, release, hold->store);
+    hold->bytes = 0;
 }

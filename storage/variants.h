@@ -31,7 +31,7 @@ bool derived_source(struct store *store, const struct repo *repo, const struct d
 /* Gives `repo` the layer that another repository derived from the same source; or ERR_NOT_FOUND. */
 bool derived_share_layer(struct store *store, const struct repo *repo, const struct digest *source,
                          struct derived *out, struct error *err);
-bool derived_publish_layer(struct draft *draft, const struct repo *repo,
+bool derived_publish_layer(struct blob_writer *writer, const struct repo *repo,
                            const struct digest *source, const struct derived *layer,
                            struct error *err);
 
@@ -42,14 +42,14 @@ bool derived_publish_manifest(struct store *store, const struct repo *repo,
                               const struct derived *parts, size_t count, struct error *err);
 
 /* Keeps the content that a conversion works on from eviction, without counting as a use.
- * Start from { store }; shield_drop suits AUTO. Threads: one at a time. */
-struct shield {
+ * Start from { store }; eviction_hold_drop suits AUTO. Threads: one at a time. */
+struct eviction_hold {
     struct store *store;
     uint64_t bytes;
     struct table digests;
 };
 
-void shield_add(struct shield *shield, const struct digest *digest, uint64_t size);
-void shield_add_derived(struct shield *shield, const struct repo *repo,
-                        const struct digest *digest); /* with its derived parts */
-void shield_drop(struct shield *shield);
+void eviction_hold_add(struct eviction_hold *hold, const struct digest *digest, uint64_t size);
+void eviction_hold_add_derived(struct eviction_hold *hold, const struct repo *repo,
+                               const struct digest *digest); /* with its derived parts */
+void eviction_hold_drop(struct eviction_hold *hold);

@@ -4,8 +4,8 @@
  * straight-line blocking code. The functions here belong to the thread that runs the process. */
 #pragma once
 
-#include "registry/pull/cache.h"
 #include "registry/net/net.h"
+#include "registry/pull/cache.h"
 
 struct api;
 

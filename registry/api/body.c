@@ -13,10 +13,10 @@ struct body_part {
     struct byte_range range; /* of the body's text, or of the blob */
 };
 
-void body_open(struct reply_body *body, struct reader *reader)
+void body_open(struct reply_body *body, struct blob_reader *reader)
 {
     body->reader = reader;
-    body->file = reader_take_file(reader);
+    body->file = blob_reader_take_file(reader);
     body->has_file = body->file >= 0;
 }
 
@@ -57,8 +57,8 @@ static ssize_t read_part(struct reply_body *body, char *bytes, size_t size, stru
         return -1;
     }
     if (body->progress == 0)
-        reader_select(body->reader, part->range.from, part->range.to);
-    return reader_read(body->reader, bytes, size, err);
+        blob_reader_select(body->reader, part->range.from, part->range.to);
+    return blob_reader_read(body->reader, bytes, size, err);
 }
 
 static ssize_t fill_buffer(struct reply_body *body, char *bytes, size_t size, struct error *err)
@@ -92,7 +92,7 @@ static ssize_t on_read(void *arg, UNUSED uint64_t position, char *bytes, size_t 
     struct error err;
     ssize_t got = fill_buffer(&request->reply_body, bytes, size, &err);
 
-    request_forgive_wait(request, since);
+    request_reset_idle_timer(request, since);
     if (got < 0) {
         request->error = err;
         request->abandoned = client_is_gone();
@@ -152,7 +152,7 @@ static void check_file(struct request *request)
     struct error ignored;
     struct stat st;
 
-    if (fstat(body->file, &st) < 0 || (uint64_t)st.st_size >= reader_size(body->reader))
+    if (fstat(body->file, &st) < 0 || (uint64_t)st.st_size >= blob_reader_size(body->reader))
         return;
     error_set(&request->error, ERR_IO,
               "the stored file of %s was truncated while it was being sent",
@@ -172,7 +172,7 @@ void body_close(struct request *request, bool sent)
         net_conn_watch_file(request->conn, -1, 0);
     else if (body->has_file)
         drop_fd(&body->file);
-    reader_close(&body->reader);
+    blob_reader_close(&body->reader);
     drop_mem(&body->parts);
     buf_drop(&body->text);
 }

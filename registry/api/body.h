@@ -11,8 +11,8 @@
 struct request;
 
 struct reply_body {
-    struct reader *reader; /* owned; the source of the ranges */
-    bool has_file;         /* the reader's blob is complete, and `file` is open */
+    struct blob_reader *reader; /* owned; the source of the ranges */
+    bool has_file;              /* the reader's blob is complete, and `file` is open */
     int file;
 
     struct body_part *parts;
@@ -25,7 +25,7 @@ struct reply_body {
 };
 
 /* Takes the reader. */
-void body_open(struct reply_body *body, struct reader *reader);
+void body_open(struct reply_body *body, struct blob_reader *reader);
 void body_add_text(struct reply_body *body, const char *text);
 
 /* A range that ends at SIZE_UNKNOWN must be the only part. */

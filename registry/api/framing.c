@@ -5,7 +5,7 @@
 #define MAX_URL_SIZE (8 * KIB)
 #define MAX_HEADERS_SIZE (32 * KIB)
 
-struct survey {
+struct header_summary {
     size_t size;
     unsigned lengths, codings, hosts, authorizations;
     bool malformed;
@@ -20,29 +20,30 @@ static bool is_token(const char *text, size_t length)
 }
 
 /* libmicrohttpd 0.9.75 appends a folded line to the header's name, so match by prefix. */
-static bool count(struct survey *survey, const char *name, const char *wanted, unsigned *counter)
+static bool count(struct header_summary *summary, const char *name, const char *wanted,
+                  unsigned *counter)
 {
     const char *rest = text_after_nocase(name, wanted);
 
     *counter += rest != NULL;
-    survey->malformed |= rest && *rest;
+    summary->malformed |= rest && *rest;
     return rest;
 }
 
-static enum MHD_Result survey_header(void *arg, UNUSED enum MHD_ValueKind kind, const char *name,
-                                     size_t name_length, const char *value, size_t value_length)
+static enum MHD_Result note_header(void *arg, UNUSED enum MHD_ValueKind kind, const char *name,
+                                   size_t name_length, const char *value, size_t value_length)
 {
-    struct survey *survey = arg;
+    struct header_summary *summary = arg;
 
-    survey->size += name_length + value_length + 4;
-    survey->malformed |=
+    summary->size += name_length + value_length + 4;
+    summary->malformed |=
         !is_token(name, name_length) || (value && strcspn(value, "\r\n") != value_length);
     /* A fold can even spell "Content-Length". To lengthen a name, 0.9.75 moves it past the rest. */
-    survey->malformed |= value_length > 0 && value < name;
-    survey->hosts += strcasecmp(name, "Host") == 0;
-    survey->authorizations += strcasecmp(name, "Authorization") == 0;
-    if (!count(survey, name, "Content-Length", &survey->lengths))
-        count(survey, name, "Transfer-Encoding", &survey->codings);
+    summary->malformed |= value_length > 0 && value < name;
+    summary->hosts += strcasecmp(name, "Host") == 0;
+    summary->authorizations += strcasecmp(name, "Authorization") == 0;
+    if (!count(summary, name, "Content-Length", &summary->lengths))
+        count(summary, name, "Transfer-Encoding", &summary->codings);
     return MHD_YES;
 }
 
@@ -57,20 +58,20 @@ bool framing_check(struct request *request, const char *version, struct error *e
 {
     const char *length = request_header(request, "Content-Length");
     const char *coding = request_header(request, "Transfer-Encoding");
-    struct survey survey = { 0 };
+    struct header_summary summary = { 0 };
 
-    MHD_get_connection_values_n(request->connection, MHD_HEADER_KIND, survey_header, &survey);
+    MHD_get_connection_values_n(request->connection, MHD_HEADER_KIND, note_header, &summary);
     if (strlen(request->url) + (request->query ? strlen(request->query) : 0) > MAX_URL_SIZE)
         return fail_status(request, MHD_HTTP_URI_TOO_LONG, "the URL takes", MAX_URL_SIZE, err);
-    if (survey.size > MAX_HEADERS_SIZE)
+    if (summary.size > MAX_HEADERS_SIZE)
         return fail_status(request, MHD_HTTP_REQUEST_HEADER_FIELDS_TOO_LARGE, "the headers take",
                            MAX_HEADERS_SIZE, err);
-    if (survey.malformed)
+    if (summary.malformed)
         return fail(err, ERR_INVALID,
                     "a header is malformed or folded; write each as Name: value on one line");
-    if (survey.hosts > 1 || survey.authorizations > 1)
+    if (summary.hosts > 1 || summary.authorizations > 1)
         return fail(err, ERR_INVALID, "Host and Authorization may each be sent only once");
-    if (survey.lengths + survey.codings > 1)
+    if (summary.lengths + summary.codings > 1)
         return fail(
             err, ERR_INVALID,
             "the body's length is ambiguous; send one Content-Length or one Transfer-Encoding");

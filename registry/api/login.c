@@ -73,10 +73,11 @@ static bool check_password(struct request *request, const char *user, const char
     return right || fail(err, ERR_UNAUTHORIZED, "wrong user name or password");
 }
 
-/* With `strangers_pass`, a name that is none of our users' may be meant for an upstream: its owner
- * goes on as an anonymous client. A user's own password, right or wrong, never leaves here. */
+/* With `allow_unknown_user`, a name that is none of our users' may be meant for an upstream: its
+ * owner goes on as an anonymous client. A user's own password, right or wrong, never leaves here.
+ */
 static bool log_in(struct request *request, const char *user, const char *password,
-                   bool strangers_pass, struct error *err)
+                   bool allow_unknown_user, struct error *err)
 {
     const struct config *config = request->config;
     struct claims *caller = &request->caller;
@@ -84,7 +85,7 @@ static bool log_in(struct request *request, const char *user, const char *passwo
     if (!*user && !*password)
         return true;
 
-    bool may_pass = strangers_pass && config->auth.anonymous != ANONYMOUS_NONE;
+    bool may_pass = allow_unknown_user && config->auth.anonymous != ANONYMOUS_NONE;
     uint64_t version;
 
     /* Without the file, this may be a user's own password, so it is not kept for an upstream. */
@@ -101,7 +102,7 @@ static bool log_in(struct request *request, const char *user, const char *passwo
     return true;
 }
 
-static bool log_in_basic(struct request *request, const char *encoded, bool strangers_pass,
+static bool log_in_basic(struct request *request, const char *encoded, bool allow_unknown_user,
                          struct error *err)
 {
     struct buf decoded = { 0 };
@@ -114,7 +115,7 @@ static bool log_in_basic(struct request *request, const char *encoded, bool stra
         return fail(err, ERR_UNAUTHORIZED, "Basic credentials must be base64 of user:password");
 
     AUTO(drop_str) char *user = xformat("%.*s", (int)(colon - pair), pair);
-    return log_in(request, user, colon + 1, strangers_pass, err);
+    return log_in(request, user, colon + 1, allow_unknown_user, err);
 }
 
 static bool log_in_bearer(struct request *request, const char *token, struct error *err)

@@ -151,12 +151,12 @@ bool reply_send(struct request *request)
     return MHD_queue_response(request->connection, request->status, request->response) == MHD_YES;
 }
 
-struct answer {
+struct error_status {
     unsigned status;
     const char *code; /* the distribution spec's; NULL if that depends on the path */
 };
 
-static const struct answer answers[] = {
+static const struct error_status answers[] = {
     [ERR_INVALID] = { MHD_HTTP_BAD_REQUEST },
     [ERR_DIGEST] = { MHD_HTTP_BAD_REQUEST, "DIGEST_INVALID" },
     [ERR_NOT_FOUND] = { MHD_HTTP_NOT_FOUND },

@@ -34,7 +34,7 @@ int request_socket(const struct request *request)
         ->connect_fd;
 }
 
-void request_forgive_wait(const struct request *request, int64_t since)
+void request_reset_idle_timer(const struct request *request, int64_t since)
 {
     struct MHD_Connection *connection = request->connection;
 
@@ -100,7 +100,7 @@ static bool reserve_body(struct request *request, struct error *err)
     if (!limit || request->memory.size || request->received <= BUDGET_UNCOUNTED)
         return true;
     return budget_try_reserve(BUDGET_REQUESTS, MIN(request->body_length, limit),
-                              clock_ms() + CLIENT_PATIENCE, &request->memory) ||
+                              clock_ms() + CLIENT_MAX_WAIT, &request->memory) ||
            fail(err, ERR_BUSY, "other large manifests fill the limit of %s at once; try again",
                 human_size(BUDGET_SIZE).text);
 }
@@ -168,7 +168,7 @@ bool request_advance(struct request *request, const char *method, const char *ve
                    : length        ? on_body(request, bytes, length)
                                    : on_complete(request);
 
-    request_forgive_wait(request, since);
+    request_reset_idle_timer(request, since);
     return goes_on;
 }
 

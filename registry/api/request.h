@@ -9,13 +9,13 @@
 #include "registry/api/api.h"
 #include "registry/api/body.h"
 #include "registry/api/forwarded.h"
-#include "registry/auth/htpasswd.h"
 #include "registry/api/params.h"
 #include "registry/api/path.h"
+#include "registry/auth/htpasswd.h"
 #include "registry/auth/throttle.h"
 #include "registry/auth/token.h"
-#include "registry/push/push.h"
 #include "registry/pull/blob_reader.h"
+#include "registry/push/push.h"
 
 struct api {
     struct cache *cache;
@@ -112,7 +112,7 @@ const char *method_name(enum method method);
 
 /* libmicrohttpd counts the time that a handler blocks as the client's idleness. Call this after a
  * wait that began at clock_ms() `since`. */
-void request_forgive_wait(const struct request *request, int64_t since);
+void request_reset_idle_timer(const struct request *request, int64_t since);
 
 /* The steps of a request's life, for server.c. */
 struct request *request_new(struct api *api, struct MHD_Connection *connection,
@@ -144,7 +144,8 @@ bool route_name(const struct request *request, const char *name, struct target *
                 struct error *err);
 
 /* default_upstream's stand-in for a local repository, if the caller may pull it. */
-bool route_stand_in(const struct request *request, const struct repo *local, struct target *out);
+bool route_default_upstream(const struct request *request, const struct repo *local,
+                            struct target *out);
 
 /* login.c: who the caller is. */
 

@@ -140,7 +140,8 @@ bool route_name(const struct request *request, const char *name, struct target *
                        ns && (is_loopback_host(ns) || route_is_own_host(request, ns)), out, err);
 }
 
-bool route_stand_in(const struct request *request, const struct repo *local, struct target *out)
+bool route_default_upstream(const struct request *request, const struct repo *local,
+                            struct target *out)
 {
     if (!cache_route_default(request->api->cache, request->config, local, out))
         return false;
@@ -164,18 +165,18 @@ static bool is_check_before_push(const struct request *request)
 
 static void fall_back_to_default(struct request *request)
 {
-    AUTO(target_drop) struct target stand_in = { 0 };
+    AUTO(target_drop) struct target default_target = { 0 };
     const struct repo *local = &request->target.repo;
     struct blob_info info;
 
     /* A repository has blobs before it has its first manifest. */
-    if (!route_stand_in(request, local, &stand_in) ||
+    if (!route_default_upstream(request, local, &default_target) ||
         repository_exists(request_store(request), local) || is_check_before_push(request) ||
         (request->path.kind == PATH_BLOB &&
          blob_info(request_store(request), local, &request->path.reference.digest, &info)))
         return;
-    request->target = stand_in;
-    stand_in.upstream = NULL;
+    request->target = default_target;
+    default_target.upstream = NULL;
 }
 
 static bool pass_via(struct request *request, struct error *err)
@@ -217,8 +218,9 @@ static bool admit_pull(struct request *request, struct error *err)
     if (request_param(request, "ns") && !target->by_default)
         reply_header(request, "OCI-Namespace", "%s", target->repo.host);
     return pass_via(request, err) &&
-           cache_admit(request->api->cache, target, resources[path->kind],
-                       path->kind == PATH_TAGS ? NULL : reference_text(&path->reference).text, err);
+           passthrough_authorize(
+               request->api->cache, target, resources[path->kind],
+               path->kind == PATH_TAGS ? NULL : reference_text(&path->reference).text, err);
 }
 
 static bool admit_change(struct request *request, enum right right, struct error *err)
@@ -230,9 +232,9 @@ static bool admit_change(struct request *request, enum right right, struct error
                     repo_text(repo).text, repo->host,
                     right == RIGHT_PUSH ? "push under a name that does not start with an upstream"
                                         : "stowage rm purges the cached copy");
-    if (request->config->withheld_rights & right)
+    if (request->config->disabled_rights & right)
         return fail(err, ERR_UNSUPPORTED, "%s",
-                    request->config->withheld_rights & RIGHT_PUSH
+                    request->config->disabled_rights & RIGHT_PUSH
                         ? "this registry is read-only (REGISTRY_STORAGE_MAINTENANCE_READONLY)"
                         : "deleting is turned off (REGISTRY_STORAGE_DELETE_ENABLED)");
     return access_require(request, repo, right, err);

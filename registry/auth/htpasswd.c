@@ -5,9 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/oci/digest.h"
 #include "common/encoding.h"
 #include "common/log.h"
+#include "common/oci/digest.h"
 #include "common/text.h"
 
 #define MAX_FILE_SIZE (4 * MIB)

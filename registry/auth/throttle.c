@@ -5,14 +5,14 @@
 /* A key stays for as long as it is in debt, and each failure costs a bcrypt: this is far off. */
 #define MAX_KEYS 16384
 
-struct debt {
+struct login_penalty {
     int64_t paid_off; /* when the failures so far will have been waited out */
     bool trying;
 };
 
 static bool keep_debt(UNUSED const char *key, void *value, UNUSED void *arg)
 {
-    const struct debt *debt = value;
+    const struct login_penalty *debt = value;
 
     if (debt->trying || debt->paid_off > clock_ms())
         return true;
@@ -22,7 +22,7 @@ static bool keep_debt(UNUSED const char *key, void *value, UNUSED void *arg)
 
 bool throttle_enter(struct throttle *throttle, const char *key)
 {
-    struct debt *debt;
+    struct login_penalty *debt;
 
     LOCKED(&throttle->lock);
     while ((debt = table_get(&throttle->keys, key)) && debt->trying)
@@ -41,7 +41,7 @@ bool throttle_enter(struct throttle *throttle, const char *key)
 void throttle_leave(struct throttle *throttle, const char *key, bool succeeded)
 {
     LOCKED(&throttle->lock);
-    struct debt *debt = table_get(&throttle->keys, key);
+    struct login_penalty *debt = table_get(&throttle->keys, key);
 
     debt->trying = false;
     if (!succeeded)

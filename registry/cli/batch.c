@@ -101,7 +101,7 @@ static bool gather_platforms(const struct strings *flags, json_t *platforms, str
 }
 
 /* Whether every other image would fail in the same way. */
-static bool is_hopeless(const struct client *client, const struct error *err)
+static bool fails_every_image(const struct client *client, const struct error *err)
 {
     return client->status == 0 || err->kind == ERR_UNAUTHORIZED;
 }
@@ -111,7 +111,7 @@ static int send_all(const struct batch *batch, struct client *client, const stru
 {
     size_t failures = 0, tried = 0;
 
-    for (bool hopeless = false; tried < images->count && !hopeless; tried++) {
+    for (bool give_up = false; tried < images->count && !give_up; tried++) {
         const char *image = images->items[tried];
         json_auto_t *order = json_pack("{ss sO*}", "image", image, "platforms", platforms);
         struct error err;
@@ -120,7 +120,7 @@ static int send_all(const struct batch *batch, struct client *client, const stru
         if (!result) {
             fprintf(stderr, "stowage: %s: %s\n", image, err.text);
             result = json_pack("{ss so}", "image", image, "error", json_text(err.text));
-            hopeless = is_hopeless(client, &err);
+            give_up = fails_every_image(client, &err);
             failures++;
         } else if (!as_json) {
             batch->print(result);

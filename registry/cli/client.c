@@ -132,7 +132,7 @@ void client_drop(struct client *client)
     drop_str(&client->own_server);
 }
 
-static struct deadline patience(const struct client *client)
+static struct deadline max_wait(const struct client *client)
 {
     return (struct deadline){ clock_ms() + client->timeout };
 }
@@ -190,7 +190,7 @@ static bool explain_refusal(const struct client *client, struct http_stream *str
 {
     AUTO(buf_drop) struct buf body = { 0 };
 
-    http_read_all(stream, MAX_ERROR_SIZE, patience(client), &body, err);
+    http_read_all(stream, MAX_ERROR_SIZE, max_wait(client), &body, err);
 
     json_auto_t *reply = parse_object(body.data, body.length);
     const char *message =
@@ -242,7 +242,7 @@ static struct http_stream *send_request(struct client *client, const char *path,
         .headers = headers,
         .body = text,
         .route = { .ca_file = client->ca_file, .skip_verify = client->skip_verify },
-        .deadline = patience(client),
+        .deadline = max_wait(client),
     };
     AUTO(http_close)
     struct http_stream *stream = http_open(client->pool, &request, &client->fault, err);
@@ -260,7 +260,7 @@ bool client_get(struct client *client, const char *path, size_t limit, struct bu
 {
     AUTO(http_close) struct http_stream *stream = send_request(client, path, NULL, err);
 
-    return stream && http_read_all(stream, limit, patience(client), out, err);
+    return stream && http_read_all(stream, limit, max_wait(client), out, err);
 }
 
 json_t *client_call(struct client *client, const char *path, const json_t *body, struct error *err)
@@ -268,7 +268,7 @@ json_t *client_call(struct client *client, const char *path, const json_t *body,
     AUTO(http_close) struct http_stream *stream = send_request(client, path, body, err);
     AUTO(buf_drop) struct buf text = { 0 };
 
-    if (!stream || !http_read_all(stream, MAX_REPLY_SIZE, patience(client), &text, err))
+    if (!stream || !http_read_all(stream, MAX_REPLY_SIZE, max_wait(client), &text, err))
         return NULL;
 
     json_t *reply = parse_object(text.data, text.length);
@@ -304,7 +304,7 @@ bool client_stream(struct client *client, const char *path, const json_t *body,
 
     if (!stream)
         return false;
-    while ((count = http_read(stream, piece, sizeof piece, patience(client), err)) > 0) {
+    while ((count = http_read(stream, piece, sizeof piece, max_wait(client), err)) > 0) {
         buf_add(&pending, piece, (size_t)count);
         if (!visit_lines(&pending, visit, arg))
             return not_stowage(client, err);

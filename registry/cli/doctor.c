@@ -6,18 +6,18 @@
 #include <sys/stat.h>
 
 #include "common/encoding.h"
+#include "common/findings.h"
 #include "common/oci/platform.h"
 #include "registry/cli/client.h"
 #include "registry/cli/output.h"
+#include "registry/client/address.h"
 #include "registry/node/runtime.h"
 #include "registry/node/trust.h"
-#include "registry/client/address.h"
-#include "common/findings.h"
 
 #define SYSTEM_ROOTS "/etc/ssl/certs/ca-certificates.crt"
 #define NO_FILE "its defaults"
 
-struct visit {
+struct doctor_run {
     struct client client;
     struct repo repo;
     struct reference reference;
@@ -31,7 +31,7 @@ struct visit {
     struct endpoint *endpoint; /* by which the node reaches Stowage, or NULL */
 };
 
-static void visit_drop(struct visit *visit)
+static void visit_drop(struct doctor_run *visit)
 {
     client_drop(&visit->client);
     json_decref(visit->findings);
@@ -40,14 +40,14 @@ static void visit_drop(struct visit *visit)
     free(visit->root);
 }
 
-static char *node_config_fix(const struct visit *visit)
+static char *node_config_fix(const struct doctor_run *visit)
 {
     return xformat("run `stowage node-config %s --server %s --write %s`", visit->runtime->name,
                    visit->client.origin, visit->root);
 }
 
 /* node-config sets up only the hosts that the server has. */
-static char *mirroring_fix(const struct visit *visit)
+static char *mirroring_fix(const struct doctor_run *visit)
 {
     AUTO(drop_str) char *command = node_config_fix(visit);
 
@@ -56,13 +56,13 @@ static char *mirroring_fix(const struct visit *visit)
     return xformat("with %s under the server's `upstreams`, %s", visit->repo.host, command);
 }
 
-static bool is_server(const struct visit *visit, const struct url *url)
+static bool is_server(const struct doctor_run *visit, const struct url *url)
 {
     return text_equal(url->host, visit->client.url.host) && url->port == visit->client.url.port;
 }
 
 /* With nothing configured for it, a node asks the image's own host, which may be Stowage. */
-static void add_direct_endpoint(struct visit *visit)
+static void add_direct_endpoint(struct doctor_run *visit)
 {
     struct endpoint *endpoint = inspection_add(&visit->inspection, NO_FILE, visit->repo.host);
     struct address address;
@@ -75,7 +75,7 @@ static void add_direct_endpoint(struct visit *visit)
 }
 
 /* True if the runtime has anything to report: a way to Stowage, or a broken config. */
-static bool inspect(struct visit *visit, const struct runtime *runtime)
+static bool inspect(struct doctor_run *visit, const struct runtime *runtime)
 {
     struct inspection *inspection = &visit->inspection;
 
@@ -93,7 +93,7 @@ static bool inspect(struct visit *visit, const struct runtime *runtime)
 
 /* A machine often has several, such as dockerd and its containerd. A Kubernetes that brings its
  * own leaves no doubt. */
-static void choose_runtime(struct visit *visit)
+static void choose_runtime(struct doctor_run *visit)
 {
     const struct runtime *first = NULL;
 
@@ -109,7 +109,7 @@ static void choose_runtime(struct visit *visit)
         inspect(visit, first);
 }
 
-static bool report_bypass(const struct visit *visit)
+static bool report_bypass(const struct doctor_run *visit)
 {
     const struct inspection *inspection = &visit->inspection;
     const char *asked =
@@ -134,7 +134,7 @@ static bool report_bypass(const struct visit *visit)
         visit->runtime->name, asked);
 }
 
-static bool report_problem(const struct visit *visit)
+static bool report_problem(const struct doctor_run *visit)
 {
     const struct inspection *inspection = &visit->inspection;
     AUTO(drop_str) char *usual = mirroring_fix(visit);
@@ -144,7 +144,7 @@ static bool report_problem(const struct visit *visit)
                        inspection->problem.text);
 }
 
-static bool check_node(struct visit *visit)
+static bool check_node(struct doctor_run *visit)
 {
     const struct inspection *inspection = &visit->inspection;
 
@@ -179,7 +179,7 @@ static bool check_node(struct visit *visit)
 }
 
 /* Files that are right do nothing until the runtime has read them. */
-static bool check_running(const struct visit *visit)
+static bool check_running(const struct doctor_run *visit)
 {
     const struct endpoint *endpoint = visit->endpoint;
     struct error why;
@@ -212,7 +212,7 @@ static bool check_running(const struct visit *visit)
                         visit->runtime->name, why.text);
 }
 
-static bool explain_unreached(const struct visit *visit, enum http_fault fault,
+static bool explain_unreached(const struct doctor_run *visit, enum http_fault fault,
                               const struct error *err)
 {
     const struct endpoint *endpoint = visit->endpoint;
@@ -236,7 +236,7 @@ static bool explain_unreached(const struct visit *visit, enum http_fault fault,
                        endpoint->file);
 }
 
-static bool check_nodes_way(struct visit *visit)
+static bool check_nodes_way(struct doctor_run *visit)
 {
     struct endpoint *endpoint = visit->endpoint;
     AUTO(drop_str)
@@ -260,14 +260,14 @@ static bool check_nodes_way(struct visit *visit)
     root_read(visit->root, SYSTEM_ROOTS, &roots, &err);
     AUTO(drop_str) char *ca = xformat("%s%s", endpoint->ca.data ?: "", roots ?: "");
     plain.secure = false;
-    return trust_try((struct trial){ &endpoint->url, *ca ? ca : NULL, endpoint->skip_verify },
+    return trust_try((struct tls_check){ &endpoint->url, *ca ? ca : NULL, endpoint->skip_verify },
                      &fault, &err) ||
-           (endpoint->may_use_http && trust_try((struct trial){ &plain }, &fault, &err)) ||
+           (endpoint->may_use_http && trust_try((struct tls_check){ &plain }, &fault, &err)) ||
            explain_unreached(visit, fault, &err);
 }
 
 /* A client that sends no `ns` names the upstream in the path, or counts on default_upstream. */
-static bool check_naming(const struct visit *visit)
+static bool check_naming(const struct doctor_run *visit)
 {
     const struct endpoint *endpoint = visit->endpoint;
     const char *host = visit->repo.host, *path = url_target(&endpoint->url);
@@ -290,7 +290,7 @@ static bool check_naming(const struct visit *visit)
                        visit->repo.name, host);
 }
 
-static bool check_stowage(struct visit *visit)
+static bool check_stowage(struct doctor_run *visit)
 {
     struct client *client = &visit->client;
     struct error err;
@@ -311,7 +311,7 @@ static bool check_stowage(struct visit *visit)
                        visit->endpoint ? visit->endpoint->url.authority : client->url.authority);
 }
 
-static char *with_namespace(const struct visit *visit, const char *path)
+static char *with_namespace(const struct doctor_run *visit, const char *path)
 {
     struct buf target = { 0 };
 
@@ -320,7 +320,7 @@ static char *with_namespace(const struct visit *visit, const char *path)
     return buf_take(&target);
 }
 
-static bool check_plain_pull(struct visit *visit)
+static bool check_plain_pull(struct doctor_run *visit)
 {
     AUTO(drop_str)
     char *path =
@@ -344,7 +344,7 @@ static bool check_plain_pull(struct visit *visit)
     return step_passed(visit->findings, "pull", "Stowage serves the manifest");
 }
 
-static bool check_server(struct visit *visit)
+static bool check_server(struct doctor_run *visit)
 {
     AUTO(drop_str) char *target = with_namespace(visit, "/api/v1/doctor");
     json_auto_t *question =
@@ -381,7 +381,7 @@ static void print_findings(const json_t *findings)
     }
 }
 
-static void print_result(const struct visit *visit, const char *image, bool as_json)
+static void print_result(const struct doctor_run *visit, const char *image, bool as_json)
 {
     json_auto_t *result = json_pack("{so sb sO}", "image", json_text(image), "ok",
                                     !findings_failed(visit->findings), "steps", visit->findings);
@@ -393,7 +393,7 @@ static void print_result(const struct visit *visit, const char *image, bool as_j
     print_json_line(result);
 }
 
-static bool open_root(struct visit *visit, const char *root, struct error *err)
+static bool open_root(struct doctor_run *visit, const char *root, struct error *err)
 {
     struct stat st;
 
@@ -406,7 +406,7 @@ static bool open_root(struct visit *visit, const char *root, struct error *err)
 static int run(const struct command *command, int argc, char **argv)
 {
     AUTO(visit_drop)
-    struct visit visit = { .platform = platform_native(), .findings = json_array() };
+    struct doctor_run visit = { .platform = platform_native(), .findings = json_array() };
     const char *root = NULL, *runtime = NULL, *platform = NULL;
     bool as_json = false;
     const struct flag flags[] = {

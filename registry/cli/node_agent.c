@@ -16,7 +16,7 @@
 #define REQUEST_TIMEOUT (2 * SECOND)
 #define SILENCE_LIMIT (5 * SECOND)
 #define REFRESH_INTERVAL (10 * SECOND)
-#define COMEBACK_LIMIT MINUTE
+#define RECOVERY_MAX_WAIT MINUTE
 #define LEASE_INTERVAL MINUTE
 
 /* Asking containerd leaves a line in its log, and its answer changes only when it restarts. */
@@ -99,10 +99,10 @@ static bool refresh(struct node_agent *agent)
 static void check_server(struct node_agent *agent)
 {
     const struct node_job *job = agent->job;
-    struct trial trial = { .origin = &job->address,
-                           .ca = job->mirror.ca,
-                           .skip_verify = !job->mirror.url,
-                           .timeout = REQUEST_TIMEOUT };
+    struct tls_check trial = { .origin = &job->address,
+                               .ca = job->mirror.ca,
+                               .skip_verify = !job->mirror.url,
+                               .timeout = REQUEST_TIMEOUT };
     bool was_silent = agent->is_silent;
     enum http_fault fault;
     struct error err;
@@ -126,7 +126,7 @@ static bool apply(struct node_agent *agent, struct setup *setup, bool *is_change
     if (!setup_apply(setup, err))
         return false;
     for (size_t i = 0; i < setup->count; i++) {
-        const struct change *change = setup->changes[i];
+        const struct file_change *change = setup->changes[i];
 
         if (!change_is_needed(change))
             continue;
@@ -248,7 +248,7 @@ static bool restart_and_wait(struct node_agent *agent, struct error *err)
     agent->report.restarts++;
 
     bool ok = runtime_restart(agent->runtime, agent->job->root, err);
-    for (int64_t deadline = clock_ms() + COMEBACK_LIMIT;; sleep(1)) {
+    for (int64_t deadline = clock_ms() + RECOVERY_MAX_WAIT;; sleep(1)) {
         agent->ask_at = 0;
         ask_runtime(agent);
         if (!ok || agent->running == RUNNING_CURRENT || !could_ask)

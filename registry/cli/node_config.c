@@ -18,12 +18,12 @@ static void node_outcome_drop(struct node_outcome *outcome)
     setup_drop(&outcome->setup);
 }
 
-static bool is_shown(const struct change *change)
+static bool is_shown(const struct file_change *change)
 {
     return change->refusal || change_is_needed(change);
 }
 
-static const char *action_of(const struct node_outcome *outcome, const struct change *change)
+static const char *action_of(const struct node_outcome *outcome, const struct file_change *change)
 {
     if (change->refusal)
         return "refused";
@@ -48,7 +48,7 @@ static void print_json(const struct node_outcome *outcome)
     json_t *files = json_array(), *notes = json_array();
 
     for (size_t i = 0; i < setup->count; i++) {
-        const struct change *change = setup->changes[i];
+        const struct file_change *change = setup->changes[i];
 
         if (is_shown(change))
             json_array_append_new(
@@ -67,7 +67,7 @@ static void print_json(const struct node_outcome *outcome)
     print_json_line(result);
 }
 
-static void print_change(const struct node_outcome *outcome, const struct change *change)
+static void print_change(const struct node_outcome *outcome, const struct file_change *change)
 {
     AUTO(drop_str) char *path = make_printable(xstrdup(change->path));
 
@@ -111,7 +111,7 @@ static int report_refusals(const struct setup *setup)
 {
     fflush(stdout);
     for (size_t i = 0; i < setup->count; i++) {
-        const struct change *change = setup->changes[i];
+        const struct file_change *change = setup->changes[i];
 
         if (change->refusal)
             fprintf(stderr, "stowage: cannot %s %s: %s\n",

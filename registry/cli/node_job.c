@@ -171,7 +171,7 @@ static bool read_upstreams(struct node_job *job, struct error *err)
     return true;
 }
 
-static bool explain_distrust(const struct node_job *job, struct error *err)
+static bool explain_untrusted_certificate(const struct node_job *job, struct error *err)
 {
     if (trust_lacks_name(err))
         return fail(err, ERR_MISCONFIGURED,
@@ -185,7 +185,7 @@ static bool explain_distrust(const struct node_job *job, struct error *err)
 
 static bool check_address(struct node_job *job, struct error *err)
 {
-    struct trial trial = { .origin = &job->address, .ca = job->ca.data };
+    struct tls_check trial = { .origin = &job->address, .ca = job->ca.data };
     enum http_fault fault;
 
     if (!job->address.secure && member_flag(job->info, "tls_required"))
@@ -208,7 +208,7 @@ static bool check_address(struct node_job *job, struct error *err)
     if (fault == HTTP_FAULT_NOT_TLS)
         return fail(err, ERR_MISCONFIGURED, "%s; to do without TLS, pass --address http://%s",
                     err->text, url_endpoint(job->address.host, job->address.port).text);
-    return fault == HTTP_FAULT_UNTRUSTED ? explain_distrust(job, err) : false;
+    return fault == HTTP_FAULT_UNTRUSTED ? explain_untrusted_certificate(job, err) : false;
 }
 
 bool node_job_ask_server(struct node_job *job, struct error *err)

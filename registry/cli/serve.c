@@ -70,24 +70,24 @@ static const char *needs_restart(const struct config *running, const struct conf
     return NULL;
 }
 
-struct keepers {
-    struct keeper *preload, *pods;
+struct pin_tasks {
+    struct pin_task *preload, *pods;
 };
 
-static void keepers_configure(const struct keepers *keepers, struct config *config)
+static void pin_tasks_configure(const struct pin_tasks *pin_tasks, struct config *config)
 {
-    keeper_configure(keepers->preload, config);
-    keeper_configure(keepers->pods, config);
+    pin_task_configure(pin_tasks->preload, config);
+    pin_task_configure(pin_tasks->pods, config);
 }
 
-static void keepers_drop(struct keepers *keepers)
+static void pin_tasks_drop(struct pin_tasks *pin_tasks)
 {
-    keeper_drop(&keepers->preload);
-    keeper_drop(&keepers->pods);
+    pin_task_drop(&pin_tasks->preload);
+    pin_task_drop(&pin_tasks->pods);
 }
 
 static void reload(const struct config_source *source, const struct config *running,
-                   struct cache *cache, struct api *api, const struct keepers *keepers)
+                   struct cache *cache, struct api *api, const struct pin_tasks *pin_tasks)
 {
     struct error err;
     AUTO(config_drop) struct config *config = config_load(source, &err);
@@ -98,7 +98,7 @@ static void reload(const struct config_source *source, const struct config *runn
     }
     cache_reconfigure(cache, config);
     apply_logging(config);
-    keepers_configure(keepers, config);
+    pin_tasks_configure(pin_tasks, config);
     if (needs_restart(running, config))
         log_event(LOG_WARN, "a change waits for a restart",
                   LOG_STR("key", needs_restart(running, config)));
@@ -117,7 +117,7 @@ static bool serve(const struct config_source *source, struct config *config, str
     AUTO(store_drop) struct store *store = NULL;
     AUTO(cache_drop) struct cache *cache = NULL;
     AUTO(completion_drop) struct completion *completion = NULL;
-    AUTO(keepers_drop) struct keepers keepers = { 0 };
+    AUTO(pin_tasks_drop) struct pin_tasks pin_tasks = { 0 };
     AUTO(net_drop) struct net *net = NULL;
     AUTO(api_drop) struct api *api = NULL;
     sigset_t signals;
@@ -137,15 +137,15 @@ static bool serve(const struct config_source *source, struct config *config, str
     completion = completion_new(cache);
     if (!(net = net_open(config, err)) || !(api = api_start(config, cache, net, err)))
         return false;
-    keepers =
-        (struct keepers){ keeper_new(&preload_keeper, cache), keeper_new(&pod_keeper, cache) };
-    keepers_configure(&keepers, config);
+    pin_tasks =
+        (struct pin_tasks){ pin_task_new(&preload_task, cache), pin_task_new(&pod_task, cache) };
+    pin_tasks_configure(&pin_tasks, config);
 
     announce(config, net);
     notify_ready();
     while (sigwait(&signals, &received) == 0 && received == SIGHUP) {
         notify_reloading();
-        reload(source, config, cache, api, &keepers);
+        reload(source, config, cache, api, &pin_tasks);
         notify_ready();
     }
     notify_stopping();

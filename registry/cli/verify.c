@@ -5,7 +5,7 @@
 #include "registry/cli/output.h"
 #include "registry/cli/progress.h"
 
-struct watch {
+struct verify_output {
     bool as_json;
     struct progress_line line;
     json_t *last, *problems;
@@ -14,7 +14,7 @@ struct watch {
 static void on_line(void *arg, json_t *line)
 {
     json_t *problems = json_object_get(line, "problems");
-    struct watch *watch = arg;
+    struct verify_output *watch = arg;
 
     json_decref(watch->last);
     watch->last = json_incref(line);
@@ -37,7 +37,7 @@ static int verify(struct client *client, bool as_json)
 {
     json_auto_t *order = json_object();
     json_auto_t *problems = json_array();
-    struct watch watch = { .as_json = as_json, .problems = problems };
+    struct verify_output watch = { .as_json = as_json, .problems = problems };
     struct error err;
     bool whole = client_stream(client, "/api/v1/verify", order, on_line, &watch, &err);
     json_auto_t *last = watch.last;

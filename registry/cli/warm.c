@@ -6,14 +6,14 @@
 #include "registry/cli/output.h"
 #include "registry/cli/progress.h"
 
-struct watch {
+struct warm_output {
     struct progress_line line;
     json_t *last;
 };
 
 static void on_line(void *arg, json_t *line)
 {
-    struct watch *watch = arg;
+    struct warm_output *watch = arg;
 
     json_decref(watch->last);
     watch->last = json_incref(line);
@@ -30,7 +30,7 @@ static void on_line(void *arg, json_t *line)
 static json_t *follow(struct client *client, const char *path, const json_t *order,
                       struct error *err)
 {
-    struct watch watch = { 0 };
+    struct warm_output watch = { 0 };
     bool whole = client_stream(client, path, order, on_line, &watch, err);
     json_auto_t *last = watch.last;
 

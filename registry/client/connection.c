@@ -12,7 +12,7 @@
 
 #define MAX_IDLE 32
 #define IDLE_LIFETIME (30 * SECOND)
-#define DNS_PATIENCE 500 /* before the last known addresses are used instead */
+#define DNS_MAX_WAIT 500 /* before the last known addresses are used instead */
 #define ROOTS_MAX_SIZE (4 * MIB)
 
 TAILQ_HEAD(connections, connection);
@@ -284,12 +284,12 @@ static void set_addresses(struct connection *self, const char *host, uint16_t po
     set_list(self->easy, CURLOPT_RESOLVE, &self->addresses, entry.data);
 }
 
-static bool look_up(struct connection *self, const char *host, uint16_t port, int64_t patience,
+static bool look_up(struct connection *self, const char *host, uint16_t port, int64_t max_wait,
                     struct deadline deadline, struct error *err)
 {
     AUTO(strings_drop) struct strings found = { 0 };
 
-    if (!resolver_find(host, patience, deadline, &found, err))
+    if (!resolver_find(host, max_wait, deadline, &found, err))
         return false;
     set_addresses(self, host, port, &found);
     return true;
@@ -297,7 +297,7 @@ static bool look_up(struct connection *self, const char *host, uint16_t port, in
 
 /* A proxy dials for us, so the most that we can do is to refuse what looks private from here. A
  * name that does not resolve passes: behind a proxy, often none does. */
-static bool looks_public(const char *host, int64_t patience, struct deadline deadline)
+static bool looks_public(const char *host, int64_t max_wait, struct deadline deadline)
 {
     AUTO(strings_drop) struct strings found = { 0 };
     struct address address;
@@ -305,14 +305,14 @@ static bool looks_public(const char *host, int64_t patience, struct deadline dea
 
     if (!address_parse(host, &address) && !name_may_be_public(host))
         return false;
-    resolver_find(host, patience, deadline_within(deadline, patience), &found, &ignored);
+    resolver_find(host, max_wait, deadline_within(deadline, max_wait), &found, &ignored);
     for (size_t i = 0; i < found.count; i++)
         if (!address_parse(found.items[i], &address) || !address_is_public(&address))
             return false;
     return true;
 }
 
-static bool aim(struct connection *self, const struct http_request *request, int64_t patience,
+static bool aim(struct connection *self, const struct http_request *request, int64_t max_wait,
                 enum http_fault *fault, struct error *err)
 {
     const struct http_route *route = &request->route;
@@ -320,14 +320,14 @@ static bool aim(struct connection *self, const struct http_request *request, int
     bool fixed = route->addresses && route->addresses->count;
 
     if (!route->proxy.kind && !fixed)
-        return look_up(self, url->host, url->port, patience, request->deadline, err);
+        return look_up(self, url->host, url->port, max_wait, request->deadline, err);
     if (!route->proxy.kind) {
         set_addresses(self, url->host, url->port, route->addresses);
         return true;
     }
 
     const char *asked = fixed ? route->addresses->items[0] : url->host;
-    if (route->public_only && !looks_public(asked, patience, request->deadline)) {
+    if (route->public_only && !looks_public(asked, max_wait, request->deadline)) {
         *fault = HTTP_FAULT_NOT_PUBLIC;
         return fail(err, ERR_MISCONFIGURED, "%s is not at a public address", url->authority);
     }
@@ -336,7 +336,7 @@ static bool aim(struct connection *self, const struct http_request *request, int
 
         set_list(self->easy, CURLOPT_CONNECT_TO, &self->connect_to, entry);
     }
-    return look_up(self, route->proxy.host, route->proxy.port, patience, request->deadline, err) ||
+    return look_up(self, route->proxy.host, route->proxy.port, max_wait, request->deadline, err) ||
            fail_context(err, "reaching the proxy");
 }
 
@@ -346,11 +346,11 @@ struct connection *connection_take(struct http_pool *pool, const struct http_req
     struct digest identity = identity_of(request);
     AUTO(connection_drop) struct connection *self = with_bundle ? NULL : take_idle(pool, &identity);
     /* An open connection needs addresses only if it turns out to be closed: not worth a wait. */
-    int64_t patience = self ? 0 : DNS_PATIENCE;
+    int64_t max_wait = self ? 0 : DNS_MAX_WAIT;
 
     if (!self)
         self = connection_new(request, with_bundle || pool->prefer_bundle, err);
-    if (!self || !aim(self, request, patience, fault, err))
+    if (!self || !aim(self, request, max_wait, fault, err))
         return NULL;
     self->identity = identity;
     self->tls_failure = 0;

@@ -8,7 +8,7 @@
 #include "common/clock.h"
 #include "registry/client/address.h"
 
-#define FIRST_PATIENCE 250    /* doubled for each further address, in case the path is just long */
+#define FIRST_MAX_WAIT 250    /* doubled for each further address, in case the path is just long */
 #define FAMILY_HEAD_START 200 /* before the other address family is dialled as well */
 #define KEEPALIVE_INTERVAL (15 * SECOND)
 #define DEAD_PATH_TIMEOUT MINUTE /* without an acknowledgement of data or of a keep-alive probe */
@@ -37,7 +37,7 @@ static curl_socket_t open_socket(void *arg, UNUSED curlsocktype purpose,
     }
     setsockopt(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, &(int){ DEAD_PATH_TIMEOUT }, sizeof(int));
     family->fd = fd;
-    family->give_up_at = family->untried ? clock_ms() + family->patience : 0;
+    family->give_up_at = family->untried ? clock_ms() + family->max_wait : 0;
     return fd;
 }
 
@@ -77,7 +77,7 @@ void dial_plan(struct dial *dial, const struct strings *addresses, struct string
         strings_add(out, addresses->items[i]);
     }
     for (size_t i = 0; i < LENGTH(dial->families); i++) {
-        dial->families[i].patience = FIRST_PATIENCE;
+        dial->families[i].max_wait = FIRST_MAX_WAIT;
         /* The first may have been given up for one lost packet, so it gets another try. */
         if (dial->families[i].untried > 1) {
             dial->families[i].untried++;
@@ -104,7 +104,7 @@ int dial_advance(struct dial *dial, int longest)
             longest = (int)MIN(longest, family->give_up_at - now);
         } else if (family->give_up_at) {
             family->give_up_at = 0;
-            family->patience *= 2;
+            family->max_wait *= 2;
             if (!is_connected(family->fd))
                 shutdown(family->fd, SHUT_RDWR);
         }

@@ -14,7 +14,7 @@
 struct dial_family {
     int fd;             /* the newest socket */
     int64_t give_up_at; /* on clock_ms(), while it is connecting and has a successor; or 0 */
-    int64_t patience;
+    int64_t max_wait;
     unsigned untried;
 };
 

@@ -181,7 +181,7 @@ static long proxy_status(const struct http_stream *stream)
 }
 
 /* Why the proxy will not serve us until something is reconfigured, or NULL. */
-static const char *proxy_objection(const struct http_stream *stream, const struct proxy *proxy)
+static const char *proxy_refusal(const struct http_stream *stream, const struct proxy *proxy)
 {
     long status = proxy_status(stream), socks = 0;
 
@@ -208,13 +208,13 @@ static bool check_proxy(const struct http_stream *stream, const struct http_requ
                         enum http_fault *fault, struct error *err)
 {
     const struct proxy *proxy = &request->route.proxy;
-    const char *objection = proxy->kind ? proxy_objection(stream, proxy) : NULL;
+    const char *refusal = proxy->kind ? proxy_refusal(stream, proxy) : NULL;
 
-    if (!objection)
+    if (!refusal)
         return true;
     *fault = HTTP_FAULT_PROXY;
     return fail(err, ERR_MISCONFIGURED, "cannot reach %s: the proxy %s %s", request->url->authority,
-                url_endpoint(proxy->host, proxy->port).text, objection);
+                url_endpoint(proxy->host, proxy->port).text, refusal);
 }
 
 static bool explain(const struct http_stream *stream, enum http_fault *fault, struct error *err)

@@ -18,7 +18,7 @@
 #define FILE_MAX_SIZE (256 * KIB)
 #define ANSWER_LIFETIME SECOND /* only to merge a burst: caching is the system resolver's job */
 
-struct name {
+struct resolved_name {
     char *host;
     struct strings addresses; /* of the last lookup that succeeded */
     int failure;              /* getaddrinfo's code for the last lookup */
@@ -55,7 +55,7 @@ static int ask_system(const char *host, struct strings *out)
 
 static bool add_line(const char *host, void *value, void *arg)
 {
-    const struct strings *addresses = &((struct name *)value)->addresses;
+    const struct strings *addresses = &((struct resolved_name *)value)->addresses;
     AUTO(buf_drop) struct buf line = { 0 };
     struct buf *text = arg;
 
@@ -110,7 +110,7 @@ static bool is_same_set(const struct strings *a, const struct strings *b)
 
 static void look_up(void *arg)
 {
-    struct name *name = arg;
+    struct resolved_name *name = arg;
     struct strings found = { 0 };
     int failure = ask_system(name->host, &found);
 
@@ -132,23 +132,23 @@ static void look_up(void *arg)
 }
 
 /* Names that never resolved go first, so that a flood of them displaces nothing of worth. */
-static int64_t worth(const struct name *name)
+static int64_t worth(const struct resolved_name *name)
 {
     return name->addresses.count ? name->started_at : 0;
 }
 
 static bool find_least_worth(UNUSED const char *key, void *value, void *arg)
 {
-    struct name *name = value, **least = arg;
+    struct resolved_name *name = value, **least = arg;
 
     if (!name->looking && !name->waiters && (!*least || worth(name) < worth(*least)))
         *least = name;
     return true;
 }
 
-static struct name *name_get(const char *host)
+static struct resolved_name *name_get(const char *host)
 {
-    struct name *name = table_get(&names, host), *least = NULL;
+    struct resolved_name *name = table_get(&names, host), *least = NULL;
 
     if (name)
         return name;
@@ -174,7 +174,7 @@ static void load_line(char *line)
     if (!line || names.count >= MAX_NAMES || table_get(&names, host))
         return;
 
-    struct name *name = name_get(host);
+    struct resolved_name *name = name_get(host);
     name->started_at = 1; /* worth more than a name that never resolved */
     while (line && name->addresses.count < 2 * (size_t)MAX_ADDRESSES_PER_FAMILY) {
         const char *address = strsep(&line, " ");
@@ -200,14 +200,15 @@ void resolver_keep_in(const char *path)
         load_line(strsep(&rest, "\n"));
 }
 
-static bool is_current(const struct name *name)
+static bool is_current(const struct resolved_name *name)
 {
     return name->looking ||
            (name->addresses.count && clock_ms() < name->finished_at + ANSWER_LIFETIME);
 }
 
 /* Waits for half of the time at most, so that the server is not blamed for having too little. */
-static bool await_free_lookup(struct name *name, struct deadline deadline, struct error *err)
+static bool await_free_lookup(struct resolved_name *name, struct deadline deadline,
+                              struct error *err)
 {
     bool in_time = true;
 
@@ -223,7 +224,7 @@ static bool await_free_lookup(struct name *name, struct deadline deadline, struc
     return in_time;
 }
 
-static bool refresh(struct name *name, struct deadline deadline, struct error *err)
+static bool refresh(struct resolved_name *name, struct deadline deadline, struct error *err)
 {
     if (!await_free_lookup(name, deadline, err))
         return false;
@@ -237,13 +238,14 @@ static bool refresh(struct name *name, struct deadline deadline, struct error *e
     return true;
 }
 
-static bool await(struct name *name, int64_t patience, struct deadline deadline, struct error *err)
+static bool await(struct resolved_name *name, int64_t max_wait, struct deadline deadline,
+                  struct error *err)
 {
     AUTO(drop_str) char *awaited = xformat("DNS to resolve %s", name->host);
     bool in_time = true;
 
     if (name->addresses.count)
-        deadline.at = MIN(deadline.at, name->started_at + patience);
+        deadline.at = MIN(deadline.at, name->started_at + max_wait);
     name->waiters++;
     while (name->looking && in_time)
         in_time = deadline_wait(deadline, &finished, &lock, awaited, err);
@@ -254,7 +256,7 @@ static bool await(struct name *name, int64_t patience, struct deadline deadline,
     return in_time;
 }
 
-bool resolver_find(const char *host, int64_t patience, struct deadline deadline,
+bool resolver_find(const char *host, int64_t max_wait, struct deadline deadline,
                    struct strings *out, struct error *err)
 {
     struct address literal;
@@ -265,8 +267,8 @@ bool resolver_find(const char *host, int64_t patience, struct deadline deadline,
     }
 
     LOCKED(&lock);
-    struct name *name = name_get(host);
-    bool current = refresh(name, deadline, err) && await(name, patience, deadline, err);
+    struct resolved_name *name = name_get(host);
+    bool current = refresh(name, deadline, err) && await(name, max_wait, deadline, err);
 
     for (size_t i = 0; i < name->addresses.count; i++)
         strings_add(out, name->addresses.items[i]);

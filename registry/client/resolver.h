@@ -13,7 +13,7 @@
 void resolver_keep_in(const char *path);
 
 /* Adds the addresses of `host`, which may itself be one, to `out`. An earlier answer is used if
- * the lookup fails, or once it has run for `patience`. ERR_UPSTREAM, the deadline's errors, or
+ * the lookup fails, or once it has run for `max_wait`. ERR_UPSTREAM, the deadline's errors, or
  * ERR_BUSY if too many other lookups stay unanswered. */
-bool resolver_find(const char *host, int64_t patience, struct deadline deadline,
+bool resolver_find(const char *host, int64_t max_wait, struct deadline deadline,
                    struct strings *out, struct error *err);

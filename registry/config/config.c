@@ -32,7 +32,7 @@ static bool load(struct config *config, const struct config_source *source, stru
 {
     AUTO(tree_drop) struct tree tree = { 0 };
     AUTO(drop_str) char *folder = NULL;
-    struct reader reader = { &tree, config, .err = err };
+    struct config_reader reader = { &tree, config, .err = err };
     const char *variable = getenv("STOWAGE_CONFIG");
     const char *path = source->path ? source->path : variable && *variable ? variable : NULL;
 

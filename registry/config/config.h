@@ -91,7 +91,7 @@ struct config {
     uint16_t listen_port;     /* 0 lets the kernel choose */
     char *external_url;       /* how clients reach this server through a proxy; no trailing "/" */
     char *path_prefix;        /* such as "/registry", under which every route also answers, or "" */
-    unsigned withheld_rights; /* from everyone, by registry:2's variables; there is no key */
+    unsigned disabled_rights; /* from everyone, by registry:2's variables; there is no key */
     char *data_dir;
     uint64_t max_size; /* 0: grow while 10% of the filesystem stays free */
     enum log_format log_format;

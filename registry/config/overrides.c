@@ -105,7 +105,7 @@ static const struct guard {
 };
 
 /* NULL for one that is unset or empty. */
-static struct node *variable_node(struct reader *reader, const char *name)
+static struct node *variable_node(struct config_reader *reader, const char *name)
 {
     const char *value = getenv(name);
 
@@ -113,13 +113,13 @@ static struct node *variable_node(struct reader *reader, const char *name)
 }
 
 /* Leaves a malformed section as it is, for the reader to report. */
-static void put(struct reader *reader, struct node *map, const char *key, struct node *value)
+static void put(struct config_reader *reader, struct node *map, const char *key, struct node *value)
 {
     if (value && (map->kind == NODE_MAP || map->kind == NODE_EMPTY))
         node_set(reader->tree, map, key, value);
 }
 
-static struct node *open_section(struct reader *reader, const char *key, const char *origin)
+static struct node *open_section(struct config_reader *reader, const char *key, const char *origin)
 {
     struct node *root = reader->tree->root, *section = node_get(root, key);
 
@@ -131,7 +131,7 @@ static struct node *open_section(struct reader *reader, const char *key, const c
 }
 
 /* Moves the file's settings for a host to its entry in the variable, whose scheme wins. */
-static void inherit(struct reader *reader, struct node *entry, struct node *known)
+static void inherit(struct config_reader *reader, struct node *entry, struct node *known)
 {
     const char *written = entry->key;
 
@@ -144,7 +144,7 @@ static void inherit(struct reader *reader, struct node *entry, struct node *know
 }
 
 /* STOWAGE_UPSTREAMS decides which hosts there are; each keeps its settings from the file. */
-static bool apply_upstreams(struct reader *reader)
+static bool apply_upstreams(struct config_reader *reader)
 {
     struct node *listed = variable_node(reader, "STOWAGE_UPSTREAMS");
     struct node *in_file = node_get(reader->tree->root, "upstreams");
@@ -165,7 +165,7 @@ static bool apply_upstreams(struct reader *reader)
 }
 
 /* A registry:2 mirror has one upstream, which answers for every name. */
-static bool apply_remote(struct reader *reader)
+static bool apply_remote(struct config_reader *reader)
 {
     struct node *url = variable_node(reader, "REGISTRY_PROXY_REMOTEURL");
     struct node *username = variable_node(reader, "REGISTRY_PROXY_USERNAME");
@@ -202,7 +202,7 @@ static bool apply_remote(struct reader *reader)
 }
 
 /* A registry that asks for htpasswd logins must not start without the file. */
-static bool check_registry_auth(struct reader *reader)
+static bool check_registry_auth(struct config_reader *reader)
 {
     const struct node *kind = variable_node(reader, "REGISTRY_AUTH");
     const struct node *realm = variable_node(reader, "REGISTRY_AUTH_HTPASSWD_REALM");
@@ -216,7 +216,8 @@ static bool check_registry_auth(struct reader *reader)
 
 /* Takes `rights` from everyone if the variable is set to `when`. registry:2 reads values as YAML,
  * and its read-only switch works only as a section: {"enabled": true}. */
-static bool withhold(struct reader *reader, const char *name, bool when, unsigned rights)
+static bool disable_rights(struct config_reader *reader, const char *name, bool when,
+                           unsigned rights)
 {
     const char *text = getenv(name);
     AUTO(tree_drop) struct tree tree = { 0 };
@@ -231,17 +232,17 @@ static bool withhold(struct reader *reader, const char *name, bool when, unsigne
     if (!value_bool(node->text ?: text, &value, reader->err))
         return fail_context(reader->err, "%s", name);
     if (value == when)
-        reader->config->withheld_rights |= rights;
+        reader->config->disabled_rights |= rights;
     return true;
 }
 
-static bool apply_switches(struct reader *reader)
+static bool apply_switches(struct config_reader *reader)
 {
-    return withhold(reader, "REGISTRY_STORAGE_DELETE_ENABLED", false, RIGHT_DELETE) &&
-           withhold(reader, "REGISTRY_STORAGE_MAINTENANCE_READONLY", true,
-                    RIGHT_PUSH | RIGHT_DELETE) &&
-           withhold(reader, "REGISTRY_STORAGE_MAINTENANCE_READONLY_ENABLED", true,
-                    RIGHT_PUSH | RIGHT_DELETE);
+    return disable_rights(reader, "REGISTRY_STORAGE_DELETE_ENABLED", false, RIGHT_DELETE) &&
+           disable_rights(reader, "REGISTRY_STORAGE_MAINTENANCE_READONLY", true,
+                          RIGHT_PUSH | RIGHT_DELETE) &&
+           disable_rights(reader, "REGISTRY_STORAGE_MAINTENANCE_READONLY_ENABLED", true,
+                          RIGHT_PUSH | RIGHT_DELETE);
 }
 
 /* Kubernetes describes each Service X to every pod as X_PORT=tcp://..., X_PORT_5000_TCP...,
@@ -270,14 +271,14 @@ static const struct guard *find_guard(const char *name)
 }
 
 /* Never quotes the value, which may be a secret. */
-static bool check_other(struct reader *reader, const char *name, char *value)
+static bool check_other(struct config_reader *reader, const char *name, char *value)
 {
     const struct guard *guard = find_guard(name);
     const struct node place = { .origin = name };
-    AUTO(drop_secret) char *barred = xformat("|%s|", text_trim(value));
+    AUTO(drop_secret) char *between_bars = xformat("|%s|", text_trim(value));
 
     /* In registry:2 this value turns the catalog off. */
-    if (text_equal(name, "REGISTRY_CATALOG_MAXENTRIES") && text_equal(barred, "|0|"))
+    if (text_equal(name, "REGISTRY_CATALOG_MAXENTRIES") && text_equal(between_bars, "|0|"))
         return fail_at(
             reader->err, &place,
             "Stowage cannot turn the catalog off; limit it with auth.rules, and unset this");
@@ -285,11 +286,11 @@ static bool check_other(struct reader *reader, const char *name, char *value)
         reader_warn(reader, &place, "Stowage has no such variable, and ignores it");
         return true;
     }
-    return (guard->accepted && strcasestr(guard->accepted, barred)) ||
+    return (guard->accepted && strcasestr(guard->accepted, between_bars)) ||
            fail_at(reader->err, &place, "%s, and unset this", guard->refusal);
 }
 
-static bool check_others(struct reader *reader)
+static bool check_others(struct config_reader *reader)
 {
     for (char **entry = environ; entry && *entry; entry++) {
         if (!text_after(*entry, "STOWAGE_") && !text_after(*entry, "REGISTRY_"))
@@ -306,13 +307,14 @@ static bool check_others(struct reader *reader)
     return true;
 }
 
-static void apply_flag(struct reader *reader, const char *flag, const char *key, const char *value)
+static void apply_flag(struct config_reader *reader, const char *flag, const char *key,
+                       const char *value)
 {
     if (value && *value)
         put(reader, reader->tree->root, key, node_new(reader->tree, flag, value));
 }
 
-bool overrides_apply(struct reader *reader, const struct config_source *source)
+bool overrides_apply(struct config_reader *reader, const struct config_source *source)
 {
     if (!apply_upstreams(reader) || !apply_remote(reader))
         return false;

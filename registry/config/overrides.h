@@ -6,4 +6,4 @@
 
 #include "registry/config/reader.h"
 
-bool overrides_apply(struct reader *reader, const struct config_source *source);
+bool overrides_apply(struct config_reader *reader, const struct config_source *source);

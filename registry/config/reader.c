@@ -9,7 +9,7 @@
 
 _Static_assert(sizeof(enum anonymous) == sizeof(unsigned), "choices are stored as unsigned");
 
-void reader_warn(struct reader *reader, const struct node *node, const char *message)
+void reader_warn(struct config_reader *reader, const struct node *node, const char *message)
 {
     AUTO(drop_str) char *warning = xformat("%s: %s", node_place(node).text, message);
 
@@ -68,8 +68,8 @@ static bool parse_item(const struct setting *setting, const char *text, struct s
     return item;
 }
 
-static bool parse_text(struct reader *reader, const struct setting *setting, struct node *node,
-                       void *field)
+static bool parse_text(struct config_reader *reader, const struct setting *setting,
+                       struct node *node, void *field)
 {
     const char *text = setting->type == SETTING_SECRET ? node->text : text_trim(node->text);
     struct config *config = reader->config;
@@ -99,8 +99,8 @@ static bool parse_text(struct reader *reader, const struct setting *setting, str
     }
 }
 
-static bool read_scalar(struct reader *reader, const struct setting *setting, struct node *node,
-                        void *field)
+static bool read_scalar(struct config_reader *reader, const struct setting *setting,
+                        struct node *node, void *field)
 {
     if (node->kind == NODE_EMPTY)
         return fail_at(reader->err, node, "%s has an empty item; remove it", setting->key);
@@ -115,8 +115,8 @@ static bool read_scalar(struct reader *reader, const struct setting *setting, st
                    setting->type == SETTING_PATH ? "" : text_non_ascii_note(node->text));
 }
 
-static bool read_list(struct reader *reader, const struct setting *setting, struct node *node,
-                      void *field)
+static bool read_list(struct config_reader *reader, const struct setting *setting,
+                      struct node *node, void *field)
 {
     node_split(reader->tree, node);
     if (node->kind != NODE_LIST)
@@ -132,8 +132,8 @@ static bool read_list(struct reader *reader, const struct setting *setting, stru
     return true;
 }
 
-static bool read_section(struct reader *reader, const struct section *section, struct node *node,
-                         void *target);
+static bool read_section(struct config_reader *reader, const struct section *section,
+                         struct node *node, void *target);
 
 /* Templates write an unset value as nothing or as "". */
 static bool is_unset(const struct node *node)
@@ -142,7 +142,7 @@ static bool is_unset(const struct node *node)
            (node->kind == NODE_TEXT && !node->text[strspn(node->text, " \t\r\n")]);
 }
 
-static bool check_has_keys(struct reader *reader, const struct section *section,
+static bool check_has_keys(struct config_reader *reader, const struct section *section,
                            const struct node *node)
 {
     if (node->kind != NODE_MAP && !is_unset(node))
@@ -163,8 +163,8 @@ static size_t count_children(const struct node *node)
     return count;
 }
 
-static bool read_rules(struct reader *reader, const struct section *section, struct node *node,
-                       struct config_auth *auth)
+static bool read_rules(struct config_reader *reader, const struct section *section,
+                       struct node *node, struct config_auth *auth)
 {
     if (node->kind != NODE_LIST)
         return fail_at(reader->err, node, "rules takes a list; start each rule with \"- users:\"");
@@ -179,8 +179,8 @@ static bool read_rules(struct reader *reader, const struct section *section, str
     return true;
 }
 
-static bool read_preload(struct reader *reader, const struct section *section, struct node *node,
-                         struct config *config)
+static bool read_preload(struct config_reader *reader, const struct section *section,
+                         struct node *node, struct config *config)
 {
     node_split(reader->tree, node);
     if (node->kind != NODE_LIST)
@@ -217,7 +217,7 @@ struct node *reader_find_host(const struct node *upstreams, const char *written)
     return NULL;
 }
 
-bool reader_map_hosts(struct reader *reader, struct node *upstreams)
+bool reader_map_hosts(struct config_reader *reader, struct node *upstreams)
 {
     if (upstreams->kind == NODE_TEXT && strcasecmp(text_trim(upstreams->text), "none") == 0)
         upstreams->kind = NODE_MAP;
@@ -237,7 +237,7 @@ bool reader_map_hosts(struct reader *reader, struct node *upstreams)
     return true;
 }
 
-static bool read_upstream(struct reader *reader, struct node *node)
+static bool read_upstream(struct config_reader *reader, struct node *node)
 {
     struct config *config = reader->config;
 
@@ -262,7 +262,7 @@ static bool read_upstream(struct reader *reader, struct node *node)
     return read_section(reader, &schema_upstream, node, upstream);
 }
 
-static bool check_upstream_count(struct reader *reader, const struct node *node)
+static bool check_upstream_count(struct config_reader *reader, const struct node *node)
 {
     return count_children(node) <= CONFIG_MAX_UPSTREAMS ||
            fail_at(reader->err, node, "there are more than the limit of %d upstreams; use patterns",
@@ -271,7 +271,8 @@ static bool check_upstream_count(struct reader *reader, const struct node *node)
 
 /* A host that is listed already keeps the settings that `extra` does not give, so that adding a
  * login cannot drop its url and send that login elsewhere. */
-static bool merge_upstreams(struct reader *reader, struct node *upstreams, struct node *extra)
+static bool merge_upstreams(struct config_reader *reader, struct node *upstreams,
+                            struct node *extra)
 {
     if (!reader_map_hosts(reader, extra) || !check_upstream_count(reader, extra))
         return false;
@@ -298,7 +299,7 @@ static bool merge_upstreams(struct reader *reader, struct node *upstreams, struc
     return check_upstream_count(reader, upstreams);
 }
 
-static bool read_upstreams(struct reader *reader, struct node *node)
+static bool read_upstreams(struct config_reader *reader, struct node *node)
 {
     struct node *extra = node_get(reader->tree->root, "extra_upstreams");
 
@@ -317,8 +318,8 @@ static bool read_upstreams(struct reader *reader, struct node *node)
     return true;
 }
 
-static bool read_setting(struct reader *reader, const struct setting *setting, struct node *node,
-                         void *field)
+static bool read_setting(struct config_reader *reader, const struct setting *setting,
+                         struct node *node, void *field)
 {
     /* An empty list of upstreams must never come to mean the public ones. */
     if (setting->type == SETTING_UPSTREAMS ? !node : is_unset(node)) {
@@ -346,8 +347,8 @@ static bool read_setting(struct reader *reader, const struct setting *setting, s
     }
 }
 
-static bool read_section(struct reader *reader, const struct section *section, struct node *node,
-                         void *target)
+static bool read_section(struct config_reader *reader, const struct section *section,
+                         struct node *node, void *target)
 {
     if (!check_has_keys(reader, section, node))
         return false;
@@ -361,7 +362,7 @@ static bool read_section(struct reader *reader, const struct section *section, s
     return !section->finish || section->finish(reader, node, target);
 }
 
-bool reader_run(struct reader *reader)
+bool reader_run(struct config_reader *reader)
 {
     return read_section(reader, &schema_root, reader->tree->root, reader->config);
 }

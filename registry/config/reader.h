@@ -6,7 +6,7 @@
 #include "registry/config/schema.h"
 #include "registry/config/tree.h"
 
-struct reader {
+struct config_reader {
     struct tree *tree;
     struct config *config;
     const char *folder; /* of the file, or NULL */
@@ -14,13 +14,13 @@ struct reader {
 };
 
 /* Reads the whole tree. After a failure the config is fit only to be dropped. */
-bool reader_run(struct reader *reader);
+bool reader_run(struct config_reader *reader);
 
 /* Adds "PLACE: message" to the config's warnings. */
-void reader_warn(struct reader *reader, const struct node *node, const char *message);
+void reader_warn(struct config_reader *reader, const struct node *node, const char *message);
 
 /* Gives the value of `upstreams`, which may be one host or a list of them, the form of a map. */
-bool reader_map_hosts(struct reader *reader, struct node *upstreams);
+bool reader_map_hosts(struct config_reader *reader, struct node *upstreams);
 
 /* The entry of a map of upstreams that is for the same host as `written`, or NULL. */
 struct node *reader_find_host(const struct node *upstreams, const char *written);

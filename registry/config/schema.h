@@ -55,14 +55,14 @@ struct setting {
     const char *known_as; /* what other registries call it, each between bars */
 };
 
-struct reader;
+struct config_reader;
 struct node;
 
 struct section {
     const char *name;               /* as messages place it: "under tls" */
     const struct setting *settings; /* up to the first NULL key */
     /* Runs once the keys are read: checks them against each other, and derives defaults. */
-    bool (*finish)(struct reader *reader, const struct node *node, void *target);
+    bool (*finish)(struct config_reader *reader, const struct node *node, void *target);
 };
 
 extern const struct section schema_root, schema_upstream;

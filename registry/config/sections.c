@@ -8,15 +8,15 @@
 #include "registry/config/values.h"
 
 /* A key, and whether it has a value. */
-struct key {
+struct given_key {
     const char *name;
     bool set;
 };
 
-#define KEY_OF(owner, field) ((struct key){ #field, (owner)->field })
+#define KEY_OF(owner, field) ((struct given_key){ #field, (owner)->field })
 
-static bool check_needs(struct reader *reader, const struct node *node, struct key key,
-                        struct key needed)
+static bool check_needs(struct config_reader *reader, const struct node *node, struct given_key key,
+                        struct given_key needed)
 {
     if (key.set && !needed.set)
         return fail_at(reader->err, node_get(node, key.name), "%s needs %s; add it, or remove %s",
@@ -24,12 +24,14 @@ static bool check_needs(struct reader *reader, const struct node *node, struct k
     return true;
 }
 
-static bool check_pair(struct reader *reader, const struct node *node, struct key a, struct key b)
+static bool check_pair(struct config_reader *reader, const struct node *node, struct given_key a,
+                       struct given_key b)
 {
     return check_needs(reader, node, a, b) && check_needs(reader, node, b, a);
 }
 
-static bool check_apart(struct reader *reader, const struct node *node, struct key a, struct key b)
+static bool check_apart(struct config_reader *reader, const struct node *node, struct given_key a,
+                        struct given_key b)
 {
     if (a.set && b.set)
         return fail_at(reader->err, node_get(node, b.name),
@@ -38,7 +40,7 @@ static bool check_apart(struct reader *reader, const struct node *node, struct k
     return true;
 }
 
-bool finish_tls(struct reader *reader, const struct node *node, void *target)
+bool finish_tls(struct config_reader *reader, const struct node *node, void *target)
 {
     const struct config_tls *tls = target;
 
@@ -47,7 +49,7 @@ bool finish_tls(struct reader *reader, const struct node *node, void *target)
            check_apart(reader, node, KEY_OF(tls, cert), KEY_OF(tls, ca_cert));
 }
 
-bool finish_rule(struct reader *reader, const struct node *node, void *target)
+bool finish_rule(struct config_reader *reader, const struct node *node, void *target)
 {
     const struct config_rule *rule = target;
 
@@ -58,7 +60,7 @@ bool finish_rule(struct reader *reader, const struct node *node, void *target)
     return true;
 }
 
-bool finish_auth(struct reader *reader, const struct node *node, void *target)
+bool finish_auth(struct config_reader *reader, const struct node *node, void *target)
 {
     struct config_auth *auth = target;
 
@@ -70,19 +72,19 @@ bool finish_auth(struct reader *reader, const struct node *node, void *target)
                     "htpasswd is empty, so anyone may pull; give it a path, or remove the key");
     if (auth->anonymous == ANONYMOUS_DEFAULT && auth->htpasswd)
         auth->anonymous = ANONYMOUS_NONE;
-    return check_needs(reader, node, (struct key){ "rules", auth->rule_count > 0 },
+    return check_needs(reader, node, (struct given_key){ "rules", auth->rule_count > 0 },
                        KEY_OF(auth, htpasswd));
 }
 
-static bool check_login(struct reader *reader, const struct node *node,
+static bool check_login(struct config_reader *reader, const struct node *node,
                         const struct config_upstream *upstream)
 {
-    const struct key sources[] = {
+    const struct given_key sources[] = {
         KEY_OF(upstream, password),      KEY_OF(upstream, password_file),
         KEY_OF(upstream, docker_config), KEY_OF(upstream, credential_helper),
         KEY_OF(upstream, passthrough),
     };
-    const struct key user = KEY_OF(upstream, username);
+    const struct given_key user = KEY_OF(upstream, username);
 
     for (size_t i = 0; i < LENGTH(sources); i++) {
         bool is_password = i < 2;
@@ -95,7 +97,7 @@ static bool check_login(struct reader *reader, const struct node *node,
     }
     return check_needs(
         reader, node, user,
-        (struct key){ "password or password_file", sources[0].set || sources[1].set });
+        (struct given_key){ "password or password_file", sources[0].set || sources[1].set });
 }
 
 /* False for "*", and for "*.com" or "*example.com", which strangers' hosts match as well. */
@@ -107,7 +109,7 @@ static bool ends_in_domain(const char *pattern)
 }
 
 /* Without a url, clients choose the host, so nothing may weaken the checks on it or reward it. */
-static bool check_open_pattern(struct reader *reader, const struct node *node,
+static bool check_open_pattern(struct config_reader *reader, const struct node *node,
                                const struct config_upstream *upstream)
 {
     const char *unsafe = upstream->skip_verify     ? "skip_verify"
@@ -139,7 +141,7 @@ static void add_library_prefix(struct strings *repositories)
     }
 }
 
-bool finish_upstream(struct reader *reader, const struct node *node, void *target)
+bool finish_upstream(struct config_reader *reader, const struct node *node, void *target)
 {
     struct config_upstream *upstream = target;
 
@@ -165,7 +167,7 @@ bool finish_upstream(struct reader *reader, const struct node *node, void *targe
     return upstream->url;
 }
 
-bool finish_preload(struct reader *reader, const struct node *node, void *target)
+bool finish_preload(struct config_reader *reader, const struct node *node, void *target)
 {
     const struct config_preload *item = target;
     struct reference reference;
@@ -190,7 +192,7 @@ bool finish_preload(struct reader *reader, const struct node *node, void *target
     return true;
 }
 
-bool finish_root(struct reader *reader, const struct node *node, void *target)
+bool finish_root(struct config_reader *reader, const struct node *node, void *target)
 {
     struct config *config = target;
 

@@ -4,9 +4,9 @@
 
 #include "registry/config/reader.h"
 
-bool finish_tls(struct reader *reader, const struct node *node, void *target);
-bool finish_rule(struct reader *reader, const struct node *node, void *target);
-bool finish_auth(struct reader *reader, const struct node *node, void *target);
-bool finish_upstream(struct reader *reader, const struct node *node, void *target);
-bool finish_preload(struct reader *reader, const struct node *node, void *target);
-bool finish_root(struct reader *reader, const struct node *node, void *target);
+bool finish_tls(struct config_reader *reader, const struct node *node, void *target);
+bool finish_rule(struct config_reader *reader, const struct node *node, void *target);
+bool finish_auth(struct config_reader *reader, const struct node *node, void *target);
+bool finish_upstream(struct config_reader *reader, const struct node *node, void *target);
+bool finish_preload(struct config_reader *reader, const struct node *node, void *target);
+bool finish_root(struct config_reader *reader, const struct node *node, void *target);

@@ -60,7 +60,7 @@ static unsigned distance(const char *key, const char *parent, const struct setti
     return edit_distance(key, setting->key);
 }
 
-struct guess {
+struct key_suggestion {
     const char *key;
     const struct section *home; /* where the key was written */
     const struct section *section;
@@ -68,7 +68,7 @@ struct guess {
     unsigned score; /* lower is likelier */
 };
 
-static void search(struct guess *guess, const struct section *section, const char *parent)
+static void search(struct key_suggestion *guess, const struct section *section, const char *parent)
 {
     for (const struct setting *setting = section->settings; setting->key; setting++) {
         unsigned edits = distance(guess->key, parent, setting);
@@ -102,7 +102,7 @@ bool suggest_key(const struct section *section, const struct node *map, const st
 {
     /* What follows a colon that lacks its space is a value, and may be a secret. */
     AUTO(drop_str) char *word = must(strndup(member->key, strcspn(member->key, ":= ")));
-    struct guess guess = { word, section, section, section->settings, UINT_MAX };
+    struct key_suggestion guess = { word, section, section, section->settings, UINT_MAX };
     struct value_shown key = value_shown(word);
     AUTO(buf_drop) struct buf valid = { 0 };
 

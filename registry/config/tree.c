@@ -95,7 +95,7 @@ struct node_place node_place(const struct node *node)
 }
 
 /* libyaml's own loader has no limits and keeps duplicate keys, so the tree is built from events. */
-struct builder {
+struct tree_builder {
     struct tree *tree;
     const char *origin, *bytes;
     size_t length;
@@ -106,24 +106,24 @@ struct builder {
     struct error *err;
 };
 
-static void builder_drop(struct builder *b)
+static void builder_drop(struct tree_builder *b)
 {
     yaml_event_delete(&b->event);
     yaml_parser_delete(&b->parser);
     table_clear(&b->anchors, NULL);
 }
 
-static unsigned current_line(const struct builder *b)
+static unsigned current_line(const struct tree_builder *b)
 {
     return (unsigned)b->event.start_mark.line + 1;
 }
 
-static bool refuse(struct builder *b, const char *why)
+static bool refuse(struct tree_builder *b, const char *why)
 {
     return fail(b->err, ERR_INVALID, "%s:%u: %s", b->origin, current_line(b), why);
 }
 
-static bool advance(struct builder *b)
+static bool advance(struct tree_builder *b)
 {
     yaml_event_delete(&b->event);
     return yaml_parser_parse(&b->parser, &b->event) ||
@@ -131,7 +131,7 @@ static bool advance(struct builder *b)
 }
 
 /* Every node of the file is made here, so that aliases cannot multiply past the limits. */
-static bool add_node(struct builder *b, const char *text, unsigned depth, struct node **out)
+static bool add_node(struct tree_builder *b, const char *text, unsigned depth, struct node **out)
 {
     b->text_size += text ? strlen(text) : 0;
     if (depth > TREE_MAX_DEPTH)
@@ -148,7 +148,8 @@ static bool add_node(struct builder *b, const char *text, unsigned depth, struct
     return true;
 }
 
-static bool copy_node(struct builder *b, const struct node *from, unsigned depth, struct node **out)
+static bool copy_node(struct tree_builder *b, const struct node *from, unsigned depth,
+                      struct node **out)
 {
     if (!add_node(b, from->text, depth, out))
         return false;
@@ -165,7 +166,7 @@ static bool copy_node(struct builder *b, const struct node *from, unsigned depth
     return true;
 }
 
-static bool build_alias(struct builder *b, unsigned depth, struct node **out)
+static bool build_alias(struct tree_builder *b, unsigned depth, struct node **out)
 {
     const struct node *target = table_get(&b->anchors, (const char *)b->event.data.alias.anchor);
 
@@ -175,7 +176,7 @@ static bool build_alias(struct builder *b, unsigned depth, struct node **out)
     return copy_node(b, target, depth, out);
 }
 
-static bool build_scalar(struct builder *b, unsigned depth, struct node **out)
+static bool build_scalar(struct tree_builder *b, unsigned depth, struct node **out)
 {
     const char *text = (const char *)b->event.data.scalar.value;
     const char *tag = (const char *)b->event.data.scalar.tag;
@@ -193,9 +194,9 @@ static bool build_scalar(struct builder *b, unsigned depth, struct node **out)
     return add_node(b, plain && null && !tag ? NULL : text, depth, out);
 }
 
-static bool build(struct builder *b, unsigned depth, struct node **out);
+static bool build(struct tree_builder *b, unsigned depth, struct node **out);
 
-static bool build_list(struct builder *b, unsigned depth, struct node **out)
+static bool build_list(struct tree_builder *b, unsigned depth, struct node **out)
 {
     if (!add_node(b, NULL, depth, out))
         return false;
@@ -214,7 +215,7 @@ static bool build_list(struct builder *b, unsigned depth, struct node **out)
 }
 
 /* The value of "<<": its members join `map`, unless that has its own. */
-static bool merge(struct builder *b, struct node *map, const struct node *from, unsigned depth)
+static bool merge(struct tree_builder *b, struct node *map, const struct node *from, unsigned depth)
 {
     if (from->kind != NODE_MAP && from->kind != NODE_LIST)
         return fail_at(b->err, from, "<< merges keys; give it an alias of a section");
@@ -234,7 +235,8 @@ static bool merge(struct builder *b, struct node *map, const struct node *from, 
     return true;
 }
 
-static bool build_member(struct builder *b, struct node *map, unsigned depth, struct node **merged)
+static bool build_member(struct tree_builder *b, struct node *map, unsigned depth,
+                         struct node **merged)
 {
     struct node *key, *value;
 
@@ -262,7 +264,7 @@ static bool build_member(struct builder *b, struct node *map, unsigned depth, st
     return true;
 }
 
-static bool build_map(struct builder *b, unsigned depth, struct node **out)
+static bool build_map(struct tree_builder *b, unsigned depth, struct node **out)
 {
     struct node *merged = NULL;
 
@@ -280,7 +282,7 @@ static bool build_map(struct builder *b, unsigned depth, struct node **out)
 }
 
 /* Builds the value that the current event starts. */
-static bool build(struct builder *b, unsigned depth, struct node **out)
+static bool build(struct tree_builder *b, unsigned depth, struct node **out)
 {
     const yaml_event_t *event = &b->event;
     bool scalar = event->type == YAML_SCALAR_EVENT, list = event->type == YAML_SEQUENCE_START_EVENT;
@@ -302,7 +304,7 @@ static bool build(struct builder *b, unsigned depth, struct node **out)
 }
 
 /* Templates leave stray "---" lines, so only documents with content count. */
-static bool build_stream(struct builder *b)
+static bool build_stream(struct tree_builder *b)
 {
     while (advance(b)) {
         struct node *root;
@@ -326,7 +328,7 @@ static bool build_stream(struct builder *b)
 bool tree_parse(struct tree *tree, const char *origin, const char *bytes, size_t length,
                 struct error *err)
 {
-    AUTO(builder_drop) struct builder b = { tree, origin, bytes, length, .err = err };
+    AUTO(builder_drop) struct tree_builder b = { tree, origin, bytes, length, .err = err };
 
     must(yaml_parser_initialize(&b.parser) ? &b : NULL);
     yaml_parser_set_input_string(&b.parser, (const unsigned char *)bytes, length);

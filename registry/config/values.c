@@ -69,12 +69,12 @@ bool value_count(const char *text, uint64_t *out, struct error *err)
                 value_shown(text).text);
 }
 
-struct unit {
+struct value_unit {
     const char *spellings; /* lowercase, each between bars */
     uint64_t scale;
 };
 
-static const struct unit size_units[] = {
+static const struct value_unit size_units[] = {
     { "||b|", 1 },
     { "|k|kb|", 1000 },
     { "|m|mb|", 1000000 },
@@ -89,7 +89,7 @@ static const struct unit size_units[] = {
     { 0 },
 };
 
-static const struct unit time_units[] = {
+static const struct value_unit time_units[] = {
     { "|ms|", 1 },
     { "|s|sec|secs|second|seconds|", SECOND },
     { "|m|min|mins|minute|minutes|", MINUTE },
@@ -99,7 +99,7 @@ static const struct unit time_units[] = {
 };
 
 /* Steps past a unit and the spaces around it. 0 if it is unknown. */
-static uint64_t scan_unit(const char **cursor, const struct unit *units)
+static uint64_t scan_unit(const char **cursor, const struct value_unit *units)
 {
     const char *word = *cursor + strspn(*cursor, " ");
     size_t length = strspn(word, LOWER UPPER);
@@ -113,7 +113,7 @@ static uint64_t scan_unit(const char **cursor, const struct unit *units)
 }
 
 /* Adds "1.5 unit" to `*total`. In integers, since a double cannot hold every size. */
-static bool scan_quantity(const char **cursor, const struct unit *units, uint64_t *total)
+static bool scan_quantity(const char **cursor, const struct value_unit *units, uint64_t *total)
 {
     uint64_t whole, part = 0;
 

@@ -14,19 +14,19 @@ struct walk {
     struct conversion *conversion;
     struct store *store;
     const struct repo *repo;
-    struct shield *shield;
+    struct eviction_hold *hold;
     bool compress; /* on this pass */
     bool deferred; /* an image is ready to be compressed, but not on this pass */
     unsigned manifests;
 };
 
-static bool shield_if_stored(struct walk *walk, const struct digest *digest, uint64_t *size)
+static bool hold_if_stored(struct walk *walk, const struct digest *digest, uint64_t *size)
 {
     struct blob_info info;
 
     if (!blob_info(walk->store, walk->repo, digest, &info))
         return false;
-    shield_add(walk->shield, digest, info.size);
+    eviction_hold_add(walk->hold, digest, info.size);
     *size = info.size;
     return true;
 }
@@ -35,7 +35,7 @@ static bool find_variant(struct walk *walk, const struct digest *source, struct 
 {
     if (!derived_find(walk->store, walk->repo, source, out))
         return false;
-    shield_add_derived(walk->shield, walk->repo, &out->digest);
+    eviction_hold_add_derived(walk->hold, walk->repo, &out->digest);
     return true;
 }
 
@@ -45,7 +45,7 @@ static bool share_layer(struct walk *walk, const struct digest *source, struct d
 {
     if (!derived_share_layer(walk->store, walk->repo, source, out, err))
         return err->kind == ERR_NOT_FOUND;
-    shield_add(walk->shield, &out->digest, out->size);
+    eviction_hold_add(walk->hold, &out->digest, out->size);
     return true;
 }
 
@@ -56,7 +56,7 @@ static bool check_room(const struct walk *walk, uint64_t needed, struct error *e
     uint64_t fixed = usage.used - usage.evictable;
 
     if (!repo_is_local(walk->repo))
-        fixed += walk->shield->bytes;
+        fixed += walk->hold->bytes;
     return fixed + needed <= usage.limit ||
            fail(err, ERR_NO_SPACE,
                 "the variant needs about %s beside its source, and the data folder may hold %s in "
@@ -85,26 +85,26 @@ static bool compress_layer(struct walk *walk, const struct descriptor *layer,
                            const struct digest *diff_id, struct derived *out, struct error *err)
 {
     AUTO(blob_close) struct blob blob = { 0 };
-    AUTO(draft_drop) struct draft *draft = draft_new(walk->store, NULL, err);
+    AUTO(blob_writer_drop) struct blob_writer *writer = blob_writer_new(walk->store, NULL, err);
     int64_t started = clock_ms();
     struct derived made;
 
-    if (!draft || !blob_open(walk->store, walk->repo, &layer->digest, &blob, err) ||
-        !draft_reserve(draft, blob.size, err))
+    if (!writer || !blob_open(walk->store, walk->repo, &layer->digest, &blob, err) ||
+        !blob_writer_reserve(writer, blob.size, err))
         return false;
 
     struct recompression job = {
         .fd = blob.fd,
         .size = blob.size,
-        .gzip = layer_packing(layer) == PACKING_GZIP,
+        .gzip = layer_compression(layer) == LAYER_GZIP,
         .diff_id = *diff_id,
-        .draft = draft,
+        .writer = writer,
         .stopping = walk->conversion->stopping,
     };
     if (!recompress(&job, &made, err) ||
-        !derived_publish_layer(draft, walk->repo, &layer->digest, &made, err))
+        !derived_publish_layer(writer, walk->repo, &layer->digest, &made, err))
         return false;
-    shield_add(walk->shield, &made.digest, made.size);
+    eviction_hold_add(walk->hold, &made.digest, made.size);
     log_event(LOG_INFO, "layer converted to zstd",
               LOG_STR("digest", digest_text(&layer->digest).text), LOG_NUM("bytes", blob.size),
               LOG_NUM("zstd_bytes", made.size), LOG_NUM("ms", clock_ms() - started));
@@ -134,7 +134,7 @@ static bool compress_or_refuse(struct walk *walk, const struct descriptor *layer
 {
     AUTO(drop_str)
     char *key = xformat("%s %s %d", digest_text(&layer->digest).text, digest_text(diff_id).text,
-                        layer_packing(layer));
+                        layer_compression(layer));
 
     return table_get(walk->conversion->refusals, key) ||
            compress_layer(walk, layer, diff_id, out, err) ||
@@ -153,7 +153,7 @@ static bool compress_layers(struct walk *walk, const struct manifest *manifest,
         const struct descriptor *layer = &manifest->children[i];
 
         /* An image may name a layer twice. */
-        if (layer_packing(layer) != PACKING_OTHER &&
+        if (layer_compression(layer) != LAYER_OTHER &&
             !find_variant(walk, &layer->digest, &parts[i]) &&
             !compress_or_refuse(walk, layer, &diff_ids[i - 1], &parts[i], err))
             return false;
@@ -166,14 +166,15 @@ static bool convert_layers(struct walk *walk, const struct manifest *manifest,
                            struct derived *parts, bool *complete, struct error *err)
 {
     uint64_t pending = 0, size;
-    bool has_config = shield_if_stored(walk, &manifest->children[0].digest, &size);
+    bool has_config = hold_if_stored(walk, &manifest->children[0].digest, &size);
     bool missing = false;
 
     for (size_t i = 1; i < manifest->child_count; i++) {
         const struct descriptor *layer = &manifest->children[i];
-        bool stored = shield_if_stored(walk, &layer->digest, &size);
+        bool stored = hold_if_stored(walk, &layer->digest, &size);
 
-        if (layer_packing(layer) == PACKING_OTHER || find_variant(walk, &layer->digest, &parts[i]))
+        if (layer_compression(layer) == LAYER_OTHER ||
+            find_variant(walk, &layer->digest, &parts[i]))
             continue;
         missing |= !stored;
         if (stored && !share_layer(walk, &layer->digest, &parts[i], err))
@@ -214,7 +215,7 @@ static bool publish(struct walk *walk, const struct manifest *manifest, const st
                                   manifest->child_count, err))
         return false;
     *out = (struct derived){ variant.digest, variant.body.length };
-    shield_add(walk->shield, &out->digest, out->size);
+    eviction_hold_add(walk->hold, &out->digest, out->size);
     walk->conversion->published |= digest_equal(source, &walk->conversion->source);
     return true;
 }
@@ -233,7 +234,7 @@ static bool convert_manifest(struct walk *walk, const struct digest *source, uns
         walk->conversion->waiting |= !found;
         return err->kind == ERR_NOT_FOUND;
     }
-    shield_add(walk->shield, source, document.body.length);
+    eviction_hold_add(walk->hold, source, document.body.length);
     if (!manifest_parse(document.body.data, document.body.length, &manifest, err) ||
         !rewrite_applies(&manifest) || (found && !manifest.is_index))
         return true;
@@ -259,8 +260,8 @@ static bool run_pass(struct walk *walk, bool compress, struct error *err)
 
 bool convert(struct conversion *conversion, struct error *err)
 {
-    AUTO(shield_drop) struct shield shield = { conversion->store };
-    struct walk walk = { conversion, conversion->store, &conversion->repo, &shield };
+    AUTO(eviction_hold_drop) struct eviction_hold hold = { conversion->store };
+    struct walk walk = { conversion, conversion->store, &conversion->repo, &hold };
     struct error ignored;
 
     /* The first pass shields every platform, so that making room for one cannot evict another. */

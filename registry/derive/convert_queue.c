@@ -11,82 +11,82 @@
 #define RECHECK_INTERVAL MINUTE /* for an image that is pulled while nothing seems to change */
 #define FIRST_REST (10 * MINUTE)
 #define MAX_DOUBLINGS 5
-#define PROBATION (24 * HOUR)
+#define RECONVERT_DELAY (24 * HOUR)
 
-struct image {
+struct queued_image {
     struct repo repo;
     struct digest digest;
-    STAILQ_ENTRY(image) next;
+    STAILQ_ENTRY(queued_image) next;
     bool queued, running;
     bool waiting;   /* for content that no client has pulled yet */
     bool converted; /* it had a variant when it was last looked at */
     bool missed;    /* and a request has found none since */
     unsigned rests;
     int64_t checked_at, rest_until;
-    int64_t probation_until; /* after its variant was lost */
+    int64_t no_retry_until; /* after its variant was lost */
 };
 
-struct backlog {
+struct convert_queue {
     struct cache *cache;
     struct table refusals; /* the worker's alone */
 
     pthread_mutex_t lock; /* guards the rest; never held with the cache's */
-    struct table images;  /* repository and digest -> struct image */
-    STAILQ_HEAD(, image) queue;
+    struct table images;  /* repository and digest -> struct queued_image */
+    STAILQ_HEAD(, queued_image) queue;
     bool has_worker;
 };
 
-struct backlog *backlog_new(struct cache *cache)
+struct convert_queue *convert_queue_new(struct cache *cache)
 {
-    struct backlog *backlog = xalloc(sizeof *backlog);
+    struct convert_queue *queue = xalloc(sizeof *queue);
 
-    backlog->cache = cache;
-    STAILQ_INIT(&backlog->queue);
-    return backlog;
+    queue->cache = cache;
+    STAILQ_INIT(&queue->queue);
+    return queue;
 }
 
-void backlog_drop(struct backlog **pointer)
+void convert_queue_drop(struct convert_queue **pointer)
 {
-    AUTO(drop_mem) struct backlog *backlog = TAKE(*pointer);
+    AUTO(drop_mem) struct convert_queue *queue = TAKE(*pointer);
 
-    if (!backlog)
+    if (!queue)
         return;
-    table_clear(&backlog->images, free);
-    table_clear(&backlog->refusals, NULL);
+    table_clear(&queue->images, free);
+    table_clear(&queue->refusals, NULL);
 }
 
 /* A resting image uses the layers that were converted already, and converts no more. */
-static void rest(struct image *image)
+static void rest(struct queued_image *image)
 {
     image->rest_until = clock_ms() + (FIRST_REST << MIN(image->rests, MAX_DOUBLINGS));
     image->rests++;
 }
 
 /* Ends the worker's claim on the queue if it returns NULL. */
-static struct image *take_next(struct backlog *backlog, bool *may_compress)
+static struct queued_image *take_next(struct convert_queue *queue, bool *may_compress)
 {
-    LOCKED(&backlog->lock);
-    struct image *image = STAILQ_FIRST(&backlog->queue);
+    LOCKED(&queue->lock);
+    struct queued_image *image = STAILQ_FIRST(&queue->queue);
 
-    if (!image || backlog->cache->stopping.raised) {
-        backlog->has_worker = false;
+    if (!image || queue->cache->stopping.raised) {
+        queue->has_worker = false;
         return NULL;
     }
-    STAILQ_REMOVE_HEAD(&backlog->queue, next);
+    STAILQ_REMOVE_HEAD(&queue->queue, next);
     image->queued = false;
     image->running = true;
     *may_compress = clock_ms() >= image->rest_until;
     return image;
 }
 
-static void settle(struct backlog *backlog, struct image *image,
+static void settle(struct convert_queue *queue, struct queued_image *image,
                    const struct conversion *conversion, bool failed)
 {
-    LOCKED(&backlog->lock);
+    LOCKED(&queue->lock);
 
     /* A request may also miss a variant by a moment, which is then found unchanged. */
     if (image->missed && (conversion->published || !conversion->converted))
-        image->probation_until = clock_ms() + PROBATION;
+        image->no_retry_until = clock_ms() + RECONVERT_DELAY;
     image->running = image->missed = false;
     image->waiting = conversion->waiting;
     image->converted = conversion->converted;
@@ -108,13 +108,13 @@ static bool still_enabled(struct cache *cache, const struct repo *repo)
     return variant_enabled(cache->config, &target);
 }
 
-static void work_on(struct backlog *backlog, struct image *image, bool may_compress)
+static void work_on(struct convert_queue *queue, struct queued_image *image, bool may_compress)
 {
-    struct cache *cache = backlog->cache;
+    struct cache *cache = queue->cache;
     struct conversion conversion = {
         .store = cache->store,
         .stopping = &cache->stopping,
-        .refusals = &backlog->refusals,
+        .refusals = &queue->refusals,
         .repo = image->repo,
         .source = image->digest,
         .may_compress = may_compress,
@@ -125,7 +125,7 @@ static void work_on(struct backlog *backlog, struct image *image, bool may_compr
     bool failed = still_enabled(cache, &image->repo) && !convert(&conversion, &err) &&
                   err.kind != ERR_NOT_FOUND && !cache->stopping.raised;
 
-    settle(backlog, image, &conversion, failed);
+    settle(queue, image, &conversion, failed);
     log_event(failed                 ? LOG_WARN
               : conversion.published ? LOG_INFO
                                      : LOG_DEBUG,
@@ -139,41 +139,41 @@ static void work_on(struct backlog *backlog, struct image *image, bool may_compr
 
 static void worker_main(void *arg)
 {
-    struct backlog *backlog = arg;
-    struct image *image;
+    struct convert_queue *queue = arg;
+    struct queued_image *image;
     bool may_compress;
 
-    while ((image = take_next(backlog, &may_compress)))
-        work_on(backlog, image, may_compress);
+    while ((image = take_next(queue, &may_compress)))
+        work_on(queue, image, may_compress);
 }
 
 /* Needs `lock`. An image that is running is looked at once more. */
-static void enqueue(struct backlog *backlog, struct image *image)
+static void enqueue(struct convert_queue *queue, struct queued_image *image)
 {
     if (!image->queued)
-        STAILQ_INSERT_TAIL(&backlog->queue, image, next);
+        STAILQ_INSERT_TAIL(&queue->queue, image, next);
     image->queued = true;
 }
 
 /* Starts the worker if there is work and none is running. If that fails, the next call tries. */
-static void wake_and_unlock(struct backlog *backlog)
+static void wake_and_unlock(struct convert_queue *queue)
 {
     bool start =
-        !backlog->has_worker && !STAILQ_EMPTY(&backlog->queue) && !backlog->cache->stopping.raised;
+        !queue->has_worker && !STAILQ_EMPTY(&queue->queue) && !queue->cache->stopping.raised;
     struct error ignored;
 
-    backlog->has_worker |= start;
-    pthread_mutex_unlock(&backlog->lock);
-    if (!start || cache_spawn(backlog->cache, "zstd", worker_main, backlog, &ignored))
+    queue->has_worker |= start;
+    pthread_mutex_unlock(&queue->lock);
+    if (!start || cache_spawn(queue->cache, "zstd", worker_main, queue, &ignored))
         return;
 
-    LOCKED(&backlog->lock);
-    backlog->has_worker = false;
+    LOCKED(&queue->lock);
+    queue->has_worker = false;
 }
 
 static bool keep_if_busy(UNUSED const char *key, void *value, UNUSED void *arg)
 {
-    struct image *image = value;
+    struct queued_image *image = value;
 
     if (image->queued || image->running)
         return true;
@@ -182,69 +182,69 @@ static bool keep_if_busy(UNUSED const char *key, void *value, UNUSED void *arg)
 }
 
 /* Needs `lock`. NULL if the queue is full. */
-static struct image *admit(struct backlog *backlog, const char *key, const struct repo *repo,
-                           const struct digest *manifest)
+static struct queued_image *admit(struct convert_queue *queue, const char *key,
+                                  const struct repo *repo, const struct digest *manifest)
 {
-    if (backlog->images.count >= MAX_IMAGES)
-        table_filter(&backlog->images, keep_if_busy, NULL);
-    if (backlog->images.count >= MAX_IMAGES)
+    if (queue->images.count >= MAX_IMAGES)
+        table_filter(&queue->images, keep_if_busy, NULL);
+    if (queue->images.count >= MAX_IMAGES)
         return NULL;
 
-    struct image *image = xalloc(sizeof *image);
-    *image = (struct image){ .repo = *repo, .digest = *manifest };
-    table_put(&backlog->images, key, image);
+    struct queued_image *image = xalloc(sizeof *image);
+    *image = (struct queued_image){ .repo = *repo, .digest = *manifest };
+    table_put(&queue->images, key, image);
     return image;
 }
 
 /* Needs `lock`. Notes what the request shows, and says whether the image needs another look. */
-static bool review(struct image *image, enum cause cause)
+static bool review(struct queued_image *image, enum convert_reason cause)
 {
-    if (cause == CAUSE_ORDERED) {
+    if (cause == CONVERT_ORDERED) {
         image->rest_until = 0;
         return true;
     }
     if (image->queued || image->running)
         return false;
-    if (cause == CAUSE_PULLED || !image->converted)
+    if (cause == CONVERT_PULLED || !image->converted)
         return clock_ms() - image->checked_at >= RECHECK_INTERVAL;
 
     /* A variant that is evicted again and again only burns time and pushes out other content. */
-    if (clock_ms() < image->probation_until && clock_ms() >= image->rest_until)
+    if (clock_ms() < image->no_retry_until && clock_ms() >= image->rest_until)
         rest(image);
     image->missed = true;
     return true;
 }
 
-void backlog_add(struct backlog *backlog, const struct repo *repo, const struct digest *manifest,
-                 enum cause cause)
+void convert_queue_add(struct convert_queue *queue, const struct repo *repo,
+                       const struct digest *manifest, enum convert_reason cause)
 {
     AUTO(drop_str) char *key = xformat("%s %s", repo_text(repo).text, digest_text(manifest).text);
 
-    pthread_mutex_lock(&backlog->lock);
-    struct image *image = table_get(&backlog->images, key);
-    if (image ? review(image, cause) : (image = admit(backlog, key, repo, manifest)) != NULL)
-        enqueue(backlog, image);
-    wake_and_unlock(backlog);
+    pthread_mutex_lock(&queue->lock);
+    struct queued_image *image = table_get(&queue->images, key);
+    if (image ? review(image, cause) : (image = admit(queue, key, repo, manifest)) != NULL)
+        enqueue(queue, image);
+    wake_and_unlock(queue);
 }
 
-struct arrival {
-    struct backlog *backlog;
+struct arrived_manifest {
+    struct convert_queue *queue;
     const struct repo *repo;
 };
 
 static bool enqueue_if_waiting(UNUSED const char *key, void *value, void *arg)
 {
-    const struct arrival *arrival = arg;
-    struct image *image = value;
+    const struct arrived_manifest *arrival = arg;
+    struct queued_image *image = value;
 
     if ((image->waiting || image->running) && repo_equal(&image->repo, arrival->repo))
-        enqueue(arrival->backlog, image);
+        enqueue(arrival->queue, image);
     return true;
 }
 
-void backlog_notice(struct backlog *backlog, const struct repo *repo)
+void convert_queue_notify(struct convert_queue *queue, const struct repo *repo)
 {
-    pthread_mutex_lock(&backlog->lock);
-    table_filter(&backlog->images, enqueue_if_waiting, &(struct arrival){ backlog, repo });
-    wake_and_unlock(backlog);
+    pthread_mutex_lock(&queue->lock);
+    table_filter(&queue->images, enqueue_if_waiting, &(struct arrived_manifest){ queue, repo });
+    wake_and_unlock(queue);
 }

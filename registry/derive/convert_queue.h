@@ -6,18 +6,18 @@
 
 #include "registry/pull/private.h"
 
-struct backlog *backlog_new(struct cache *cache);
-void backlog_drop(struct backlog **backlog); /* once the cache's threads have ended */
+struct convert_queue *convert_queue_new(struct cache *cache);
+void convert_queue_drop(struct convert_queue **queue); /* once the cache's threads have ended */
 
-enum cause {
-    CAUSE_PULLED,  /* its tag was resolved and it has a variant, which may lack platforms */
-    CAUSE_MISSED,  /* its tag was resolved and it has none */
-    CAUSE_ORDERED, /* it was pushed or warmed */
+enum convert_reason {
+    CONVERT_PULLED,  /* its tag was resolved and it has a variant, which may lack platforms */
+    CONVERT_MISSED,  /* its tag was resolved and it has none */
+    CONVERT_ORDERED, /* it was pushed or warmed */
 };
 
 /* Cheap to repeat. */
-void backlog_add(struct backlog *backlog, const struct repo *repo, const struct digest *manifest,
-                 enum cause cause);
+void convert_queue_add(struct convert_queue *queue, const struct repo *repo,
+                       const struct digest *manifest, enum convert_reason cause);
 
 /* Says that a repository has gained a blob or a manifest, which one of its images may wait for. */
-void backlog_notice(struct backlog *backlog, const struct repo *repo);
+void convert_queue_notify(struct convert_queue *queue, const struct repo *repo);

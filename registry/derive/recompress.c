@@ -13,7 +13,7 @@
 #define CHUNK (128 * KIB)
 #define GZIP_ONLY (16 + MAX_WBITS)
 
-struct work {
+struct recompressor {
     const struct recompression *job;
     z_stream gunzip;
     bool between_members;
@@ -26,16 +26,16 @@ struct work {
     uint8_t source[CHUNK], tar[CHUNK], zstd[CHUNK];
 };
 
-static void work_drop(struct work **pointer)
+static void work_drop(struct recompressor **pointer)
 {
-    AUTO(drop_mem) struct work *work = TAKE(*pointer);
+    AUTO(drop_mem) struct recompressor *work = TAKE(*pointer);
 
     inflateEnd(&work->gunzip);
     ZSTD_freeCCtx(work->encoder);
     ZSTD_freeDCtx(work->decoder);
 }
 
-static bool check_running(const struct work *work, struct error *err)
+static bool check_running(const struct recompressor *work, struct error *err)
 {
     return !work->job->stopping->raised || fail(err, ERR_BUSY, "the server is stopping");
 }
@@ -45,7 +45,7 @@ static bool check_zstd(size_t code, struct error *err)
     return !ZSTD_isError(code) || fail(err, ERR_IO, "zstd: %s", ZSTD_getErrorName(code));
 }
 
-static bool write_out(struct work *work, size_t length, struct error *err)
+static bool write_out(struct recompressor *work, size_t length, struct error *err)
 {
     const struct recompression *job = work->job;
     uint64_t offset = work->result.size;
@@ -53,14 +53,14 @@ static bool write_out(struct work *work, size_t length, struct error *err)
     work->result.size += length;
     if (work->result.size > job->size + job->size / 4)
         return fail(err, ERR_INVALID, "as zstd it is more than a quarter larger");
-    if (!draft_append(job->draft, work->zstd, length, offset, err))
+    if (!blob_writer_append(job->writer, work->zstd, length, offset, err))
         return false;
-    draft_checkpoint(job->draft, work->result.size);
+    blob_writer_checkpoint(job->writer, work->result.size);
     return true;
 }
 
-static bool encode(struct work *work, const void *tar, size_t length, ZSTD_EndDirective mode,
-                   struct error *err)
+static bool encode(struct recompressor *work, const void *tar, size_t length,
+                   ZSTD_EndDirective mode, struct error *err)
 {
     ZSTD_inBuffer in = { tar, length, 0 };
     size_t left;
@@ -79,7 +79,7 @@ static bool encode(struct work *work, const void *tar, size_t length, ZSTD_EndDi
 }
 
 /* A gzip file is any number of members, one after another. */
-static bool inflate_chunk(struct work *work, size_t length, struct error *err)
+static bool inflate_chunk(struct recompressor *work, size_t length, struct error *err)
 {
     z_stream *gunzip = &work->gunzip;
 
@@ -102,7 +102,7 @@ static bool inflate_chunk(struct work *work, size_t length, struct error *err)
     return true;
 }
 
-static bool compress_all(struct work *work, struct error *err)
+static bool compress_all(struct recompressor *work, struct error *err)
 {
     const struct recompression *job = work->job;
 
@@ -126,7 +126,7 @@ static bool compress_all(struct work *work, struct error *err)
 }
 
 /* `left` becomes 0 at the end of the frame. */
-static bool decode_chunk(struct work *work, size_t length, struct hasher *tar, size_t *left,
+static bool decode_chunk(struct recompressor *work, size_t length, struct hasher *tar, size_t *left,
                          struct error *err)
 {
     ZSTD_inBuffer in = { work->zstd, length, 0 };
@@ -144,7 +144,7 @@ static bool decode_chunk(struct work *work, size_t length, struct hasher *tar, s
 
 /* Unpacks the file as a node will, which checks the source, both libraries and the write at once.
  */
-static bool verify(struct work *work, struct error *err)
+static bool verify(struct recompressor *work, struct error *err)
 {
     const struct recompression *job = work->job;
     AUTO(hasher_drop) struct hasher *tar = hasher_new(job->diff_id.algorithm);
@@ -154,7 +154,7 @@ static bool verify(struct work *work, struct error *err)
     for (uint64_t offset = 0; offset < work->result.size; offset += CHUNK) {
         size_t length = MIN(CHUNK, work->result.size - offset);
 
-        if (!file_read_at(draft_fd(job->draft), work->zstd, length, offset))
+        if (!file_read_at(blob_writer_fd(job->writer), work->zstd, length, offset))
             return fail_errno(err, "reading the converted layer");
         hasher_add(zstd, work->zstd, length);
         if (!decode_chunk(work, length, tar, &left, err))
@@ -172,7 +172,7 @@ static bool verify(struct work *work, struct error *err)
 
 static void work_main(void *arg)
 {
-    struct work *work = arg;
+    struct recompressor *work = arg;
 
     thread_lower_priority();
     work->ok = compress_all(work, work->err) && verify(work, work->err);
@@ -180,7 +180,7 @@ static void work_main(void *arg)
 
 bool recompress(const struct recompression *job, struct derived *out, struct error *err)
 {
-    AUTO(work_drop) struct work *work = xalloc(sizeof *work);
+    AUTO(work_drop) struct recompressor *work = xalloc(sizeof *work);
     pthread_t thread;
 
     work->job = job;

@@ -13,10 +13,10 @@ struct recompression {
     uint64_t size;
     bool gzip; /* otherwise a plain tar file */
     struct digest diff_id;
-    struct draft *draft; /* empty */
+    struct blob_writer *writer; /* empty */
     const struct latch *stopping;
 };
 
-/* Writes the draft, and checks that what was written unpacks to the diff ID. ERR_INVALID means that
- * the fault is the layer's, so that another attempt is pointless. */
+/* Writes the blob writer, and checks that what was written unpacks to the diff ID. ERR_INVALID
+ * means that the fault is the layer's, so that another attempt is pointless. */
 bool recompress(const struct recompression *job, struct derived *out, struct error *err);

@@ -93,15 +93,15 @@ bool entry_is_image(const struct descriptor *entry)
            !json_member(annotations_of(entry->json), ATTESTATION_TYPE);
 }
 
-enum packing layer_packing(const struct descriptor *layer)
+enum layer_compression layer_compression(const struct descriptor *layer)
 {
     const char *type = oci_type(layer->media_type);
 
     if (layer->size < LARGE_LAYER || layer->foreign || is_byte_bound(layer->json))
-        return PACKING_OTHER;
+        return LAYER_OTHER;
     if (text_equal(type, OCI_TAR "+gzip"))
-        return PACKING_GZIP;
-    return text_equal(type, OCI_TAR) ? PACKING_TAR : PACKING_OTHER;
+        return LAYER_GZIP;
+    return text_equal(type, OCI_TAR) ? LAYER_TAR : LAYER_OTHER;
 }
 
 bool diff_ids_parse(const void *config, size_t length, struct digest *out, size_t count,

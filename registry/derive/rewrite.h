@@ -13,9 +13,9 @@ bool rewrite_applies(const struct manifest *manifest);
 /* Whether an entry of an index may be an image, or an index of images. */
 bool entry_is_image(const struct descriptor *entry);
 
-/* PACKING_OTHER is any layer that stays as it is. */
-enum packing { PACKING_OTHER, PACKING_GZIP, PACKING_TAR };
-enum packing layer_packing(const struct descriptor *layer);
+/* LAYER_OTHER is any layer that stays as it is. */
+enum layer_compression { LAYER_OTHER, LAYER_GZIP, LAYER_TAR };
+enum layer_compression layer_compression(const struct descriptor *layer);
 
 /* Reads exactly `count` diff IDs from an image's config; or ERR_INVALID. */
 bool diff_ids_parse(const void *config, size_t length, struct digest *out, size_t count,

@@ -69,7 +69,7 @@ void variant_request(struct cache *cache, const struct target *target,
     pthread_mutex_unlock(&cache->lock);
 
     if (enabled)
-        backlog_add(cache->backlog, &target->repo, manifest, CAUSE_ORDERED);
+        convert_queue_add(cache->convert_queue, &target->repo, manifest, CONVERT_ORDERED);
 }
 
 void variant_choose(struct cache *cache, const struct target *target, bool suits,
@@ -87,7 +87,7 @@ void variant_choose(struct cache *cache, const struct target *target, bool suits
         ready = derived_find(cache->store, repo, &source, &variant) &&
                 document_load(cache->store, repo, &variant.digest, document, &ignored);
     }
-    backlog_add(cache->backlog, repo, &source, ready ? CAUSE_PULLED : CAUSE_MISSED);
+    convert_queue_add(cache->convert_queue, repo, &source, ready ? CONVERT_PULLED : CONVERT_MISSED);
 }
 
 bool variant_adopt(struct cache *cache, const struct repo *repo, const struct manifest *pushed,

@@ -4,13 +4,13 @@
 
 #include "common/encoding.h"
 #include "common/file.h"
-#include "registry/pull/private.h"
-#include "registry/pull/blob_reader.h"
 #include "registry/doctor/upstream_probe.h"
+#include "registry/pull/blob_reader.h"
+#include "registry/pull/private.h"
 
 #define MAX_CONFIG_SIZE (1 * MIB)
 #define MAX_PLATFORMS_TEXT 400
-#define LAYERS_PATIENCE (20 * SECOND) /* after which no further layer is tried */
+#define LAYERS_MAX_WAIT (20 * SECOND) /* after which no further layer is tried */
 
 /* One traced pull. */
 struct diagnosis {
@@ -40,8 +40,8 @@ static bool load(struct diagnosis *d, const struct reference *reference, struct 
     struct error err;
 
     manifest_drop(&d->image);
-    if (cache_admit(d->cache, &d->target, UPSTREAM_MANIFEST, reference_text(reference).text,
-                    &err) &&
+    if (passthrough_authorize(d->cache, &d->target, UPSTREAM_MANIFEST,
+                              reference_text(reference).text, &err) &&
         cache_manifest(d->cache, &d->target, reference, &document, &outcome, &err) &&
         manifest_parse(document.body.data, document.body.length, &d->image, &err)) {
         *digest = document.digest;
@@ -102,24 +102,24 @@ static bool descend(struct diagnosis *d)
 static json_t *read_config(const struct diagnosis *d)
 {
     const struct descriptor *config = &d->image.children[0];
-    AUTO(reader_close) struct reader *reader = NULL;
+    AUTO(blob_reader_close) struct blob_reader *reader = NULL;
     AUTO(buf_drop) struct buf body = { 0 };
     struct error ignored;
     char piece[16 * KIB];
     ssize_t got;
 
     if (config->size <= MAX_CONFIG_SIZE)
-        reader = reader_open(d->cache, &d->target, &config->digest, &ignored);
+        reader = blob_reader_open(d->cache, &d->target, &config->digest, &ignored);
     if (!reader)
         return NULL;
 
-    AUTO(drop_fd) int fd = reader_take_file(reader);
-    uint64_t size = reader_size(reader);
+    AUTO(drop_fd) int fd = blob_reader_take_file(reader);
+    uint64_t size = blob_reader_size(reader);
 
     if (fd >= 0 && size <= MAX_CONFIG_SIZE && !file_read_at(fd, buf_extend(&body, size), size, 0))
         return NULL;
     while (fd < 0 && body.length <= MAX_CONFIG_SIZE &&
-           (got = reader_read(reader, piece, sizeof piece, &ignored)) > 0)
+           (got = blob_reader_read(reader, piece, sizeof piece, &ignored)) > 0)
         buf_add(&body, piece, (size_t)got);
     return json_decode(body.data, body.length, 0, NULL);
 }
@@ -155,13 +155,13 @@ static uint64_t add_sizes(uint64_t a, uint64_t b)
 /* Takes a pull's way to a blob, but stops at the first byte of one that must be downloaded. */
 static bool try_blob(struct diagnosis *d, const struct descriptor *blob, struct error *err)
 {
-    AUTO(errand_drop) struct errand errand = { 0 };
+    AUTO(upstream_session_drop) struct upstream_session session = { 0 };
     struct digest_text digest = digest_text(&blob->digest);
     enum outcome outcome = OUTCOME_MISS;
     struct blob_info info;
     uint64_t size;
 
-    if (!cache_admit(d->cache, &d->target, UPSTREAM_BLOB, digest.text, err))
+    if (!passthrough_authorize(d->cache, &d->target, UPSTREAM_BLOB, digest.text, err))
         return false;
     if ((!d->target.upstream || blob_info(d->cache->store, NULL, &blob->digest, &info)) &&
         !cache_blob_size(d->cache, &d->target, &blob->digest, &size, &outcome, err))
@@ -174,21 +174,21 @@ static bool try_blob(struct diagnosis *d, const struct descriptor *blob, struct 
         .reference = digest.text,
         .ranged = blob->size > 0,
         .to = 1,
-        .deadline = clock_ms() + CLIENT_PATIENCE,
+        .deadline = clock_ms() + CLIENT_MAX_WAIT,
     };
 
     d->missing = add_sizes(d->missing, blob->size);
     d->trace.asked = true;
-    errand_init(&errand, d->cache, &d->target);
+    upstream_session_init(&session, d->cache, &d->target);
 
     AUTO(upstream_close)
-    struct upstream_stream *stream = errand_ask(&errand, request, NULL, 0, err);
+    struct upstream_stream *stream = upstream_session_request(&session, request, NULL, 0, err);
     return stream;
 }
 
 static bool check_layers(struct diagnosis *d)
 {
-    int64_t deadline = clock_ms() + LAYERS_PATIENCE;
+    int64_t deadline = clock_ms() + LAYERS_MAX_WAIT;
     size_t untried = 0;
     struct error err;
 
@@ -245,7 +245,7 @@ static bool check_room(const struct diagnosis *d, json_t *findings)
 }
 
 /* Whether the upstream failed the pull, or would have without the cache. A 404 is an answer. */
-static bool met_trouble(const struct diagnosis *d)
+static bool upstream_failed(const struct diagnosis *d)
 {
     return d->trace.failure.kind && d->trace.failure.kind != ERR_NOT_FOUND && !d->needs_pods_login;
 }
@@ -266,15 +266,15 @@ static bool explain_upstream(const struct diagnosis *d, json_t *findings)
 
     if (probe_route(upstream, findings) &&
         (d->needs_pods_login ||
-         (met_trouble(d) ? explain_manifest_failure(upstream, &d->trace.failure, findings)
-                         : explain_access(upstream, d->trace.asked, findings))))
+         (upstream_failed(d) ? explain_manifest_failure(upstream, &d->trace.failure, findings)
+                             : explain_access(upstream, d->trace.asked, findings))))
         return true;
     if (failed_upstream(d))
         return false;
 
-    findings_excuse(findings);
+    findings_downgrade(findings);
     if (findings_failed(d->findings) || d->needs_pods_login || d->missing ||
-        (d->trace.asked && !met_trouble(d)))
+        (d->trace.asked && !upstream_failed(d)))
         return true;
     step_passed(findings, "cache",
                 "the image is served from the cache, all %s of it, while the upstream is unusable",

@@ -4,9 +4,9 @@
  * only the first byte of each layer. Threads: any. */
 #pragma once
 
+#include "common/findings.h"
 #include "common/oci/platform.h"
 #include "registry/pull/cache.h"
-#include "common/findings.h"
 
 void cache_diagnose(struct cache *cache, const struct target *target,
                     const struct reference *reference, const struct platform *platform,

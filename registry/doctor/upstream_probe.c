@@ -8,11 +8,11 @@
 #include <unistd.h>
 
 #include "registry/client/address.h"
-#include "registry/origin/upstream/private.h"
 #include "registry/client/resolver.h"
+#include "registry/origin/upstream/private.h"
 
 #define STEP_TIMEOUT (5 * SECOND)
-#define OTHER_FAMILY_PATIENCE (SECOND / 2) /* once one address has answered */
+#define OTHER_FAMILY_MAX_WAIT (SECOND / 2) /* once one address has answered */
 #define MAX_DIALS 16
 #define LOW_RATE_LIMIT 10
 
@@ -134,7 +134,7 @@ static void dial_all(const struct probe *probe, size_t count, int *results)
             drop_fd(&dials[i].fd);
             pending--;
             if (results[i] == 0)
-                until = MIN(until, clock_ms() + OTHER_FAMILY_PATIENCE);
+                until = MIN(until, clock_ms() + OTHER_FAMILY_MAX_WAIT);
         }
     }
     for (size_t i = 0; i < count; i++)
@@ -258,13 +258,13 @@ static bool check_ping(const struct probe *probe)
     struct error err;
 
     if (url_parse(NULL, text, &url, &err))
-        reply = hop_open(&call, ping, &err);
+        reply = send_to_url(&call, ping, &err);
     if (!reply)
         return explain_ping(probe, &ping, &err);
     pass_proxy(probe);
 
     /* That is how many TLS ports answer plain HTTP. */
-    if (http_status(reply) == 400 && !hop_fail(&call, &url, "the registry", reply, &err) &&
+    if (http_status(reply) == 400 && !fail_with_status(&call, &url, "the registry", reply, &err) &&
         err.kind == ERR_MISCONFIGURED)
         return step_failed(probe->findings, "protocol", NULL, "%s", err.text);
     pass_protocol(probe);
@@ -282,7 +282,7 @@ bool probe_route(struct upstream *upstream, json_t *findings)
     const struct proxy *proxy = &probe.route.proxy;
     struct error err;
 
-    if (!hop_route(upstream, &upstream->url, &probe.route, &err))
+    if (!route_for_url(upstream, &upstream->url, &probe.route, &err))
         return step_failed(findings, "proxy",
                            "correct the upstream's `proxy`, or the server's HTTPS_PROXY", "%s",
                            err.text);

@@ -5,8 +5,8 @@
 #include "common/log.h"
 #include "common/table.h"
 #include "registry/images/image_fetch.h"
-#include "registry/images/stored_image.h"
 #include "registry/images/pin_task.h"
+#include "registry/images/stored_image.h"
 
 /* After a manifest is served, so that the client's own requests for layers come first. */
 #define START_DELAY SECOND
@@ -46,9 +46,9 @@ static void job_free(void *pointer)
 
 static bool is_whole(struct cache *cache, const struct completion_job *job)
 {
-    AUTO(survey_drop) struct survey survey = { cache_store(cache), &job->repo };
+    AUTO(stored_image_drop) struct stored_image stored = { cache_store(cache), &job->repo };
 
-    return survey_add(&survey, &job->manifest);
+    return stored_image_add(&stored, &job->manifest);
 }
 
 static bool complete(struct completion *completion, const struct completion_job *job,

@@ -7,19 +7,19 @@
 #define LANES 4     /* blobs at once; a large one takes several connections by itself */
 #define LANE_WAIT 5 /* milliseconds for one lane, before the next has its turn */
 
-struct part {
+struct image_part {
     struct digest digest;
     uint64_t size;
     unsigned depth;
 };
 
 struct queue {
-    struct part *parts;
+    struct image_part *parts;
     size_t count, taken;
 };
 
-struct lane {
-    struct reader *reader;
+struct blob_transfer {
+    struct blob_reader *reader;
     uint64_t size, counted;
 };
 
@@ -33,7 +33,7 @@ struct image_fetch {
     struct queue manifests, blobs;
     struct strings offered; /* platforms */
     bool matched[PLATFORM_MAX_COUNT];
-    struct lane lanes[LANES];
+    struct blob_transfer lanes[LANES];
     size_t turn;
 };
 
@@ -53,7 +53,7 @@ void image_fetch_drop(struct image_fetch **pointer)
     if (!fetch)
         return;
     for (size_t i = 0; i < LANES; i++)
-        reader_close(&fetch->lanes[i].reader);
+        blob_reader_close(&fetch->lanes[i].reader);
     drop_mem(&fetch->manifests.parts);
     drop_mem(&fetch->blobs.parts);
     table_clear(&fetch->queued, NULL);
@@ -113,7 +113,8 @@ static bool enqueue_children(struct image_fetch *fetch, const struct manifest *m
 
         if ((child->is_manifest ? wants_entry(fetch, child) : !child->foreign) &&
             !table_put(&fetch->queued, digest_text(&child->digest).text, fetch))
-            queue->parts[queue->count++] = (struct part){ child->digest, child->size, depth + 1 };
+            queue->parts[queue->count++] =
+                (struct image_part){ child->digest, child->size, depth + 1 };
     }
     return fetch->queued.count <= IMAGE_MAX_PARTS ||
            fail(err, ERR_TOO_LARGE, "the image has more than the limit of %d parts",
@@ -160,8 +161,8 @@ static bool read_manifest(struct image_fetch *fetch, const struct reference *ref
     AUTO(manifest_drop) struct manifest manifest = { 0 };
     enum outcome outcome;
 
-    if (!cache_admit(fetch->cache, fetch->target, UPSTREAM_MANIFEST, reference_text(reference).text,
-                     err) ||
+    if (!passthrough_authorize(fetch->cache, fetch->target, UPSTREAM_MANIFEST,
+                               reference_text(reference).text, err) ||
         !cache_manifest(fetch->cache, fetch->target, reference, &document, &outcome, err) ||
         !manifest_parse(document.body.data, document.body.length, &manifest, err))
         return false;
@@ -174,33 +175,35 @@ static bool read_manifest(struct image_fetch *fetch, const struct reference *ref
 }
 
 /* A stored blob is opened, which delays its eviction, but is not counted as a client's hit. */
-static bool start_blob(struct image_fetch *fetch, struct lane *lane, struct error *err)
+static bool start_blob(struct image_fetch *fetch, struct blob_transfer *lane, struct error *err)
 {
-    const struct part *part = &fetch->blobs.parts[fetch->blobs.taken++];
+    const struct image_part *part = &fetch->blobs.parts[fetch->blobs.taken++];
     AUTO(blob_close) struct blob blob = { 0 };
 
     if (blob_open(cache_store(fetch->cache), &fetch->target->repo, &part->digest, &blob, err)) {
         fetch->status.stored += part->size;
         return true;
     }
-    *lane = (struct lane){ reader_open(fetch->cache, fetch->target, &part->digest, err), part->size };
+    *lane =
+        (struct blob_transfer){ blob_reader_open(fetch->cache, fetch->target, &part->digest, err),
+                                part->size };
     return lane->reader;
 }
 
-static bool await_blob(struct image_fetch *fetch, struct lane *lane, struct error *err)
+static bool await_blob(struct image_fetch *fetch, struct blob_transfer *lane, struct error *err)
 {
     uint64_t arrived;
-    enum progress progress = reader_await(lane->reader, LANE_WAIT, &arrived, err);
+    enum progress progress = blob_reader_await(lane->reader, LANE_WAIT, &arrived, err);
 
     /* A download that starts over must not make the sum fall. */
     arrived = progress == PROGRESS_STORED ? lane->size : MIN(arrived, lane->size);
     arrived = MAX(arrived, lane->counted);
     fetch->status.stored += arrived - lane->counted;
-    if (reader_outcome(lane->reader) == OUTCOME_MISS)
+    if (blob_reader_outcome(lane->reader) == OUTCOME_MISS)
         fetch->status.fetched += arrived - lane->counted;
     lane->counted = arrived;
     if (progress != PROGRESS_RUNNING)
-        reader_close(&lane->reader);
+        blob_reader_close(&lane->reader);
     return progress != PROGRESS_FAILED;
 }
 
@@ -209,13 +212,13 @@ static bool step(struct image_fetch *fetch, struct error *err)
     if (!fetch->status.digest.algorithm)
         return read_manifest(fetch, &fetch->request.reference, 0, err);
     if (fetch->manifests.taken < fetch->manifests.count) {
-        struct part next = fetch->manifests.parts[fetch->manifests.taken++];
+        struct image_part next = fetch->manifests.parts[fetch->manifests.taken++];
 
         return read_manifest(fetch, &(struct reference){ .digest = next.digest }, next.depth, err);
     }
 
     /* One lane per step, since starting a blob waits for the upstream. */
-    struct lane *lane = &fetch->lanes[fetch->turn++ % LANES];
+    struct blob_transfer *lane = &fetch->lanes[fetch->turn++ % LANES];
     if (lane->reader)
         return await_blob(fetch, lane, err);
     return fetch->blobs.taken == fetch->blobs.count || start_blob(fetch, lane, err);
@@ -252,7 +255,7 @@ static bool all_stored(const struct image_fetch *fetch, const struct queue *queu
 
 bool image_fetch_check_stored(const struct image_fetch *fetch, struct error *err)
 {
-    struct queue top = { &(struct part){ fetch->status.digest }, 1 };
+    struct queue top = { &(struct image_part){ fetch->status.digest }, 1 };
 
     return (all_stored(fetch, &top) && all_stored(fetch, &fetch->manifests) &&
             all_stored(fetch, &fetch->blobs)) ||

@@ -32,16 +32,16 @@ static bool is_wanted(const struct reference *only, const struct reference *refe
 static void offer(struct listing *listing, const struct reference *reference, bool pinned)
 {
     const struct repo *repo = &listing->repo;
-    AUTO(survey_drop) struct survey survey = { listing->store, repo };
+    AUTO(stored_image_drop) struct stored_image stored = { listing->store, repo };
     struct blob_info info;
 
     if (!is_wanted(listing->query->only, reference) ||
         !blob_info(listing->store, repo, &reference->digest, &info))
         return;
 
-    bool complete = survey_add(&survey, &reference->digest);
-    listing->query->visit(&(struct image){ repo, *reference, survey.size, info.last_use, complete,
-                                           pinned, &survey.platforms, &survey.partial_platforms },
+    bool complete = stored_image_add(&stored, &reference->digest);
+    listing->query->visit(&(struct image){ repo, *reference, stored.size, info.last_use, complete,
+                                           pinned, &stored.platforms, &stored.partial_platforms },
                           listing->query->arg);
     listing->count++;
     drop_str(&listing->cursor);

@@ -2,8 +2,8 @@
 
 #include "common/log.h"
 
-struct keeper {
-    const struct keeper_kind *kind;
+struct pin_task {
+    const struct pin_task_kind *kind;
     struct cache *cache;
     struct latch stopping;
     pthread_t thread;
@@ -15,112 +15,112 @@ struct keeper {
     bool running;
 };
 
-struct keeper *keeper_new(const struct keeper_kind *kind, struct cache *cache)
+struct pin_task *pin_task_new(const struct pin_task_kind *kind, struct cache *cache)
 {
-    struct keeper *keeper = xalloc(sizeof *keeper);
+    struct pin_task *task = xalloc(sizeof *task);
 
-    keeper->kind = kind;
-    keeper->cache = cache;
-    return keeper;
+    task->kind = kind;
+    task->cache = cache;
+    return task;
 }
 
-static void join(struct keeper *keeper)
+static void join(struct pin_task *task)
 {
-    if (keeper->joinable)
-        pthread_join(keeper->thread, NULL);
-    keeper->joinable = false;
+    if (task->joinable)
+        pthread_join(task->thread, NULL);
+    task->joinable = false;
 }
 
-void keeper_drop(struct keeper **pointer)
+void pin_task_drop(struct pin_task **pointer)
 {
-    AUTO(drop_mem) struct keeper *keeper = TAKE(*pointer);
+    AUTO(drop_mem) struct pin_task *task = TAKE(*pointer);
 
-    if (!keeper)
+    if (!task)
         return;
-    latch_raise(&keeper->stopping);
-    pthread_mutex_lock(&keeper->lock);
-    pthread_cond_signal(&keeper->changed);
-    pthread_mutex_unlock(&keeper->lock);
-    join(keeper);
-    config_drop(&keeper->next);
+    latch_raise(&task->stopping);
+    pthread_mutex_lock(&task->lock);
+    pthread_cond_signal(&task->changed);
+    pthread_mutex_unlock(&task->lock);
+    join(task);
+    config_drop(&task->next);
 }
 
-static void release_all(struct keeper *keeper)
+static void release_all(struct pin_task *task)
 {
     struct error err;
 
-    if (!pins_release_others(cache_store(keeper->cache), keeper->kind->owner, &(struct table){ 0 },
+    if (!pins_release_others(cache_store(task->cache), task->kind->owner, &(struct table){ 0 },
                              &err))
         log_event(LOG_WARN, "pins not released", LOG_STR("error", err.text));
 }
 
 /* NULL ends the thread. */
-static struct config *take_config(struct keeper *keeper)
+static struct config *take_config(struct pin_task *task)
 {
-    LOCKED(&keeper->lock);
-    keeper->running = keeper->next && !keeper->stopping.raised;
-    return keeper->running ? TAKE(keeper->next) : NULL;
+    LOCKED(&task->lock);
+    task->running = task->next && !task->stopping.raised;
+    return task->running ? TAKE(task->next) : NULL;
 }
 
-static void keeper_main(void *arg)
+static void pin_task_main(void *arg)
 {
-    struct keeper *keeper = arg;
+    struct pin_task *task = arg;
 
-    for (struct config *config; (config = take_config(keeper)); config_drop(&config)) {
-        if (keeper->kind->is_on(config))
-            keeper->kind->run(keeper, keeper->cache, config);
+    for (struct config *config; (config = take_config(task)); config_drop(&config)) {
+        if (task->kind->is_on(config))
+            task->kind->run(task, task->cache, config);
         else
-            release_all(keeper);
+            release_all(task);
     }
 }
 
 /* Leaves the config for the thread, and says whether that is running. */
-static bool offer(struct keeper *keeper, struct config *config)
+static bool offer(struct pin_task *task, struct config *config)
 {
-    LOCKED(&keeper->lock);
-    config_drop(&keeper->next);
-    keeper->next = config_ref(config);
-    pthread_cond_signal(&keeper->changed);
-    return keeper->running;
+    LOCKED(&task->lock);
+    config_drop(&task->next);
+    task->next = config_ref(config);
+    pthread_cond_signal(&task->changed);
+    return task->running;
 }
 
-void keeper_configure(struct keeper *keeper, struct config *config)
+void pin_task_configure(struct pin_task *task, struct config *config)
 {
     struct error err;
 
-    if (offer(keeper, config))
+    if (offer(task, config))
         return;
-    join(keeper);
-    if (!keeper->kind->is_on(config)) {
-        config_drop(&keeper->next);
-        release_all(keeper);
+    join(task);
+    if (!task->kind->is_on(config)) {
+        config_drop(&task->next);
+        release_all(task);
         return;
     }
 
-    LOCKED(&keeper->lock);
-    keeper->joinable = thread_start(&keeper->thread, keeper->kind->name, keeper_main, keeper, &err);
-    keeper->running = keeper->joinable;
-    if (!keeper->running)
+    LOCKED(&task->lock);
+    task->joinable = thread_start(&task->thread, task->kind->name, pin_task_main, task, &err);
+    task->running = task->joinable;
+    if (!task->running)
         log_event(LOG_ERROR, "images are not kept until a reload", LOG_STR("error", err.text));
 }
 
-bool keeper_sleep(struct keeper *keeper, int64_t until)
+bool pin_task_sleep(struct pin_task *task, int64_t until)
 {
-    LOCKED(&keeper->lock);
-    while (!keeper->next && !keeper->stopping.raised)
-        if (clock_ms() >= until || !cond_wait_until(&keeper->changed, &keeper->lock, until))
+    LOCKED(&task->lock);
+    while (!task->next && !task->stopping.raised)
+        if (clock_ms() >= until || !cond_wait_until(&task->changed, &task->lock, until))
             return true;
     return false;
 }
 
-bool keeper_may_continue(struct keeper *keeper)
+bool pin_task_may_continue(struct pin_task *task)
 {
-    return keeper_sleep(keeper, 0);
+    return pin_task_sleep(task, 0);
 }
 
-struct latch *keeper_stop_latch(struct keeper *keeper)
+struct latch *pin_task_stop_latch(struct pin_task *task)
 {
-    return &keeper->stopping;
+    return &task->stopping;
 }
 
 int64_t retry_pause(unsigned failures, int64_t longest)

@@ -7,13 +7,13 @@
 
 #include "common/encoding.h"
 #include "common/log.h"
-#include "registry/images/stored_image.h"
-#include "registry/images/pin_task.h"
-#include "registry/images/kubernetes.h"
 #include "registry/images/lists/workload.h"
+#include "registry/images/pin_task.h"
+#include "registry/images/pod_api.h"
+#include "registry/images/stored_image.h"
 
 struct pod_pins {
-    struct keeper *keeper;
+    struct pin_task *task;
     struct cache *cache;
     const struct config *config;
     /* pin_key() -> a hash of what the pin holds, so that one that is right is not written again. */
@@ -66,16 +66,16 @@ static bool find_cached(const struct pod_pins *pins, struct repo *repo,
 static void pin(struct pod_pins *pins, const struct repo *repo, const char *name,
                 const struct digest *manifest)
 {
-    AUTO(survey_drop) struct survey survey = { cache_store(pins->cache), repo };
+    AUTO(stored_image_drop) struct stored_image stored = { cache_store(pins->cache), repo };
     struct pin_key key = pin_key(repo, name);
     struct error err;
     size_t count;
 
     if (table_get(&pins->current, key.text))
         return;
-    survey_add(&survey, manifest);
+    stored_image_add(&stored, manifest);
 
-    const struct digest *held = survey_held(&survey, &count);
+    const struct digest *held = stored_image_held(&stored, &count);
     const struct digest *before = table_get(&pins->previous, key.text);
     struct digest *hash = xalloc(sizeof *hash);
 
@@ -85,7 +85,7 @@ static void pin(struct pod_pins *pins, const struct repo *repo, const char *name
         return;
     *hash = digest_of(DIGEST_SHA256, held, count * sizeof *held);
     if ((before && digest_equal(before, hash)) ||
-        repository_pin(survey.store, repo, name, held, count, &err))
+        repository_pin(stored.store, repo, name, held, count, &err))
         return;
     *hash = (struct digest){ 0 };
     log_event(LOG_WARN, "a pod's image was not pinned", LOG_STR("repository", repo_text(repo).text),
@@ -124,12 +124,12 @@ static bool pin_pod(void *arg, json_t *pod, struct error *err)
     workload_images(pod, pin_image, pins);
     pin_running(pins, json_object_get(status, "initContainerStatuses"));
     pin_running(pins, json_object_get(status, "containerStatuses"));
-    return keeper_may_continue(pins->keeper) || fail(err, ERR_BUSY, "interrupted");
+    return pin_task_may_continue(pins->task) || fail(err, ERR_BUSY, "interrupted");
 }
 
 static bool refresh(struct pod_pins *pins, struct error *err)
 {
-    bool done = kubernetes_list_pods(&pins->config->kubernetes, keeper_stop_latch(pins->keeper),
+    bool done = kubernetes_list_pods(&pins->config->kubernetes, pin_task_stop_latch(pins->task),
                                      pin_pod, pins, err) &&
                 pins_release_others(cache_store(pins->cache), PIN_PODS, &pins->current, err);
 
@@ -139,9 +139,9 @@ static bool refresh(struct pod_pins *pins, struct error *err)
     return done;
 }
 
-static void run(struct keeper *keeper, struct cache *cache, const struct config *config)
+static void run(struct pin_task *task, struct cache *cache, const struct config *config)
 {
-    AUTO(pod_pins_drop) struct pod_pins pins = { keeper, cache, config };
+    AUTO(pod_pins_drop) struct pod_pins pins = { task, cache, config };
     int64_t interval = config->kubernetes.interval;
     size_t logged = SIZE_MAX;
     unsigned failures = 0;
@@ -149,13 +149,13 @@ static void run(struct keeper *keeper, struct cache *cache, const struct config 
 
     do {
         failures = refresh(&pins, &err) ? 0 : failures + 1;
-        if (failures && keeper_may_continue(keeper))
+        if (failures && pin_task_may_continue(task))
             log_event(LOG_WARN, "listing pods failed; their pins stay", LOG_STR("error", err.text));
         if (!failures && logged != pins.previous.count)
             log_event(LOG_INFO, "keeping the images of pods", LOG_NUM("pins", pins.previous.count));
         logged = failures ? SIZE_MAX : pins.previous.count;
     } while (
-        keeper_sleep(keeper, clock_ms() + (failures ? retry_pause(failures, interval) : interval)));
+        pin_task_sleep(task, clock_ms() + (failures ? retry_pause(failures, interval) : interval)));
 }
 
 static bool is_on(const struct config *config)
@@ -163,4 +163,4 @@ static bool is_on(const struct config *config)
     return config->kubernetes.keep_pod_images;
 }
 
-const struct keeper_kind pod_keeper = { "pods", PIN_PODS, is_on, run };
+const struct pin_task_kind pod_task = { "pods", PIN_PODS, is_on, run };

@@ -3,8 +3,8 @@
  * The pins in the index are the only state, so a restart and a reload are the same as a start. A
  * tag's old image stays pinned until the new one is whole. */
 #include "common/log.h"
-#include "registry/images/warm_job.h"
 #include "registry/images/pin_task.h"
+#include "registry/images/warm_job.h"
 
 #define AT_ONCE 4 /* images, so that a large one does not hold up the list */
 #define TURN 50   /* milliseconds for each of them */
@@ -12,7 +12,7 @@
 struct preload_image {
     const char *name; /* the config's */
     struct strings platforms;
-    struct warming *warming; /* while it is being fetched */
+    struct warm_job *warm_job; /* while it is being fetched */
     int64_t due;
     unsigned failures; /* in a row */
     struct digest logged;
@@ -30,7 +30,7 @@ struct preload_list {
 static void list_drop(struct preload_list *list)
 {
     for (size_t i = 0; i < list->count; i++) {
-        warming_drop(&list->images[i].warming);
+        warm_job_drop(&list->images[i].warm_job);
         strings_drop(&list->images[i].platforms);
     }
     drop_mem(&list->images);
@@ -69,13 +69,13 @@ static void list_add(struct preload_list *list, const struct config_preload *ite
 
 static bool start(struct preload_list *list, struct preload_image *image, struct error *err)
 {
-    struct warming_order order = { .pin = true, .owner = PIN_PRELOAD };
+    struct warm_request order = { .pin = true, .owner = PIN_PRELOAD };
 
     order.platform_count = image->platforms.count;
     for (size_t i = 0; i < order.platform_count; i++)
         TEXT_COPY(order.platforms[i].text, image->platforms.items[i]);
     return image_parse(image->name, &order.repo, &order.reference, err) &&
-           (image->warming = warming_start(list->cache, &order, err));
+           (image->warm_job = warm_job_start(list->cache, &order, err));
 }
 
 static void retry_later(const struct preload_list *list, struct preload_image *image,
@@ -93,8 +93,8 @@ static void retry_later(const struct preload_list *list, struct preload_image *i
 
 static void note_stored(const struct preload_list *list, struct preload_image *image)
 {
-    const struct image_fetch_status *status = warming_status(image->warming);
-    const struct warming_attachments *attachments = warming_attachments(image->warming);
+    const struct image_fetch_status *status = warm_job_status(image->warm_job);
+    const struct warm_job_attachments *attachments = warm_job_attachments(image->warm_job);
 
     if (!digest_equal(&status->digest, &image->logged) || status->fetched)
         log_event(LOG_INFO, "preloaded", LOG_STR("image", image->name),
@@ -109,24 +109,24 @@ static void note_stored(const struct preload_list *list, struct preload_image *i
     image->due = clock_ms() + list->interval;
 }
 
-static void advance(struct keeper *keeper, struct preload_list *list, struct preload_image *image)
+static void advance(struct pin_task *task, struct preload_list *list, struct preload_image *image)
 {
     struct error err;
-    enum progress progress = image->warming || start(list, image, &err)
-                                 ? warming_advance(image->warming, TURN, &err)
+    enum progress progress = image->warm_job || start(list, image, &err)
+                                 ? warm_job_advance(image->warm_job, TURN, &err)
                                  : PROGRESS_FAILED;
 
     if (progress == PROGRESS_STORED)
         note_stored(list, image);
-    else if (progress == PROGRESS_FAILED && keeper_may_continue(keeper))
+    else if (progress == PROGRESS_FAILED && pin_task_may_continue(task))
         retry_later(list, image, "preload failed", &err);
     if (progress != PROGRESS_RUNNING)
-        warming_drop(&image->warming);
+        warm_job_drop(&image->warm_job);
 }
 
 /* Gives each image that is being fetched a turn, and starts the one that has been due the longest
  * if there is room. Returns when there will next be work. */
-static int64_t take_turns(struct keeper *keeper, struct preload_list *list)
+static int64_t take_turns(struct pin_task *task, struct preload_list *list)
 {
     struct preload_image *next = NULL;
     size_t running = 0;
@@ -134,9 +134,9 @@ static int64_t take_turns(struct keeper *keeper, struct preload_list *list)
     for (size_t i = 0; i < list->count; i++) {
         struct preload_image *image = &list->images[i];
 
-        if (image->warming && keeper_may_continue(keeper))
-            advance(keeper, list, image);
-        if (image->warming)
+        if (image->warm_job && pin_task_may_continue(task))
+            advance(task, list, image);
+        if (image->warm_job)
             running++;
         else if (!next || image->due < next->due)
             next = image;
@@ -145,7 +145,7 @@ static int64_t take_turns(struct keeper *keeper, struct preload_list *list)
         return 0;
     if (next->due > clock_ms())
         return running ? 0 : next->due;
-    advance(keeper, list, next);
+    advance(task, list, next);
     return 0;
 }
 
@@ -160,7 +160,7 @@ static void release_unlisted(struct preload_list *list)
         log_event(LOG_WARN, "pins not released", LOG_STR("error", err.text));
 }
 
-static void run(struct keeper *keeper, struct cache *cache, const struct config *config)
+static void run(struct pin_task *task, struct cache *cache, const struct config *config)
 {
     AUTO(list_drop) struct preload_list list = { cache, config->preload_interval };
     int64_t release_at = 0;
@@ -173,7 +173,7 @@ static void run(struct keeper *keeper, struct cache *cache, const struct config 
             release_unlisted(&list);
             release_at = clock_ms() + list.interval;
         }
-    } while (keeper_sleep(keeper, take_turns(keeper, &list)));
+    } while (pin_task_sleep(task, take_turns(task, &list)));
 }
 
 static bool is_on(const struct config *config)
@@ -181,4 +181,4 @@ static bool is_on(const struct config *config)
     return config->preload_count > 0;
 }
 
-const struct keeper_kind preload_keeper = { "preload", PIN_PRELOAD, is_on, run };
+const struct pin_task_kind preload_task = { "preload", PIN_PRELOAD, is_on, run };

@@ -17,35 +17,37 @@ bool manifest_peek(struct store *store, const struct repo *repo, const struct di
            manifest_parse(document.body.data, document.body.length, out, &ignored);
 }
 
-static void note_platform(struct survey *survey, const struct platform *platform, enum state state)
+static void note_platform(struct stored_image *stored, const struct platform *platform,
+                          enum state state)
 {
-    struct strings *list = state == WHOLE ? &survey->platforms : &survey->partial_platforms;
+    struct strings *list = state == WHOLE ? &stored->platforms : &stored->partial_platforms;
 
     if (*platform->text && !strings_contain(list, platform->text))
         strings_add(list, platform->text);
 }
 
-static enum state visit(struct survey *survey, const struct digest *digest, bool is_manifest,
+static enum state visit(struct stored_image *stored, const struct digest *digest, bool is_manifest,
                         unsigned depth);
 
-static enum state visit_image(struct survey *survey, const struct manifest *image)
+static enum state visit_image(struct stored_image *stored, const struct manifest *image)
 {
     enum state state = WHOLE;
 
     for (size_t i = 0; i < image->child_count; i++)
-        if (visit(survey, &image->children[i].digest, false, 0) == ABSENT &&
+        if (visit(stored, &image->children[i].digest, false, 0) == ABSENT &&
             !image->children[i].foreign)
             state = PARTIAL;
     return state;
 }
 
-static enum state visit_index(struct survey *survey, const struct manifest *index, unsigned depth)
+static enum state visit_index(struct stored_image *stored, const struct manifest *index,
+                              unsigned depth)
 {
     size_t found[LENGTH(states)] = { 0 };
 
     for (size_t i = 0; i < index->child_count; i++) {
         const struct descriptor *entry = &index->children[i];
-        enum state state = visit(survey, &entry->digest, entry->is_manifest, depth + 1);
+        enum state state = visit(stored, &entry->digest, entry->is_manifest, depth + 1);
         struct platform platform = platform_of(entry);
 
         /* BuildKit's exported cache lists layers, and needs them all. */
@@ -55,60 +57,60 @@ static enum state visit_index(struct survey *survey, const struct manifest *inde
             continue;
         found[state]++;
         if (state != ABSENT)
-            note_platform(survey, &platform, state);
+            note_platform(stored, &platform, state);
     }
     return found[PARTIAL] || (found[ABSENT] && !found[WHOLE]) ? PARTIAL : WHOLE;
 }
 
-static enum state examine(struct survey *survey, const struct digest *digest, bool is_manifest,
-                          unsigned depth)
+static enum state examine(struct stored_image *stored, const struct digest *digest,
+                          bool is_manifest, unsigned depth)
 {
     AUTO(manifest_drop) struct manifest manifest = { 0 };
     struct blob_info info;
 
-    if (!inventory_has(survey->store, survey->repo, digest, &info))
+    if (!inventory_has(stored->store, stored->repo, digest, &info))
         return ABSENT;
-    buf_add(&survey->held, digest, sizeof *digest);
-    survey->size += info.size;
+    buf_add(&stored->held, digest, sizeof *digest);
+    stored->size += info.size;
     if (!is_manifest)
         return WHOLE;
-    buf_add(&survey->manifests, digest, sizeof *digest);
+    buf_add(&stored->manifests, digest, sizeof *digest);
     if (depth > MANIFEST_MAX_NESTING ||
-        !manifest_peek(survey->store, survey->repo, digest, &manifest))
+        !manifest_peek(stored->store, stored->repo, digest, &manifest))
         return PARTIAL;
-    return manifest.is_index ? visit_index(survey, &manifest, depth)
-                             : visit_image(survey, &manifest);
+    return manifest.is_index ? visit_index(stored, &manifest, depth)
+                             : visit_image(stored, &manifest);
 }
 
-static enum state visit(struct survey *survey, const struct digest *digest, bool is_manifest,
+static enum state visit(struct stored_image *stored, const struct digest *digest, bool is_manifest,
                         unsigned depth)
 {
     struct digest_text key = digest_text(digest);
-    enum state *state = table_get(&survey->seen, key.text);
+    enum state *state = table_get(&stored->seen, key.text);
 
     if (!state) {
-        state = &states[examine(survey, digest, is_manifest, depth)];
-        table_put(&survey->seen, key.text, state);
+        state = &states[examine(stored, digest, is_manifest, depth)];
+        table_put(&stored->seen, key.text, state);
     }
     return *state;
 }
 
-bool survey_add(struct survey *survey, const struct digest *manifest)
+bool stored_image_add(struct stored_image *stored, const struct digest *manifest)
 {
-    return visit(survey, manifest, true, 0) == WHOLE;
+    return visit(stored, manifest, true, 0) == WHOLE;
 }
 
-const struct digest *survey_held(const struct survey *survey, size_t *count)
+const struct digest *stored_image_held(const struct stored_image *stored, size_t *count)
 {
-    *count = survey->held.length / sizeof(struct digest);
-    return (const struct digest *)survey->held.data;
+    *count = stored->held.length / sizeof(struct digest);
+    return (const struct digest *)stored->held.data;
 }
 
-void survey_drop(struct survey *survey)
+void stored_image_drop(struct stored_image *stored)
 {
-    table_clear(&survey->seen, NULL);
-    buf_drop(&survey->held);
-    buf_drop(&survey->manifests);
-    strings_drop(&survey->platforms);
-    strings_drop(&survey->partial_platforms);
+    table_clear(&stored->seen, NULL);
+    buf_drop(&stored->held);
+    buf_drop(&stored->manifests);
+    strings_drop(&stored->platforms);
+    strings_drop(&stored->partial_platforms);
 }

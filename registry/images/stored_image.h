@@ -1,13 +1,13 @@
 /* What the store has of an image, found by reading its manifests.
  *
- * Nothing here counts as a use. Ownership: start from { store, repo }; survey_drop suits AUTO.
- * Threads: one at a time. */
+ * Nothing here counts as a use. Ownership: start from { store, repo }; stored_image_drop suits
+ * AUTO. Threads: one at a time. */
 #pragma once
 
 #include "common/table.h"
 #include "storage/inventory.h"
 
-struct survey {
+struct stored_image {
     struct store *store;
     const struct repo *repo;
 
@@ -20,10 +20,10 @@ struct survey {
 
 /* Adds a manifest and all below it. True if it is complete, which for an index means that some
  * platform is there and none is there in part. */
-bool survey_add(struct survey *survey, const struct digest *manifest);
+bool stored_image_add(struct stored_image *stored, const struct digest *manifest);
 
-const struct digest *survey_held(const struct survey *survey, size_t *count);
-void survey_drop(struct survey *survey);
+const struct digest *stored_image_held(const struct stored_image *stored, size_t *count);
+void stored_image_drop(struct stored_image *stored);
 
 /* False if it is not stored, or is of a kind that Stowage serves without understanding it. */
 bool manifest_peek(struct store *store, const struct repo *repo, const struct digest *digest,

@@ -2,7 +2,7 @@
 
 #include "registry/pull/private.h"
 
-struct audit {
+struct verify_job {
     struct cache *cache;
     pthread_t thread;
     _Atomic bool abandoned;
@@ -17,60 +17,59 @@ struct audit {
 
 static bool on_progress(void *arg, const struct scrub_report *so_far, const struct error *problem)
 {
-    struct audit *audit = arg;
+    struct verify_job *job = arg;
 
-    LOCKED(&audit->lock);
-    audit->report = *so_far;
+    LOCKED(&job->lock);
+    job->report = *so_far;
     if (problem)
-        strings_add(&audit->problems, problem->text);
-    return !audit->abandoned && !audit->cache->stopping.raised;
+        strings_add(&job->problems, problem->text);
+    return !job->abandoned && !job->cache->stopping.raised;
 }
 
-static void audit_main(void *arg)
+static void verify_job_main(void *arg)
 {
-    struct audit *audit = arg;
+    struct verify_job *job = arg;
     struct scrub_report report;
     struct error err = { 0 };
-    bool ok = store_scrub(audit->cache->store, 0, on_progress, audit, &report, &err);
+    bool ok = store_scrub(job->cache->store, 0, on_progress, job, &report, &err);
 
-    LOCKED(&audit->lock);
-    audit->progress = ok ? PROGRESS_STORED : PROGRESS_FAILED;
-    audit->error = err;
-    pthread_cond_broadcast(&audit->ended);
+    LOCKED(&job->lock);
+    job->progress = ok ? PROGRESS_STORED : PROGRESS_FAILED;
+    job->error = err;
+    pthread_cond_broadcast(&job->ended);
 }
 
-struct audit *audit_start(struct cache *cache, struct error *err)
+struct verify_job *verify_job_start(struct cache *cache, struct error *err)
 {
-    AUTO(drop_mem) struct audit *audit = xalloc(sizeof *audit);
+    AUTO(drop_mem) struct verify_job *job = xalloc(sizeof *job);
 
-    audit->cache = cache;
-    return thread_start(&audit->thread, "verify", audit_main, audit, err) ? TAKE(audit) : NULL;
+    job->cache = cache;
+    return thread_start(&job->thread, "verify", verify_job_main, job, err) ? TAKE(job) : NULL;
 }
 
-enum progress audit_await(struct audit *audit, int64_t timeout, struct scrub_report *so_far,
-                          struct strings *problems, struct error *err)
+enum progress verify_job_await(struct verify_job *job, int64_t timeout, struct scrub_report *so_far,
+                               struct strings *problems, struct error *err)
 {
     int64_t deadline = clock_ms() + timeout;
 
-    LOCKED(&audit->lock);
-    while (audit->progress == PROGRESS_RUNNING &&
-           cond_wait_until(&audit->ended, &audit->lock, deadline))
+    LOCKED(&job->lock);
+    while (job->progress == PROGRESS_RUNNING && cond_wait_until(&job->ended, &job->lock, deadline))
         continue;
-    for (size_t i = 0; i < audit->problems.count; i++)
-        strings_add(problems, audit->problems.items[i]);
-    strings_drop(&audit->problems);
-    *so_far = audit->report;
-    *err = audit->error;
-    return audit->progress;
+    for (size_t i = 0; i < job->problems.count; i++)
+        strings_add(problems, job->problems.items[i]);
+    strings_drop(&job->problems);
+    *so_far = job->report;
+    *err = job->error;
+    return job->progress;
 }
 
-void audit_drop(struct audit **pointer)
+void verify_job_drop(struct verify_job **pointer)
 {
-    AUTO(drop_mem) struct audit *audit = TAKE(*pointer);
+    AUTO(drop_mem) struct verify_job *job = TAKE(*pointer);
 
-    if (!audit)
+    if (!job)
         return;
-    audit->abandoned = true;
-    pthread_join(audit->thread, NULL);
-    strings_drop(&audit->problems);
+    job->abandoned = true;
+    pthread_join(job->thread, NULL);
+    strings_drop(&job->problems);
 }

@@ -1,8 +1,8 @@
 #include "registry/images/warm_job.h"
 
+#include "registry/derive/variant.h"
 #include "registry/images/attachments.h"
 #include "registry/images/stored_image.h"
-#include "registry/derive/variant.h"
 
 #define MAX_ATTACHMENT_FAILURES 16 /* after which the rest are not tried */
 
@@ -13,9 +13,9 @@ struct digest_queue {
     size_t taken;
 };
 
-struct warming {
+struct warm_job {
     struct cache *cache;
-    struct warming_order order;
+    struct warm_request order;
     struct target target;
     uint64_t room; /* for further attachments */
 
@@ -27,7 +27,7 @@ struct warming {
     struct digest_queue subjects, found;
     enum attachment_source source; /* the next to ask about the first subject that is not taken */
     struct image_fetch *attachment;
-    struct warming_attachments attachments;
+    struct warm_job_attachments attachments;
     unsigned failures;
 };
 
@@ -59,89 +59,89 @@ static void queue_drop(struct digest_queue *queue)
     table_clear(&queue->added, NULL);
 }
 
-static struct image_fetch *start_fetch(struct warming *warming, struct reference reference,
+static struct image_fetch *start_fetch(struct warm_job *job, struct reference reference,
                                        bool is_image)
 {
     struct image_fetch_request request = {
         .reference = reference,
-        .platforms = warming->order.platforms,
-        .platform_count = warming->order.platform_count,
+        .platforms = job->order.platforms,
+        .platform_count = job->order.platform_count,
         .needs_every_platform = is_image,
-        .room = warming->room,
+        .room = job->room,
     };
 
-    return image_fetch_start(warming->cache, &warming->target, &request);
+    return image_fetch_start(job->cache, &job->target, &request);
 }
 
-struct warming *warming_start(struct cache *cache, const struct warming_order *order,
-                              struct error *err)
+struct warm_job *warm_job_start(struct cache *cache, const struct warm_request *order,
+                                struct error *err)
 {
-    AUTO(warming_drop) struct warming *warming = xalloc(sizeof *warming);
+    AUTO(warm_job_drop) struct warm_job *job = xalloc(sizeof *job);
 
-    warming->cache = cache;
-    warming->order = *order;
+    job->cache = cache;
+    job->order = *order;
     if (!order->platform_count)
-        warming->order.platforms[warming->order.platform_count++] = platform_native();
-    if (!cache_target(cache, &order->repo, &warming->target, err))
+        job->order.platforms[job->order.platform_count++] = platform_native();
+    if (!cache_target(cache, &order->repo, &job->target, err))
         return NULL;
-    warming->target.requester = order->requester;
-    warming->target.background = true;
-    warming->room = store_usage(cache_store(cache)).limit;
-    warming->image = start_fetch(warming, order->reference, true);
-    return TAKE(warming);
+    job->target.requester = order->requester;
+    job->target.background = true;
+    job->room = store_usage(cache_store(cache)).limit;
+    job->image = start_fetch(job, order->reference, true);
+    return TAKE(job);
 }
 
-void warming_drop(struct warming **pointer)
+void warm_job_drop(struct warm_job **pointer)
 {
-    AUTO(drop_mem) struct warming *warming = TAKE(*pointer);
+    AUTO(drop_mem) struct warm_job *job = TAKE(*pointer);
 
-    if (!warming)
+    if (!job)
         return;
-    image_fetch_drop(&warming->image);
-    image_fetch_drop(&warming->attachment);
-    queue_drop(&warming->parts);
-    queue_drop(&warming->subjects);
-    queue_drop(&warming->found);
-    target_drop(&warming->target);
+    image_fetch_drop(&job->image);
+    image_fetch_drop(&job->attachment);
+    queue_drop(&job->parts);
+    queue_drop(&job->subjects);
+    queue_drop(&job->found);
+    target_drop(&job->target);
 }
 
-const struct image_fetch_status *warming_status(const struct warming *warming)
+const struct image_fetch_status *warm_job_status(const struct warm_job *job)
 {
-    return image_fetch_status(warming->image);
+    return image_fetch_status(job->image);
 }
 
-const struct warming_attachments *warming_attachments(const struct warming *warming)
+const struct warm_job_attachments *warm_job_attachments(const struct warm_job *job)
 {
-    return &warming->attachments;
+    return &job->attachments;
 }
 
 /* Pins. */
 
-static bool wants_pin(const struct warming *warming)
+static bool wants_pin(const struct warm_job *job)
 {
-    return warming->order.pin && warming->target.upstream;
+    return job->order.pin && job->target.upstream;
 }
 
-static bool is_pinned(const struct warming *warming)
+static bool is_pinned(const struct warm_job *job)
 {
-    const struct warming_order *order = &warming->order;
+    const struct warm_request *order = &job->order;
     struct digest pinned;
 
-    return repository_pinned(cache_store(warming->cache), &order->repo,
+    return repository_pinned(cache_store(job->cache), &order->repo,
                              pin_name(order->owner, &order->reference).text, &pinned) &&
-           digest_equal(&pinned, &warming_status(warming)->digest);
+           digest_equal(&pinned, &warm_job_status(job)->digest);
 }
 
-static bool pin(struct warming *warming, struct error *err)
+static bool pin(struct warm_job *job, struct error *err)
 {
-    const struct warming_order *order = &warming->order;
-    struct store *store = cache_store(warming->cache);
+    const struct warm_request *order = &job->order;
+    struct store *store = cache_store(job->cache);
     AUTO(buf_drop) struct buf stored = { 0 };
     struct blob_info info;
 
-    for (size_t i = 0; i < queue_length(&warming->parts); i++)
-        if (i == 0 || blob_info(store, &order->repo, queue_at(&warming->parts, i), &info))
-            buf_add(&stored, queue_at(&warming->parts, i), sizeof(struct digest));
+    for (size_t i = 0; i < queue_length(&job->parts); i++)
+        if (i == 0 || blob_info(store, &order->repo, queue_at(&job->parts, i), &info))
+            buf_add(&stored, queue_at(&job->parts, i), sizeof(struct digest));
     return repository_pin(store, &order->repo, pin_name(order->owner, &order->reference).text,
                           (const struct digest *)stored.data, stored.length / sizeof(struct digest),
                           err);
@@ -149,146 +149,145 @@ static bool pin(struct warming *warming, struct error *err)
 
 /* The image. */
 
-static void take_parts(struct warming *warming, const struct image_fetch *fetch)
+static void take_parts(struct warm_job *job, const struct image_fetch *fetch)
 {
     AUTO(buf_drop) struct buf digests = { 0 };
 
     image_fetch_manifests(fetch, &digests);
-    queue_add_all(&warming->subjects, &digests);
+    queue_add_all(&job->subjects, &digests);
     image_fetch_blobs(fetch, &digests);
-    queue_add_all(&warming->parts, &digests);
-    warming->room -= MIN(warming->room, image_fetch_status(fetch)->size);
+    queue_add_all(&job->parts, &digests);
+    job->room -= MIN(job->room, image_fetch_status(fetch)->size);
 }
 
 /* So that pinning another platform releases neither the first nor its attachments. */
-static void take_stored_platforms(struct warming *warming)
+static void take_stored_platforms(struct warm_job *job)
 {
-    AUTO(survey_drop) struct survey survey = { cache_store(warming->cache), &warming->order.repo };
+    AUTO(stored_image_drop)
+    struct stored_image stored = { cache_store(job->cache), &job->order.repo };
 
-    survey_add(&survey, &warming_status(warming)->digest);
-    queue_add_all(&warming->parts, &survey.held);
-    queue_add_all(&warming->subjects, &survey.manifests);
+    stored_image_add(&stored, &warm_job_status(job)->digest);
+    queue_add_all(&job->parts, &stored.held);
+    queue_add_all(&job->subjects, &stored.manifests);
 }
 
-static bool step_image(struct warming *warming, struct error *err)
+static bool step_image(struct warm_job *job, struct error *err)
 {
-    enum progress progress = image_fetch_step(warming->image, err);
+    enum progress progress = image_fetch_step(job->image, err);
 
     if (progress != PROGRESS_STORED)
         return progress == PROGRESS_RUNNING;
-    warming->image_is_stored = true;
-    take_parts(warming, warming->image);
-    if (!wants_pin(warming))
+    job->image_is_stored = true;
+    take_parts(job, job->image);
+    if (!wants_pin(job))
         return true;
-    if (warming->order.owner == PIN_OPERATOR)
-        take_stored_platforms(warming);
+    if (job->order.owner == PIN_OPERATOR)
+        take_stored_platforms(job);
 
     /* At once, so that it is not evicted meanwhile. An existing pin still holds attachments. */
-    return is_pinned(warming) || pin(warming, err);
+    return is_pinned(job) || pin(job, err);
 }
 
 /* Attachments. */
 
-static void note_failure(struct warming *warming, const struct error *err)
+static void note_failure(struct warm_job *job, const struct error *err)
 {
     /* Each further question would wait as long, or use up more of a rate limit. */
     bool is_final = err->kind == ERR_TIMEOUT || err->kind == ERR_RATE_LIMITED ||
-                    err->kind == ERR_BUSY || warming_status(warming)->stale;
+                    err->kind == ERR_BUSY || warm_job_status(job)->stale;
 
-    if (!warming->failures)
-        warming->attachments.error = *err;
-    warming->failures += is_final ? MAX_ATTACHMENT_FAILURES : 1;
+    if (!job->failures)
+        job->attachments.error = *err;
+    job->failures += is_final ? MAX_ATTACHMENT_FAILURES : 1;
 }
 
-static bool step_search(struct warming *warming, struct error *err)
+static bool step_search(struct warm_job *job, struct error *err)
 {
-    struct digest subject = *queue_at(&warming->subjects, warming->subjects.taken), list;
-    enum attachment_source source = warming->source++;
+    struct digest subject = *queue_at(&job->subjects, job->subjects.taken), list;
+    enum attachment_source source = job->source++;
     AUTO(buf_drop) struct buf found = { 0 };
 
-    if (warming->source == ATTACHMENT_SOURCE_COUNT) {
-        warming->source = 0;
-        warming->subjects.taken++;
+    if (job->source == ATTACHMENT_SOURCE_COUNT) {
+        job->source = 0;
+        job->subjects.taken++;
     }
 
-    bool whole = attachments_find(warming->cache, &warming->target, &subject, source, &found, err);
+    bool whole = attachments_find(job->cache, &job->target, &subject, source, &found, err);
     if (source == ATTACHMENT_REFERRERS &&
-        attachments_stored_list(cache_store(warming->cache), &warming->order.repo, &subject, &list))
-        queue_add(&warming->parts, &list);
-    queue_add_all(&warming->found, &found);
+        attachments_stored_list(cache_store(job->cache), &job->order.repo, &subject, &list))
+        queue_add(&job->parts, &list);
+    queue_add_all(&job->found, &found);
     return whole;
 }
 
-static bool start_attachment(struct warming *warming, struct error *err)
+static bool start_attachment(struct warm_job *job, struct error *err)
 {
-    const struct digest *digest = queue_at(&warming->found, warming->found.taken++);
+    const struct digest *digest = queue_at(&job->found, job->found.taken++);
 
-    if (warming->found.taken > ATTACHMENTS_MAX_COUNT ||
-        queue_length(&warming->parts) > IMAGE_MAX_PARTS) {
-        warming->found.taken = queue_length(&warming->found);
-        warming->subjects.taken = queue_length(&warming->subjects);
+    if (job->found.taken > ATTACHMENTS_MAX_COUNT || queue_length(&job->parts) > IMAGE_MAX_PARTS) {
+        job->found.taken = queue_length(&job->found);
+        job->subjects.taken = queue_length(&job->subjects);
         return fail(err, ERR_TOO_LARGE, "there are more than the limit of %d, or of %d parts",
                     ATTACHMENTS_MAX_COUNT, IMAGE_MAX_PARTS);
     }
-    warming->attachment = start_fetch(warming, (struct reference){ .digest = *digest }, false);
+    job->attachment = start_fetch(job, (struct reference){ .digest = *digest }, false);
     return true;
 }
 
-static bool step_attachment(struct warming *warming, struct error *err)
+static bool step_attachment(struct warm_job *job, struct error *err)
 {
-    enum progress progress = image_fetch_step(warming->attachment, err);
+    enum progress progress = image_fetch_step(job->attachment, err);
 
     if (progress == PROGRESS_STORED) {
-        take_parts(warming, warming->attachment);
-        warming->attachments.count++;
+        take_parts(job, job->attachment);
+        job->attachments.count++;
     }
     if (progress != PROGRESS_RUNNING)
-        image_fetch_drop(&warming->attachment);
+        image_fetch_drop(&job->attachment);
     return progress != PROGRESS_FAILED;
 }
 
 /* False once there is nothing more to do. */
-static bool step_attachments(struct warming *warming)
+static bool step_attachments(struct warm_job *job)
 {
-    bool (*step)(struct warming *, struct error *);
+    bool (*step)(struct warm_job *, struct error *);
     struct error err;
 
-    if (!warming->target.upstream || warming->failures >= MAX_ATTACHMENT_FAILURES)
+    if (!job->target.upstream || job->failures >= MAX_ATTACHMENT_FAILURES)
         return false;
     /* In an outage nothing new can be fetched, but a pin needs the answers that were kept. */
-    if (warming_status(warming)->stale && !wants_pin(warming))
+    if (warm_job_status(job)->stale && !wants_pin(job))
         return false;
-    if (warming->attachment)
+    if (job->attachment)
         step = step_attachment;
-    else if (warming->found.taken < queue_length(&warming->found))
+    else if (job->found.taken < queue_length(&job->found))
         step = start_attachment;
-    else if (warming->subjects.taken < queue_length(&warming->subjects))
+    else if (job->subjects.taken < queue_length(&job->subjects))
         step = step_search;
     else
         return false;
 
-    if (!step(warming, &err))
-        note_failure(warming, &err);
+    if (!step(job, &err))
+        note_failure(job, &err);
     return true;
 }
 
-static bool finish(struct warming *warming, struct error *err)
+static bool finish(struct warm_job *job, struct error *err)
 {
-    if (!image_fetch_check_stored(warming->image, err) ||
-        (wants_pin(warming) && !pin(warming, err)))
+    if (!image_fetch_check_stored(job->image, err) || (wants_pin(job) && !pin(job, err)))
         return false;
-    variant_request(warming->cache, &warming->target, &warming_status(warming)->digest);
+    variant_request(job->cache, &job->target, &warm_job_status(job)->digest);
     return true;
 }
 
-enum progress warming_advance(struct warming *warming, int64_t duration, struct error *err)
+enum progress warm_job_advance(struct warm_job *job, int64_t duration, struct error *err)
 {
     for (int64_t deadline = clock_ms() + duration; clock_ms() < deadline;) {
-        if (!warming->image_is_stored) {
-            if (!step_image(warming, err))
+        if (!job->image_is_stored) {
+            if (!step_image(job, err))
                 return PROGRESS_FAILED;
-        } else if (!step_attachments(warming)) {
-            return finish(warming, err) ? PROGRESS_STORED : PROGRESS_FAILED;
+        } else if (!step_attachments(job)) {
+            return finish(job, err) ? PROGRESS_STORED : PROGRESS_FAILED;
         }
     }
     return PROGRESS_RUNNING;

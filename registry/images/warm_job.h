@@ -2,14 +2,14 @@
  * Its downloads wait behind those of pulls.
  *
  * The caller drives it in short steps, so that it can report between them.
- * Ownership: the starter's, until warming_drop; downloads that have begun go on after that.
+ * Ownership: the starter's, until warm_job_drop; downloads that have begun go on after that.
  * Threads: one at a time. */
 #pragma once
 
 #include "registry/images/image_fetch.h"
 #include "registry/images/pins.h"
 
-struct warming_order {
+struct warm_request {
     struct repo repo;
     struct reference reference;
     struct requester requester; /* the caller keeps its strings alive */
@@ -20,20 +20,20 @@ struct warming_order {
 };
 
 /* An image can be pulled without its attachments, so a failure among them is only reported. */
-struct warming_attachments {
+struct warm_job_attachments {
     size_t count;       /* that are stored */
     struct error error; /* the first; its kind is 0 if there was none */
 };
 
-struct warming;
+struct warm_job;
 
 /* NULL if the repository's upstream is not configured. Sends nothing yet. */
-struct warming *warming_start(struct cache *cache, const struct warming_order *order,
-                              struct error *err);
+struct warm_job *warm_job_start(struct cache *cache, const struct warm_request *order,
+                                struct error *err);
 
 /* Works for about `duration`, or for as long as one answer of the upstream takes. */
-enum progress warming_advance(struct warming *warming, int64_t duration, struct error *err);
+enum progress warm_job_advance(struct warm_job *job, int64_t duration, struct error *err);
 
-const struct image_fetch_status *warming_status(const struct warming *warming);
-const struct warming_attachments *warming_attachments(const struct warming *warming);
-void warming_drop(struct warming **warming); /* accepts NULL; suits AUTO */
+const struct image_fetch_status *warm_job_status(const struct warm_job *job);
+const struct warm_job_attachments *warm_job_attachments(const struct warm_job *job);
+void warm_job_drop(struct warm_job **job); /* accepts NULL; suits AUTO */

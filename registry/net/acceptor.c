@@ -159,7 +159,7 @@ static bool watch(struct acceptor *acceptor, int fd, struct net_conn *conn)
     return epoll_ctl(acceptor->epoll, EPOLL_CTL_ADD, fd, &event) == 0;
 }
 
-static void greet(struct acceptor *acceptor, struct net_conn *conn)
+static void detect_protocol(struct acceptor *acceptor, struct net_conn *conn)
 {
     int first_byte = peek(conn);
     bool is_silent = first_byte < 0 && errno == EAGAIN;
@@ -207,7 +207,7 @@ static bool accept_one(struct acceptor *acceptor, int port)
     int socket = accept4(port, (struct sockaddr *)&address, &length, SOCK_NONBLOCK | SOCK_CLOEXEC);
 
     if (socket >= 0)
-        greet(acceptor, conn_new(acceptor->conns, socket, &address));
+        detect_protocol(acceptor, conn_new(acceptor->conns, socket, &address));
     else if (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM)
         pause_until_sweep(acceptor, errno);
     return socket >= 0;

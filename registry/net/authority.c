@@ -31,7 +31,8 @@ static bool set_serial(X509 *x509)
 }
 
 /* Everything but the issuer, the extensions and the signature. */
-static bool draft(struct certificate *out, const char *subject, int64_t from, int64_t until)
+static bool new_certificate(struct certificate *out, const char *subject, int64_t from,
+                            int64_t until)
 {
     out->key = EVP_EC_gen("P-256");
     out->x509 = must(X509_new());
@@ -74,7 +75,7 @@ static bool generate(int64_t now, struct certificate *out, struct error *err)
     /* Trust stores look authorities up by subject, and a node may trust several. */
     random_bytes(&mark, sizeof mark);
     snprintf(subject, sizeof subject, "Stowage CA %08x", mark);
-    if (!draft(out, subject, now - BACKDATING, now + AUTHORITY_LIFETIME) ||
+    if (!new_certificate(out, subject, now - BACKDATING, now + AUTHORITY_LIFETIME) ||
         !sign(out->x509, out, extensions, LENGTH(extensions)))
         return fail(err, ERR_IO, "making a certificate authority: %s", openssl_reason());
     return true;
@@ -178,7 +179,7 @@ bool authority_issue(const struct certificate *authority, const struct strings *
         { NID_authority_key_identifier, "keyid,issuer" },
         { NID_subject_alt_name, alternatives.data },
     };
-    if (!draft(out, "Stowage server", now - BACKDATING, until) ||
+    if (!new_certificate(out, "Stowage server", now - BACKDATING, until) ||
         !sign(out->x509, authority, extensions, LENGTH(extensions)))
         return fail(err, ERR_IO, "issuing a certificate: %s", openssl_reason());
     attach_issuers(out, authority);

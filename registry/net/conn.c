@@ -105,7 +105,7 @@ struct net_conn *conn_new(struct conns *set, int socket, const struct sockaddr_s
 }
 
 /* Needs the lock, as do the three functions below. */
-static void set_standing(struct net_conn *conn, enum conn_standing standing)
+static void set_standing(struct net_conn *conn, enum conn_admission standing)
 {
     conn->set->counts[conn->standing]--;
     conn->set->counts[standing]++;

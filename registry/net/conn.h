@@ -12,7 +12,7 @@
 #include "common/thread.h"
 #include "registry/net/net.h"
 
-enum conn_standing {
+enum conn_admission {
     CONN_ADMITTED,
     CONN_OVER_LIMIT, /* it waits for room, or to be told that there is none */
     CONN_EVICTED,    /* it has made room for another, and is closing */
@@ -23,8 +23,8 @@ struct net_conn {
     struct conns *set;
     struct net_peer peer;
     int socket;
-    enum conn_standing standing; /* changed under the set's lock, and only by the acceptor */
-    bool roomy;                  /* one of few, so its relay may have a pipe or a larger buffer */
+    enum conn_admission standing; /* changed under the set's lock, and only by the acceptor */
+    bool roomy;                   /* one of few, so its relay may have a pipe or a larger buffer */
     _Atomic unsigned references;
     _Atomic int64_t cut_at;        /* when both directions end */
     _Atomic int64_t idle_at;       /* when no more requests are read; the last reply still leaves */

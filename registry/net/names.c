@@ -11,23 +11,23 @@
 
 #define HOSTS_FILE_MAX_SIZE MIB
 
-struct spelling {
+struct subject_name {
     char text[254];
     bool is_address;
 };
 
 /* The one way to write a name or an address; empty if it is too long to be either. */
-static struct spelling spell(const char *name)
+static struct subject_name spell(const char *name)
 {
     int family = strchr(name, ':') ? AF_INET6 : AF_INET;
-    struct spelling out = { 0 };
+    struct subject_name out = { 0 };
     struct in6_addr address;
 
     out.is_address = inet_pton(family, name, &address) == 1;
     if (out.is_address)
         inet_ntop(family, &address, out.text, sizeof out.text);
     else if (!TEXT_COPY(out.text, name))
-        return (struct spelling){ 0 };
+        return (struct subject_name){ 0 };
 
     text_lower(out.text);
     if (text_ends_with(out.text, "."))
@@ -53,7 +53,7 @@ bool name_is_address(const char *name)
 
 void names_add(struct strings *names, const char *name)
 {
-    struct spelling spelled = spell(name);
+    struct subject_name spelled = spell(name);
 
     if ((spelled.is_address || is_host_name(spelled.text)) && !strings_contain(names, spelled.text))
         strings_add(names, spelled.text);
@@ -61,7 +61,7 @@ void names_add(struct strings *names, const char *name)
 
 bool names_match(const struct strings *names, const char *name)
 {
-    struct spelling spelled = spell(name);
+    struct subject_name spelled = spell(name);
     const char *parent = spelled.is_address ? NULL : strchr(spelled.text, '.');
 
     for (size_t i = 0; parent && parent != spelled.text && i < names->count; i++)

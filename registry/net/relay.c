@@ -23,7 +23,7 @@
 #define LINGER SECOND
 
 /* Bytes on their way: those from `sent` to `filled` have yet to leave. */
-struct backlog {
+struct relay_buffer {
     size_t sent, filled;
 };
 
@@ -33,13 +33,13 @@ struct relay {
     int64_t idle_timeout;
     size_t batch;
     bool in_kernel;
-    int pipe[2]; /* holds the replies' backlog in place of `out`, if it is open */
+    int pipe[2]; /* holds the replies' buffer in place of `out`, if it is open */
 
-    struct backlog requests;
+    struct relay_buffer requests;
     short read_needs; /* the event on the client that SSL_read waits for; 0 if it need not */
     bool client_ended, requests_ended;
 
-    struct backlog replies;
+    struct relay_buffer replies;
     bool http_readable, http_ended;
     int64_t stalled_at; /* when the client will have read nothing for too long; 0 if it reads */
 
@@ -48,16 +48,16 @@ struct relay {
     char out[BATCH_SIZE + BATCH_SIZE / 8]; /* with room for the framing of the smallest records */
 };
 
-static size_t pending(const struct backlog *backlog)
+static size_t pending(const struct relay_buffer *buffer)
 {
-    return backlog->filled - backlog->sent;
+    return buffer->filled - buffer->sent;
 }
 
-static void advance(struct backlog *backlog, size_t count)
+static void advance(struct relay_buffer *buffer, size_t count)
 {
-    backlog->sent += count;
-    if (pending(backlog) == 0)
-        *backlog = (struct backlog){ 0 };
+    buffer->sent += count;
+    if (pending(buffer) == 0)
+        *buffer = (struct relay_buffer){ 0 };
 }
 
 static bool would_block(ssize_t result)
@@ -120,15 +120,15 @@ static void open_pipe(struct relay *relay)
 /* Fills `in` with what has arrived. False if the client is broken. */
 static bool decrypt_requests(struct relay *relay)
 {
-    struct backlog *backlog = &relay->requests;
+    struct relay_buffer *buffer = &relay->requests;
 
-    while (!relay->read_needs && backlog->filled < sizeof relay->in) {
-        int got = SSL_read(relay->ssl, relay->in + backlog->filled,
-                           (int)(sizeof relay->in - backlog->filled));
+    while (!relay->read_needs && buffer->filled < sizeof relay->in) {
+        int got = SSL_read(relay->ssl, relay->in + buffer->filled,
+                           (int)(sizeof relay->in - buffer->filled));
 
         switch (SSL_get_error(relay->ssl, got)) {
         case SSL_ERROR_NONE:
-            backlog->filled += (size_t)got;
+            buffer->filled += (size_t)got;
             /* After a short record, asking again would nearly always be a wasted call. */
             if (got < SSL3_RT_MAX_PLAIN_LENGTH && !SSL_has_pending(relay->ssl))
                 relay->read_needs = POLLIN;
@@ -156,15 +156,15 @@ static bool wants_requests(const struct relay *relay)
 
 static void send_requests(struct relay *relay)
 {
-    struct backlog *backlog = &relay->requests;
-    ssize_t sent = send(relay->http, relay->in + backlog->sent, pending(backlog), MSG_NOSIGNAL);
+    struct relay_buffer *buffer = &relay->requests;
+    ssize_t sent = send(relay->http, relay->in + buffer->sent, pending(buffer), MSG_NOSIGNAL);
 
     if (would_block(sent))
         return;
     /* The HTTP server wants no more, but its reason may still be on the way to the client. */
     if (sent < 0)
         relay->requests_ended = true;
-    advance(backlog, sent < 0 ? pending(backlog) : (size_t)sent);
+    advance(buffer, sent < 0 ? pending(buffer) : (size_t)sent);
 }
 
 static bool move_requests(struct relay *relay)
@@ -213,15 +213,15 @@ static bool fetch_replies(struct relay *relay)
 
 static bool send_replies(struct relay *relay)
 {
-    struct backlog *backlog = &relay->replies;
+    struct relay_buffer *buffer = &relay->replies;
     ssize_t sent =
         relay->pipe[0] >= 0
-            ? splice(relay->pipe[0], NULL, relay->client, NULL, pending(backlog), SPLICE_F_NONBLOCK)
-            : send(relay->client, relay->out + backlog->sent, pending(backlog), MSG_NOSIGNAL);
+            ? splice(relay->pipe[0], NULL, relay->client, NULL, pending(buffer), SPLICE_F_NONBLOCK)
+            : send(relay->client, relay->out + buffer->sent, pending(buffer), MSG_NOSIGNAL);
 
     if (sent <= 0)
         return would_block(sent);
-    advance(backlog, (size_t)sent);
+    advance(buffer, (size_t)sent);
     relay->stalled_at = 0;
     return true;
 }
@@ -239,7 +239,7 @@ static bool move_replies(struct relay *relay)
 }
 
 /* For poll: the time until the client counts as stalled. */
-static int patience(struct relay *relay)
+static int max_wait(struct relay *relay)
 {
     int64_t now = clock_ms();
 
@@ -272,7 +272,7 @@ static bool await_work(struct relay *relay)
     if (!http->events)
         http->fd = -1;
 
-    int timeout = sending ? patience(relay) : -1;
+    int timeout = sending ? max_wait(relay) : -1;
     if (timeout == 0) {
         abandon(relay);
         return false;
@@ -313,14 +313,14 @@ static void linger(struct relay *relay)
     }
 }
 
-static void say_goodbye(struct relay *relay)
+static void send_close_notify(struct relay *relay)
 {
     struct pollfd client = { relay->client, POLLOUT };
 
     /* Under kernel TLS the alert goes straight to a socket that may be full. */
-    if (relay->in_kernel && poll(&client, 1, patience(relay)) <= 0)
+    if (relay->in_kernel && poll(&client, 1, max_wait(relay)) <= 0)
         return;
-    relay->requests = (struct backlog){ 0 };
+    relay->requests = (struct relay_buffer){ 0 };
     relay->requests_ended = true;
     if (SSL_shutdown(relay->ssl) < 0 || !pump(relay))
         return;
@@ -356,7 +356,7 @@ void relay_run(const struct net_conn *conn, SSL *ssl, int relay_end)
     ERR_clear_error();
 
     if (pump(relay))
-        say_goodbye(relay);
+        send_close_notify(relay);
     close_pipe(relay);
     munmap(relay, sizeof *relay);
 }

@@ -13,7 +13,7 @@
 #define SUITES_1_3 "TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384:TLS_CHACHA20_POLY1305_SHA256"
 #define SUITES_1_2 "ECDHE+AES128+AESGCM:ECDHE+AES256+AESGCM:ECDHE+CHACHA20"
 
-struct session {
+struct tls_session {
     struct net_conn *conn;
     SSL_CTX *context;
     int relay_end, http_end;
@@ -71,7 +71,7 @@ static void log_failure(const struct net_conn *conn)
 }
 
 /* Needs no timeout: the sweep shuts the socket down. */
-static bool shake_hands(SSL *ssl, const struct net_conn *conn)
+static bool do_handshake(SSL *ssl, const struct net_conn *conn)
 {
     for (int result; (result = SSL_accept(ssl)) != 1;) {
         int cause = SSL_get_error(ssl, result);
@@ -87,7 +87,7 @@ static bool shake_hands(SSL *ssl, const struct net_conn *conn)
     return true;
 }
 
-static void session_free(struct session *session)
+static void session_free(struct tls_session *session)
 {
     drop_fd(&session->relay_end);
     drop_fd(&session->http_end);
@@ -97,11 +97,11 @@ static void session_free(struct session *session)
 
 static void run(void *arg)
 {
-    struct session *session = arg;
+    struct tls_session *session = arg;
     struct net_conn *conn = session->conn;
     SSL *ssl = must(SSL_new(session->context));
 
-    if (SSL_set_fd(ssl, conn->socket) && shake_hands(ssl, conn)) {
+    if (SSL_set_fd(ssl, conn->socket) && do_handshake(ssl, conn)) {
         bool in_kernel = BIO_get_ktls_send(SSL_get_wbio(ssl));
 
         conn_hand_over(conn, take_fd(&session->http_end),
@@ -120,10 +120,10 @@ static void run(void *arg)
 
 bool tls_serve(struct net_conn *conn, SSL_CTX *context)
 {
-    struct session *session = xalloc(sizeof *session);
+    struct tls_session *session = xalloc(sizeof *session);
     struct error err;
 
-    *session = (struct session){ conn, context, .relay_end = -1, .http_end = -1 };
+    *session = (struct tls_session){ conn, context, .relay_end = -1, .http_end = -1 };
     net_conn_enter(conn, NET_HEADERS);
     conn->references++;
     if (relay_open_pair(&session->relay_end, &session->http_end) &&

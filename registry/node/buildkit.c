@@ -67,7 +67,7 @@ static void add_own_table(struct buf *lines, const struct mirror *mirror)
         buf_printf(lines, "[registry.\"%s\"]\nca = [\"" CA_FILE "\"]\n", mirror->aliases.items[i]);
 }
 
-static void plan_config(const struct mirror *mirror, struct change *change)
+static void plan_config(const struct mirror *mirror, struct file_change *change)
 {
     AUTO(toml_drop) struct toml toml = { 0 };
     AUTO(drop_str) char *old = old_address(change->before);
@@ -107,7 +107,7 @@ static bool plan(UNUSED const struct runtime *runtime, const struct mirror *mirr
 {
     setup_put(setup, CA_FILE, mirror_shared_ca(mirror));
 
-    struct change *change = setup_open(setup, CONFIG_FILE);
+    struct file_change *change = setup_open(setup, CONFIG_FILE);
     if (change)
         plan_config(mirror, change);
     for (size_t i = 0; i < mirror->patterns.count; i++)
@@ -137,7 +137,7 @@ static bool leave_table(struct toml *toml, const struct toml *original, const ch
            toml_replace(toml, toml_set(toml, table, "mirrors", list.data));
 }
 
-static void undo_config(struct change *change)
+static void undo_config(struct file_change *change)
 {
     AUTO(drop_str) char *address = old_address(change->before);
     AUTO(strings_drop) struct strings backups = { 0 };
@@ -167,7 +167,7 @@ static void undo_config(struct change *change)
 
 static void undo(UNUSED const struct runtime *runtime, struct setup *setup)
 {
-    struct change *change = setup_open(setup, CONFIG_FILE);
+    struct file_change *change = setup_open(setup, CONFIG_FILE);
 
     if (change && change->before)
         undo_config(change);

@@ -221,12 +221,12 @@ static bool inspect_bare_folder(struct inspection *inspection, const char *file)
 {
     AUTO(drop_str) char *folder = path_beside(file, ".");
     AUTO(drop_str) char *parent = path_beside(file, "..");
-    AUTO(strings_drop) struct strings strays = { 0 };
+    AUTO(strings_drop) struct strings other_files = { 0 };
 
-    root_list(inspection->root, folder, "*.toml", &strays);
-    if (strays.count)
+    root_list(inspection->root, folder, "*.toml", &other_files);
+    if (other_files.count)
         return inspection_fail(inspection, "rename it to hosts.toml", "%s is never read",
-                               strays.items[0]);
+                               other_files.items[0]);
 
     struct endpoint *endpoint = inspection_add(inspection, folder, inspection->repo->host);
     return endpoint && inspection_trust_folder(inspection, endpoint, parent);

@@ -47,7 +47,7 @@ static char *lines_of(struct config_keys keys)
     return buf_take(&lines);
 }
 
-static void set_keys(struct change *change, struct toml *toml, struct config_keys keys)
+static void set_keys(struct file_change *change, struct toml *toml, struct config_keys keys)
 {
     if ((!keys.path || toml_replace(toml, toml_set(toml, keys.table, "config_path", keys.path))) &&
         (!keys.new_table_path ||
@@ -59,9 +59,10 @@ static void set_keys(struct change *change, struct toml *toml, struct config_key
         change_refuse(change, "its `registry` table is written inline or with dotted keys");
 }
 
-static struct change *open_config(struct setup *setup, const char *file, struct config_keys keys)
+static struct file_change *open_config(struct setup *setup, const char *file,
+                                       struct config_keys keys)
 {
-    struct change *change = setup_open(setup, file);
+    struct file_change *change = setup_open(setup, file);
 
     if (change) {
         change->needs_restart = true;
@@ -70,7 +71,7 @@ static struct change *open_config(struct setup *setup, const char *file, struct 
     return change;
 }
 
-static void edit_file(struct change *change, struct config_keys keys)
+static void edit_file(struct file_change *change, struct config_keys keys)
 {
     AUTO(toml_drop) struct toml toml = { 0 };
 
@@ -89,7 +90,7 @@ static bool is_imported(const struct containerd_config *config, const char *file
 /* A generated import is overridden by a file of ours that is read right after it. In containerd 1.x
  * that file replaces the plugin's whole section, so for those versions it has to be a copy. */
 static void plan_drop_in(const struct containerd_config *config, struct config_keys keys,
-                         struct change *source, struct setup *setup)
+                         struct file_change *source, struct setup *setup)
 {
     AUTO(toml_drop) struct toml toml = { 0 };
     bool is_copy = config->file_version < 3;
@@ -103,7 +104,7 @@ static void plan_drop_in(const struct containerd_config *config, struct config_k
         return;
     }
 
-    struct change *change = open_config(setup, file, keys);
+    struct file_change *change = open_config(setup, file, keys);
     if (!change)
         return;
     change->is_ours = change->is_private = true;
@@ -133,7 +134,7 @@ static void remove_other_drop_ins(const struct containerd_config *config, struct
 {
     for (size_t i = 0; i < config->files.count; i++) {
         const char *file = config->files.items[i];
-        struct change *change =
+        struct file_change *change =
             text_ends_with(file, DROP_IN_SUFFIX) ? setup_put(setup, file, NULL) : NULL;
 
         if (change)
@@ -141,7 +142,7 @@ static void remove_other_drop_ins(const struct containerd_config *config, struct
     }
 }
 
-static void refuse_if_unsafe(const struct containerd_config *config, struct change *change)
+static void refuse_if_unsafe(const struct containerd_config *config, struct file_change *change)
 {
     AUTO(strings_drop) struct strings folders = { 0 };
     struct error why;
@@ -175,7 +176,7 @@ void containerd_config_plan(const struct containerd_config *config, const struct
         config->table ?: usual_table, path.data, strchr(setting, ':') && !config->pulls_locally,
         config->lacks_new_table && text_equal(config->file, CONTAINERD_MAIN_FILE) ? path.data : NULL
     };
-    struct change *change = open_config(setup, config->file, keys);
+    struct file_change *change = open_config(setup, config->file, keys);
     if (!change)
         return;
     if (text_equal(config->setting_file, config->file))
@@ -251,7 +252,7 @@ static void undo_file(struct setup *setup, const char *file, const struct toml *
 {
     AUTO(strings_drop) struct strings backups = { 0 };
     AUTO(toml_drop) struct toml toml = { 0 };
-    struct change *change = setup_open(setup, file);
+    struct file_change *change = setup_open(setup, file);
 
     if (!change || !change->before)
         return;

@@ -53,12 +53,12 @@ static void add_mirror(struct buf *lines, const struct mirror *mirror, const cha
                host_as_prefix(host).text, path, mirror->secure ? "" : "insecure = true\n");
 }
 
-struct claimed {
+struct user_entries {
     struct strings prefixes; /* of the user's entries, and hosts that the old format blocks */
     struct strings insecure; /* in the old format */
 };
 
-static void claimed_drop(struct claimed *claimed)
+static void claimed_drop(struct user_entries *claimed)
 {
     strings_drop(&claimed->prefixes);
     strings_drop(&claimed->insecure);
@@ -96,11 +96,11 @@ static char *lines_for_entry(const struct mirror *mirror, const struct toml *tom
 }
 
 static void plan_users_file(const struct mirror *mirror, struct setup *setup, const char *file,
-                            struct claimed *claimed)
+                            struct user_entries *claimed)
 {
     AUTO(toml_drop) struct toml toml = { 0 };
     AUTO(buf_drop) struct buf shown = { 0 };
-    struct change *change = setup_open(setup, file);
+    struct file_change *change = setup_open(setup, file);
 
     if (!change || !change->before || !change_read_toml(change, &toml))
         return;
@@ -135,7 +135,7 @@ static void add_registry(struct buf *lines, const char *host, bool insecure)
                lines->length ? "\n" : "", host, host, insecure ? "insecure = true\n" : "");
 }
 
-static char *own_lines(const struct mirror *mirror, const struct claimed *claimed,
+static char *own_lines(const struct mirror *mirror, const struct user_entries *claimed,
                        struct setup *setup)
 {
     struct buf lines = { 0 };
@@ -163,7 +163,7 @@ static bool plan(const struct runtime *runtime, const struct mirror *mirror, str
                  struct error *err)
 {
     AUTO(strings_drop) struct strings files = { 0 };
-    AUTO(claimed_drop) struct claimed claimed = { 0 };
+    AUTO(claimed_drop) struct user_entries claimed = { 0 };
 
     if (*mirror->address == '[' || !strpbrk(mirror->address, ".:"))
         return fail(err, ERR_INVALID,
@@ -176,7 +176,7 @@ static bool plan(const struct runtime *runtime, const struct mirror *mirror, str
         if (!text_equal(files.items[i], OWN_FILE))
             plan_users_file(mirror, setup, files.items[i], &claimed);
 
-    struct change *change = setup_open(setup, OWN_FILE);
+    struct file_change *change = setup_open(setup, OWN_FILE);
     if (change) {
         change->lines = own_lines(mirror, &claimed, setup);
         change->needs_restart = true;

@@ -7,9 +7,9 @@
 #include <string.h>
 
 #include "common/encoding.h"
+#include "registry/client/address.h"
 #include "registry/node/daemon_socket.h"
 #include "registry/node/hosts_file.h"
-#include "registry/client/address.h"
 
 #define DAEMON_FILE "/etc/docker/daemon.json"
 #define CERTS_FOLDER "/etc/docker/certs.d"
@@ -169,7 +169,7 @@ static bool check_flags(const char *root, const json_t *settings, struct error *
 }
 
 static void plan_daemon_file(const struct mirror *mirror, const char *root, const char *old_url,
-                             struct change *change)
+                             struct file_change *change)
 {
     struct error err;
     json_auto_t *ours = json_object(), *before = parse_settings(change->before, &err);
@@ -242,7 +242,7 @@ static bool plan(UNUSED const struct runtime *runtime, const struct mirror *mirr
         return false;
     plan_certs_folder(mirror, setup, CERTS_FOLDER);
 
-    struct change *change = setup_open(setup, DAEMON_FILE);
+    struct file_change *change = setup_open(setup, DAEMON_FILE);
     if (change)
         plan_daemon_file(mirror, setup->root, old_url ? text_trim(old_url) : NULL, change);
     plan_hosts_file(mirror, setup, change ? change->after : NULL);
@@ -256,7 +256,7 @@ static bool plan(UNUSED const struct runtime *runtime, const struct mirror *mirr
     return true;
 }
 
-static void undo_daemon_file(struct change *change, const char *url)
+static void undo_daemon_file(struct file_change *change, const char *url)
 {
     AUTO(strings_drop) struct strings backups = { 0 };
     struct error err;
@@ -290,7 +290,7 @@ static void undo_daemon_file(struct change *change, const char *url)
 static void undo(UNUSED const struct runtime *runtime, struct setup *setup)
 {
     AUTO(drop_str) char *url = root_text(setup->root, RECORD_FILE);
-    struct change *change = url ? setup_open(setup, DAEMON_FILE) : NULL;
+    struct file_change *change = url ? setup_open(setup, DAEMON_FILE) : NULL;
 
     if (change && change->before)
         undo_daemon_file(change, text_trim(url));

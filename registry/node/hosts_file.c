@@ -104,7 +104,8 @@ static char *host_lines(const struct mirror *mirror, struct hosts_entry entry,
 
 /* The user's own table for this address may hold a login, so it stays, and only gains the CA. */
 static void adopt_table(const struct mirror *mirror, const struct toml *toml,
-                        const struct toml_entry *table, const char *ca_path, struct change *change)
+                        const struct toml_entry *table, const char *ca_path,
+                        struct file_change *change)
 {
     AUTO(drop_str) char *value = xformat("\"%s\"", ca_path);
     bool lacks_ca = mirror->ca && !toml_member(toml, table, "ca");
@@ -115,7 +116,7 @@ static void adopt_table(const struct mirror *mirror, const struct toml *toml,
 }
 
 /* Parses the file less our blocks. */
-static bool read_theirs(struct setup *setup, struct change *change, struct toml *out)
+static bool read_user_part(struct setup *setup, struct file_change *change, struct toml *out)
 {
     bool is_read = change_read_toml(change, out);
 
@@ -136,12 +137,12 @@ void hosts_plan(const struct mirror *mirror, struct setup *setup, struct hosts_e
 {
     AUTO(drop_str) char *table = xformat("host" DOT "%s", mirror->url);
     AUTO(toml_drop) struct toml toml = { 0 };
-    struct change *change = setup_open(setup, entry.file);
+    struct file_change *change = setup_open(setup, entry.file);
 
     if (!change)
         return;
 
-    bool is_read = read_theirs(setup, change, &toml);
+    bool is_read = read_user_part(setup, change, &toml);
     change->lines = host_lines(mirror, entry, &toml);
     if (!is_read)
         return;
@@ -175,9 +176,10 @@ static void remove_ca_lines(char **text)
     *text = xstrdup(toml.text);
 }
 
-/* If the rest of a file is what read_theirs made up, the text that it stood in for; or else NULL.
+/* If the rest of a file is what read_user_part made up, the text that it stood in for; or else
+ * NULL.
  */
-static char *replaced_text(const char *root, const struct change *change, const char *rest)
+static char *replaced_text(const char *root, const struct file_change *change, const char *rest)
 {
     AUTO(drop_str) char *loose = hosts_loose_certificates(root, change->path);
     AUTO(strings_drop) struct strings backups = { 0 };
@@ -201,7 +203,7 @@ void hosts_plan_removal(struct setup *setup, const char *file)
     if (!text || (!setup->is_undo && (!theirs || text_equal(theirs, text))))
         return;
 
-    struct change *change = setup_open(setup, file);
+    struct file_change *change = setup_open(setup, file);
     if (change && !theirs) {
         change_refuse(change, "%s", err.text);
     } else if (change) {

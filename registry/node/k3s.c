@@ -68,22 +68,22 @@ static bool lists(const struct node *list, const char *url)
     return false;
 }
 
-struct edit {
+struct registries_edit {
     const struct mirror *mirror;
     struct tree theirs; /* the file without our lines */
     char *text;
     struct strings done; /* hosts */
 };
 
-static void edit_drop(struct edit *edit)
+static void edit_drop(struct registries_edit *edit)
 {
     tree_drop(&edit->theirs);
     drop_secret(&edit->text);
     strings_drop(&edit->done);
 }
 
-static bool add(struct edit *edit, const char *const *keys, const char *value, bool is_item,
-                struct error *err)
+static bool add(struct registries_edit *edit, const char *const *keys, const char *value,
+                bool is_item, struct error *err)
 {
     char *text = yaml_add(edit->text, keys, value, is_item, err);
 
@@ -92,7 +92,7 @@ static bool add(struct edit *edit, const char *const *keys, const char *value, b
     return text;
 }
 
-static bool add_endpoint(struct edit *edit, const char *host, struct error *err)
+static bool add_endpoint(struct registries_edit *edit, const char *host, struct error *err)
 {
     const struct node *mirrors = node_get(edit->theirs.root, "mirrors");
 
@@ -115,7 +115,7 @@ static bool add_endpoint(struct edit *edit, const char *host, struct error *err)
 }
 
 /* Hosts that match a pattern and have their own entry in a section do not get to "*". */
-static bool add_matching_hosts(struct edit *edit, const char *section, struct error *err)
+static bool add_matching_hosts(struct registries_edit *edit, const char *section, struct error *err)
 {
     const struct node *map = node_get(edit->theirs.root, section);
 
@@ -130,8 +130,8 @@ static bool add_matching_hosts(struct edit *edit, const char *section, struct er
     return true;
 }
 
-static bool add_ca(struct edit *edit, struct setup *setup, const char *address, const char *ca_file,
-                   struct error *err)
+static bool add_ca(struct registries_edit *edit, struct setup *setup, const char *address,
+                   const char *ca_file, struct error *err)
 {
     const char *theirs = text_of(node_get(tls_of(&edit->theirs, address), "ca_file"));
 
@@ -146,7 +146,7 @@ static bool add_ca(struct edit *edit, struct setup *setup, const char *address, 
 static char *merge(const struct mirror *mirror, struct setup *setup, const char *text,
                    const char *ca_file, struct error *err)
 {
-    AUTO(edit_drop) struct edit edit = { .mirror = mirror, .text = yaml_strip(text) };
+    AUTO(edit_drop) struct registries_edit edit = { .mirror = mirror, .text = yaml_strip(text) };
 
     if (!tree_parse(&edit.theirs, "registries.yaml", edit.text, strlen(edit.text), err) ||
         !add_endpoint(&edit, mirror->address, err) ||
@@ -174,7 +174,7 @@ static bool plan(const struct runtime *runtime, const struct mirror *mirror, str
 
     setup_put(setup, ca_file, mirror_shared_ca(mirror));
 
-    struct change *change = setup_open(setup, file);
+    struct file_change *change = setup_open(setup, file);
     if (!change)
         return true;
     change->needs_restart = true;
@@ -190,7 +190,7 @@ static void undo(const struct runtime *runtime, struct setup *setup)
     AUTO(drop_str) char *ca_file = own_path(runtime, CA_FILE_NAME);
     AUTO(drop_str) char *file = registries_file(runtime, setup->root);
     AUTO(strings_drop) struct strings backups = { 0 };
-    struct change *change = setup_open(setup, file);
+    struct file_change *change = setup_open(setup, file);
 
     if (change && change->before) {
         change->needs_restart = true;

@@ -7,8 +7,8 @@
 #include <unistd.h>
 
 #include "common/encoding.h"
-#include "registry/node/root.h"
 #include "registry/client/http.h"
+#include "registry/node/root.h"
 
 #define ACCOUNT_FOLDER "/var/run/secrets/kubernetes.io/serviceaccount"
 #define CALL_TIMEOUT (5 * SECOND)

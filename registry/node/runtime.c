@@ -275,7 +275,7 @@ void undo_own_files(struct setup *setup, const char *pattern)
 
 void undo_blocks(struct setup *setup, const char *path)
 {
-    struct change *change = setup_open(setup, path);
+    struct file_change *change = setup_open(setup, path);
     struct error err;
 
     if (!change || !change->before)

@@ -4,8 +4,8 @@
 #pragma once
 
 #include "common/oci/reference.h"
-#include "registry/node/setup.h"
 #include "registry/client/url.h"
+#include "registry/node/setup.h"
 
 #define CA_FILE_NAME "stowage-ca.crt"
 

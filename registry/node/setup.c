@@ -14,7 +14,7 @@
 
 #define MAX_BACKUPS 100
 
-struct change *setup_open(struct setup *setup, const char *path)
+struct file_change *setup_open(struct setup *setup, const char *path)
 {
     struct error err;
     AUTO(drop_str) char *real = setup->root ? root_resolve(setup->root, path, &err) : NULL;
@@ -24,10 +24,10 @@ struct change *setup_open(struct setup *setup, const char *path)
                  : text_equal(setup->changes[i]->path, path))
             return NULL;
 
-    struct change *change = xalloc(sizeof *change);
+    struct file_change *change = xalloc(sizeof *change);
     change->path = xstrdup(path);
     change->real = TAKE(real);
-    setup->changes = xresize(setup->changes, setup->count + 1, sizeof(struct change *));
+    setup->changes = xresize(setup->changes, setup->count + 1, sizeof(struct file_change *));
     setup->changes[setup->count++] = change;
     if (!root_read(setup->root, path, &change->before, &err)) {
         change_refuse(change, "%s", err.text);
@@ -38,9 +38,9 @@ struct change *setup_open(struct setup *setup, const char *path)
     return change;
 }
 
-struct change *setup_put(struct setup *setup, const char *path, const char *text)
+struct file_change *setup_put(struct setup *setup, const char *path, const char *text)
 {
-    struct change *change = setup_open(setup, path);
+    struct file_change *change = setup_open(setup, path);
 
     if (change) {
         change_set(change, xstrdup(text));
@@ -70,7 +70,7 @@ bool setup_is_refused(const struct setup *setup)
     return false;
 }
 
-bool change_read_toml(struct change *change, struct toml *out)
+bool change_read_toml(struct file_change *change, struct toml *out)
 {
     const char *text = change->before ? change->before : "";
     struct error err;
@@ -85,14 +85,14 @@ bool change_read_toml(struct change *change, struct toml *out)
     return false;
 }
 
-static char *backup_path(const struct change *change, size_t number)
+static char *backup_path(const struct file_change *change, size_t number)
 {
     return number == 1 ? xformat("%s" BACKUP_SUFFIX, change->real)
                        : xformat("%s" BACKUP_SUFFIX ".%zu", change->real, number);
 }
 
 /* The number of the newest backup, or 0. Someone may have deleted older ones. */
-static size_t last_backup(const struct change *change)
+static size_t last_backup(const struct file_change *change)
 {
     for (size_t i = change->real ? MAX_BACKUPS : 0; i; i--) {
         AUTO(drop_str) char *path = backup_path(change, i);
@@ -104,7 +104,7 @@ static size_t last_backup(const struct change *change)
     return 0;
 }
 
-static char *read_backup(const struct change *change, size_t number)
+static char *read_backup(const struct file_change *change, size_t number)
 {
     AUTO(drop_str) char *path = backup_path(change, number);
     struct stat st;
@@ -112,7 +112,7 @@ static char *read_backup(const struct change *change, size_t number)
     return lstat(path, &st) == 0 && S_ISREG(st.st_mode) ? root_text("/", path) : NULL;
 }
 
-void change_read_backups(const struct change *change, struct strings *out)
+void change_read_backups(const struct file_change *change, struct strings *out)
 {
     for (size_t i = last_backup(change); i; i--) {
         AUTO(drop_secret) char *text = read_backup(change, i);
@@ -134,7 +134,7 @@ static bool is_equal_but_for_spaces(const char *a, const char *b)
     }
 }
 
-void change_restore(struct change *change, char *theirs)
+void change_restore(struct file_change *change, char *theirs)
 {
     AUTO(strings_drop) struct strings backups = { 0 };
 
@@ -153,13 +153,13 @@ void change_restore(struct change *change, char *theirs)
         change_set(change, NULL);
 }
 
-void change_set(struct change *change, char *after)
+void change_set(struct file_change *change, char *after)
 {
     free(change->after);
     change->after = after;
 }
 
-void change_refuse(struct change *change, const char *fmt, ...)
+void change_refuse(struct file_change *change, const char *fmt, ...)
 {
     struct error why;
     va_list args;
@@ -171,12 +171,12 @@ void change_refuse(struct change *change, const char *fmt, ...)
         change->refusal = xstrdup(why.text);
 }
 
-bool change_is_needed(const struct change *change)
+bool change_is_needed(const struct file_change *change)
 {
     return !change->refusal && !text_equal(change->before, change->after);
 }
 
-const char *change_action(const struct change *change)
+const char *change_action(const struct file_change *change)
 {
     return !change->before ? "created" : change->after ? "changed" : "removed";
 }
@@ -193,7 +193,7 @@ static bool write_like(const char *path, const char *text, const struct stat *li
 }
 
 /* The first backup is the file as the user left it, so only the last slot is ever reused. */
-static bool back_up(struct change *change, const struct stat *like, struct error *err)
+static bool back_up(struct file_change *change, const struct stat *like, struct error *err)
 {
     size_t last = last_backup(change);
     AUTO(drop_secret) char *newest = last ? read_backup(change, last) : NULL;
@@ -232,8 +232,8 @@ static bool make_parents(const char *root, const char *path, struct strings *mad
            fail_errno(err, "creating folder %s", parent);
 }
 
-static bool apply(const char *root, struct change *change, struct stat *like, struct strings *made,
-                  struct error *err)
+static bool apply(const char *root, struct file_change *change, struct stat *like,
+                  struct strings *made, struct error *err)
 {
     if (stat(change->real, like) < 0)
         *like = (struct stat){ .st_mode = change->is_private ? 0600 : 0644,
@@ -247,7 +247,7 @@ static bool apply(const char *root, struct change *change, struct stat *like, st
            write_like(change->real, change->after, like, err);
 }
 
-static void take_back(struct change *change, const struct stat *like, struct error *err)
+static void take_back(struct file_change *change, const struct stat *like, struct error *err)
 {
     AUTO(buf_drop) struct buf now = { 0 };
     struct error why;
@@ -288,7 +288,7 @@ static void remove_keep_marks(const char *root, const char *file)
 static void clean_up(const struct setup *setup)
 {
     for (size_t i = 0; i < setup->count; i++) {
-        const struct change *change = setup->changes[i];
+        const struct file_change *change = setup->changes[i];
 
         for (size_t n = change->is_restored && !change->refusal ? last_backup(change) : 0; n; n--) {
             AUTO(drop_str) char *path = backup_path(change, n);
@@ -327,7 +327,7 @@ bool setup_apply(struct setup *setup, struct error *err)
 void setup_drop(struct setup *setup)
 {
     for (size_t i = 0; i < setup->count; i++) {
-        struct change *change = setup->changes[i];
+        struct file_change *change = setup->changes[i];
 
         free(change->path);
         free(change->real);

@@ -12,7 +12,7 @@
 /* Marks a folder that was there, empty, before we wrote into it, so that undoing leaves it. */
 #define KEEP_FILE_NAME ".stowage-keep"
 
-struct change {
+struct file_change {
     char *path;           /* as the node spells it */
     char *real;           /* on this machine; NULL without a root */
     char *before, *after; /* NULL for no file */
@@ -27,7 +27,7 @@ struct change {
 
 struct setup {
     const char *root;
-    struct change **changes; /* in the order in which they are to be made */
+    struct file_change **changes; /* in the order in which they are to be made */
     size_t count;
     struct strings notes; /* for the operator */
     bool repairs;         /* replace a file that the runtime ignores as broken; do not refuse it */
@@ -36,10 +36,10 @@ struct setup {
 
 /* Starts a change that leaves the file as it is. NULL if it cannot be read, which is then refused,
  * or if it has a change already, as when two paths are links to one file. */
-struct change *setup_open(struct setup *setup, const char *path);
+struct file_change *setup_open(struct setup *setup, const char *path);
 
 /* Makes `text` the whole of a file of our own; NULL removes it. */
-struct change *setup_put(struct setup *setup, const char *path, const char *text);
+struct file_change *setup_put(struct setup *setup, const char *path, const char *text);
 
 void setup_note(struct setup *setup, const char *fmt, ...) PRINTF(2, 3);
 bool setup_is_refused(const struct setup *setup);
@@ -49,16 +49,16 @@ bool setup_apply(struct setup *setup, struct error *err);
 void setup_drop(struct setup *setup);
 
 /* Parses the file less our blocks, or refuses it. A missing file is empty. */
-bool change_read_toml(struct change *change, struct toml *out);
+bool change_read_toml(struct file_change *change, struct toml *out);
 
 /* Adds the texts of the file's backups, the newest first. */
-void change_read_backups(const struct change *change, struct strings *out);
+void change_read_backups(const struct file_change *change, struct strings *out);
 
 /* Gives a file back to its owner. `theirs`, which is taken, is its text without our part. A backup
  * that differs from that in white space alone is restored exactly, and a blank rest is removed. */
-void change_restore(struct change *change, char *theirs);
+void change_restore(struct file_change *change, char *theirs);
 
-void change_set(struct change *change, char *after); /* takes */
-void change_refuse(struct change *change, const char *fmt, ...) PRINTF(2, 3);
-bool change_is_needed(const struct change *change);
-const char *change_action(const struct change *change); /* "created", "changed" or "removed" */
+void change_set(struct file_change *change, char *after); /* takes */
+void change_refuse(struct file_change *change, const char *fmt, ...) PRINTF(2, 3);
+bool change_is_needed(const struct file_change *change);
+const char *change_action(const struct file_change *change); /* "created", "changed" or "removed" */

@@ -72,7 +72,7 @@ char *trust_as_file(const char *pem, int *fd, struct error *err)
     return NULL;
 }
 
-bool trust_try(struct trial trial, enum http_fault *fault, struct error *err)
+bool trust_try(struct tls_check trial, enum http_fault *fault, struct error *err)
 {
     AUTO(drop_fd) int fd = -1;
     AUTO(drop_str) char *ca_file = trial.ca ? trust_as_file(trial.ca, &fd, err) : NULL;

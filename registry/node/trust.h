@@ -22,7 +22,7 @@ bool trust_read(const char *pem, struct buf *out, struct fingerprint *first, uns
  */
 char *trust_as_file(const char *pem, int *fd, struct error *err);
 
-struct trial {
+struct tls_check {
     const struct url *origin;
     const char *ca; /* PEM to trust besides the system's roots, or NULL */
     bool skip_verify;
@@ -31,7 +31,7 @@ struct trial {
 };
 
 /* Asks a Stowage for /healthz as a node would, with no proxy. */
-bool trust_try(struct trial trial, enum http_fault *fault, struct error *err);
+bool trust_try(struct tls_check trial, enum http_fault *fault, struct error *err);
 
 /* Whether an HTTP_FAULT_UNTRUSTED is about the name, and not about the issuer. */
 bool trust_lacks_name(const struct error *err);

@@ -30,7 +30,7 @@ bool yaml_line_is_ours(const char *text, unsigned number)
     return number && is_marked(line_at(text, number - 1));
 }
 
-static bool has_their_child(const char *key_line)
+static bool has_user_child(const char *key_line)
 {
     size_t depth = strspn(key_line, " ");
 
@@ -55,7 +55,7 @@ static bool is_filled(const char *replaced)
     const char *line = line_at(replaced, 1);
 
     if (memchr(replaced, ':', strcspn(replaced, "#\n")))
-        return !is_marked(line) || (strcspn(line, "#") >= 2 && has_their_child(line));
+        return !is_marked(line) || (strcspn(line, "#") >= 2 && has_user_child(line));
 
     /* It was the whole document. */
     for (; *line; line = line_at(line, 1))
@@ -72,7 +72,7 @@ char *yaml_strip(const char *text)
         const char *replaced = text_after(line, REPLACED), *start = replaced ?: line;
 
         if (replaced ? !is_filled(replaced)
-                     : !is_marked(line) || strcspn(line, "#") < 2 || has_their_child(line))
+                     : !is_marked(line) || strcspn(line, "#") < 2 || has_user_child(line))
             buf_add(&kept, start, (size_t)(line_at(line, 1) - start));
     }
     return buf_take(&kept);
@@ -103,14 +103,14 @@ char *yaml_undo(const char *text, const char *original)
     return buf_take(&out);
 }
 
-struct addition {
+struct yaml_addition {
     const char *text;
     const char *const *keys; /* those that are missing */
     const char *value;
     bool is_item;
 };
 
-static char *insert_lines(const struct addition *add, size_t before_line, size_t indent)
+static char *insert_lines(const struct yaml_addition *add, size_t before_line, size_t indent)
 {
     const char *at = line_at(add->text, before_line);
     struct buf out = { 0 };
@@ -133,7 +133,7 @@ static char *insert_lines(const struct addition *add, size_t before_line, size_t
 }
 
 /* In [a, b] our item needs a line to itself, so the line is broken after the bracket. */
-static char *insert_in_brackets(const struct addition *add, const yaml_node_t *key,
+static char *insert_in_brackets(const struct yaml_addition *add, const yaml_node_t *key,
                                 const yaml_node_t *list)
 {
     const char *line = line_at(add->text, list->start_mark.line);
@@ -166,8 +166,8 @@ static bool spells_nothing(const yaml_node_t *node)
 }
 
 /* Turns the line of `first` and `last` into a comment, and adds our lines below it. */
-static char *replace_line(struct addition add, const yaml_node_t *first, const yaml_node_t *last,
-                          size_t indent)
+static char *replace_line(struct yaml_addition add, const yaml_node_t *first,
+                          const yaml_node_t *last, size_t indent)
 {
     const char *line = line_at(add.text, first->start_mark.line);
     AUTO(drop_secret)
@@ -197,7 +197,7 @@ static const yaml_node_pair_t *find_pair(yaml_document_t *document, const yaml_n
     return NULL;
 }
 
-static char *insert_item(const struct addition *add, const yaml_node_t *key,
+static char *insert_item(const struct yaml_addition *add, const yaml_node_t *key,
                          const yaml_node_t *list)
 {
     if (!add->is_item || list->type != YAML_SEQUENCE_NODE)
@@ -209,7 +209,7 @@ static char *insert_item(const struct addition *add, const yaml_node_t *key,
                : NULL;
 }
 
-static char *insert(yaml_document_t *document, struct addition add)
+static char *insert(yaml_document_t *document, struct yaml_addition add)
 {
     const yaml_node_t *node = yaml_document_get_root_node(document), *key = NULL;
 
@@ -268,7 +268,7 @@ char *yaml_add(const char *text, const char *const *keys, const char *value, boo
 
     if (!load(text, &document, err))
         return NULL;
-    result = insert(&document, (struct addition){ text, keys, value, is_item });
+    result = insert(&document, (struct yaml_addition){ text, keys, value, is_item });
     yaml_document_delete(&document);
     if (result && load(result, &document, err)) {
         yaml_document_delete(&document);

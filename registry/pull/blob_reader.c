@@ -5,14 +5,14 @@
 #include "common/metrics.h"
 #include "registry/derive/convert_queue.h"
 #include "registry/pull/download/download.h"
-#include "registry/pull/upstream_origin.h"
 #include "registry/pull/private.h"
+#include "registry/pull/upstream_origin.h"
 
 /* How often a client looks at the store and the downloads, which may change in between. */
 #define LOOKS 4
 
 /* It has either an open blob or a place in a download. */
-struct reader {
+struct blob_reader {
     enum outcome outcome;
     uint64_t size;
     struct blob blob;
@@ -36,11 +36,11 @@ static bool is_open_to_all(const struct repo *holder, const void *arg)
 }
 
 static bool ask_size(struct cache *cache, const struct target *target, const struct digest *digest,
-                     int64_t patience, uint64_t *size, struct error *err)
+                     int64_t max_wait, uint64_t *size, struct error *err)
 {
     AUTO(origin_drop) struct origin *origin = upstream_origin_new(cache, target);
 
-    return origin->type->size(origin, digest, clock_ms() + patience, size, err);
+    return origin->type->size(origin, digest, clock_ms() + max_wait, size, err);
 }
 
 /* Whether the target's repository has a blob that came, or is coming, through another.
@@ -55,7 +55,7 @@ static bool confirm(struct cache *cache, const struct target *target, const stru
     /* Where clients bring their own logins, only the upstream can say. */
     return (open && !upstream_config(target->upstream)->passthrough &&
             repository_names_blob(cache->store, &target->repo, digest, NULL)) ||
-           ask_size(cache, target, digest, CLIENT_PATIENCE, &size, err);
+           ask_size(cache, target, digest, CLIENT_MAX_WAIT, &size, err);
 }
 
 /* An untrusted host may claim any digest: it shares only with itself, or else proves its claim by
@@ -67,30 +67,32 @@ static bool may_share_with(const struct repo *holder, const void *arg)
     return target_is_trusted(target) || text_equal(holder->host, target->repo.host);
 }
 
-enum look { LOOK_FOUND, LOOK_MISSING, LOOK_AGAIN, LOOK_FAILED };
+enum lookup_result { LOOKUP_FOUND, LOOKUP_MISSING, LOOKUP_RETRY, LOOKUP_FAILED };
 
-static enum look look_in_store(struct cache *cache, const struct target *target,
-                               const struct digest *digest, struct blob *blob, struct error *err)
+static enum lookup_result look_in_store(struct cache *cache, const struct target *target,
+                                        const struct digest *digest, struct blob *blob,
+                                        struct error *err)
 {
     struct blob_info info;
 
     if (blob_open(cache->store, &target->repo, digest, blob, err))
-        return LOOK_FOUND;
+        return LOOKUP_FOUND;
     if (!target->upstream)
-        return LOOK_FAILED;
+        return LOOKUP_FAILED;
 
     /* Whatever is wrong with the store, the upstream may still deliver. */
     if (err->kind != ERR_NOT_FOUND || blob_info(cache->store, &target->repo, digest, &info) ||
         !blob_has_holder(cache->store, digest, may_share_with, target))
-        return LOOK_MISSING;
+        return LOOKUP_MISSING;
 
     if (!confirm(cache, target, digest,
                  blob_has_holder(cache->store, digest, is_open_to_all, cache), err))
-        return LOOK_FAILED;
+        return LOOKUP_FAILED;
     if (!repository_share(cache->store, &target->repo, digest, err))
-        return LOOK_MISSING;
-    backlog_notice(cache->backlog, &target->repo);
-    return blob_open(cache->store, &target->repo, digest, blob, err) ? LOOK_FOUND : LOOK_MISSING;
+        return LOOKUP_MISSING;
+    convert_queue_notify(cache->convert_queue, &target->repo);
+    return blob_open(cache->store, &target->repo, digest, blob, err) ? LOOKUP_FOUND
+                                                                     : LOOKUP_MISSING;
 }
 
 /* Two caches that name each other would each wait for the other's download. A request of our own
@@ -102,18 +104,18 @@ static bool check_no_loop(const struct download_client *client,
     uint64_t size;
 
     return origin->hops <= download_origin(client)->hops || !download_is_starting(client) ||
-           origin->type->size(origin, &request->digest, clock_ms() + SHORT_PATIENCE, &size, err) ||
+           origin->type->size(origin, &request->digest, clock_ms() + SHORT_WAIT, &size, err) ||
            err->kind != ERR_LOOP;
 }
 
-static enum look join_download(struct reader *reader, struct cache *cache,
-                               const struct target *target, struct download_request *request,
-                               struct error *err)
+static enum lookup_result join_download(struct blob_reader *reader, struct cache *cache,
+                                        const struct target *target,
+                                        struct download_request *request, struct error *err)
 {
     AUTO(download_leave) struct download_client *client = download_join(cache->engine, request);
 
     if (!client)
-        return LOOK_AGAIN;
+        return LOOKUP_RETRY;
 
     const struct repo *first = &download_origin(client)->repo;
     bool is_own = repo_equal(first, &target->repo);
@@ -121,33 +123,34 @@ static enum look join_download(struct reader *reader, struct cache *cache,
     reader->outcome = download_is_complete(client) ? OUTCOME_HIT : OUTCOME_MISS;
     if (!check_no_loop(client, request, err) ||
         (!is_own && !confirm(cache, target, &request->digest, is_open_to_all(first, cache), err)))
-        return LOOK_FAILED;
+        return LOOKUP_FAILED;
     if (download_await_start(client, &reader->size, err)) {
         download_add_origin(client);
         reader->download = TAKE(client);
-        return LOOK_FOUND;
+        return LOOKUP_FOUND;
     }
     /* Another repository's failure need not be this one's. But waiting for the same silent upstream
      * once more would outlast the client. */
     if (is_own || client_is_gone() ||
         (err->kind == ERR_TIMEOUT && text_equal(first->host, target->repo.host)))
-        return LOOK_FAILED;
+        return LOOKUP_FAILED;
     if (err->kind == ERR_TIMEOUT)
         request->scope = target->repo.host;
-    return LOOK_AGAIN;
+    return LOOKUP_RETRY;
 }
 
-static enum look find(struct reader *reader, struct cache *cache, const struct target *target,
-                      const struct digest *digest, struct error *err)
+static enum lookup_result find(struct blob_reader *reader, struct cache *cache,
+                               const struct target *target, const struct digest *digest,
+                               struct error *err)
 {
     AUTO(origin_drop) struct origin *origin = NULL;
     struct download_request request = { .digest = *digest, .background = target->background };
-    enum look look = LOOK_AGAIN;
+    enum lookup_result look = LOOKUP_RETRY;
 
-    for (int looks = 1; look == LOOK_AGAIN && looks <= LOOKS; looks++) {
+    for (int looks = 1; look == LOOKUP_RETRY && looks <= LOOKS; looks++) {
         request.finished = looks < LOOKS ? downloads_finished(cache->engine) : SIZE_UNKNOWN;
         look = look_in_store(cache, target, digest, &reader->blob, err);
-        if (look != LOOK_MISSING) {
+        if (look != LOOKUP_MISSING) {
             reader->size = reader->blob.size;
             reader->outcome = target->upstream ? OUTCOME_HIT : OUTCOME_LOCAL;
             break;
@@ -165,22 +168,22 @@ static enum look find(struct reader *reader, struct cache *cache, const struct t
     return look;
 }
 
-struct reader *reader_open(struct cache *cache, const struct target *target,
-                           const struct digest *digest, struct error *err)
+struct blob_reader *blob_reader_open(struct cache *cache, const struct target *target,
+                                     const struct digest *digest, struct error *err)
 {
-    AUTO(reader_close) struct reader *reader = xalloc(sizeof *reader);
+    AUTO(blob_reader_close) struct blob_reader *reader = xalloc(sizeof *reader);
 
-    if (find(reader, cache, target, digest, err) != LOOK_FOUND)
+    if (find(reader, cache, target, digest, err) != LOOKUP_FOUND)
         return NULL;
     if (target->upstream)
         metric_add(reader->outcome == OUTCOME_MISS ? METRIC_BLOB_MISSES : METRIC_BLOB_HITS, 1);
-    reader_select(reader, 0, reader->size);
+    blob_reader_select(reader, 0, reader->size);
     return TAKE(reader);
 }
 
-void reader_close(struct reader **pointer)
+void blob_reader_close(struct blob_reader **pointer)
 {
-    AUTO(drop_mem) struct reader *reader = TAKE(*pointer);
+    AUTO(drop_mem) struct blob_reader *reader = TAKE(*pointer);
 
     if (!reader)
         return;
@@ -197,49 +200,48 @@ bool cache_blob_size(struct cache *cache, const struct target *target, const str
     if (!target->upstream)
         repository_hold(cache->store, &target->repo, digest);
 
-    enum look look = look_in_store(cache, target, digest, &blob, err);
-    if (look != LOOK_MISSING) {
+    enum lookup_result look = look_in_store(cache, target, digest, &blob, err);
+    if (look != LOOKUP_MISSING) {
         *size = blob.size;
         *outcome = target->upstream ? OUTCOME_HIT : OUTCOME_LOCAL;
-        return look == LOOK_FOUND;
+        return look == LOOKUP_FOUND;
     }
     *outcome = OUTCOME_MISS;
     upstream_health(target->upstream, &health);
 
     /* By default this is likely the check before a push, which an outage must not hold up. */
     return ask_size(cache, target, digest,
-                    target->by_default && health.down ? SHORT_PATIENCE : CLIENT_PATIENCE, size,
-                    err);
+                    target->by_default && health.down ? SHORT_WAIT : CLIENT_MAX_WAIT, size, err);
 }
 
-uint64_t reader_size(const struct reader *reader)
+uint64_t blob_reader_size(const struct blob_reader *reader)
 {
     return reader->size;
 }
 
-enum outcome reader_outcome(const struct reader *reader)
+enum outcome blob_reader_outcome(const struct blob_reader *reader)
 {
     return reader->outcome;
 }
 
-int reader_take_file(struct reader *reader)
+int blob_reader_take_file(struct blob_reader *reader)
 {
     return reader->download ? download_take_file(reader->download) : take_fd(&reader->blob.fd);
 }
 
-void reader_select(struct reader *reader, uint64_t from, uint64_t to)
+void blob_reader_select(struct blob_reader *reader, uint64_t from, uint64_t to)
 {
     if (reader->download)
         download_select(reader->download, from, to);
 }
 
-ssize_t reader_read(struct reader *reader, void *bytes, size_t size, struct error *err)
+ssize_t blob_reader_read(struct blob_reader *reader, void *bytes, size_t size, struct error *err)
 {
     return download_read(reader->download, bytes, size, err);
 }
 
-enum progress reader_await(struct reader *reader, int64_t timeout, uint64_t *arrived,
-                           struct error *err)
+enum progress blob_reader_await(struct blob_reader *reader, int64_t timeout, uint64_t *arrived,
+                                struct error *err)
 {
     *arrived = reader->size;
     return reader->download ? download_await(reader->download, timeout, arrived, err)

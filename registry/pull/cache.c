@@ -3,10 +3,10 @@
 #include "common/encoding.h"
 #include "registry/derive/convert_queue.h"
 #include "registry/pull/download/download.h"
-#include "registry/pull/metadata_fetch.h"
 #include "registry/pull/manifest_store.h"
+#include "registry/pull/metadata_fetch.h"
 
-struct job {
+struct cache_thread {
     struct cache *cache;
     void (*run)(void *);
     void *arg;
@@ -22,20 +22,20 @@ static void count_thread(struct cache *cache, int change)
 
 static void job_main(void *arg)
 {
-    struct job job = *(struct job *)arg;
+    struct cache_thread job = *(struct cache_thread *)arg;
 
     free(arg);
     job.run(job.arg);
-    thread_forget_libraries();
+    thread_free_library_state();
     count_thread(job.cache, -1);
 }
 
 bool cache_spawn(struct cache *cache, const char *name, void (*run)(void *), void *arg,
                  struct error *err)
 {
-    struct job *job = xalloc(sizeof *job);
+    struct cache_thread *job = xalloc(sizeof *job);
 
-    *job = (struct job){ cache, run, arg };
+    *job = (struct cache_thread){ cache, run, arg };
     count_thread(cache, 1);
     if (thread_start(NULL, name, job_main, job, err))
         return true;
@@ -65,7 +65,7 @@ struct cache *cache_new(struct store *store, struct config *config, struct error
     AUTO(cache_drop) struct cache *cache = xalloc(sizeof *cache);
 
     cache->store = store;
-    cache->backlog = backlog_new(cache);
+    cache->convert_queue = convert_queue_new(cache);
     cache->writes = write_queue_new();
     cache->engine = downloads_new(cache);
     random_bytes(cache->salt, sizeof cache->salt);
@@ -105,7 +105,7 @@ unsigned via_hops(const char *via)
 void cache_stop(struct cache *cache)
 {
     latch_raise(&cache->stopping);
-    flights_cancel(cache);
+    metadata_fetches_cancel(cache);
 }
 
 void cache_drop(struct cache **pointer)
@@ -121,7 +121,7 @@ void cache_drop(struct cache **pointer)
     pthread_mutex_unlock(&cache->lock);
 
     downloads_drop(&cache->engine);
-    backlog_drop(&cache->backlog);
+    convert_queue_drop(&cache->convert_queue);
     write_queue_drop(&cache->writes);
     uploads_expire(cache, 0);
     manifests_forget(cache);

@@ -1,7 +1,7 @@
 /* The registry's policy: what a name means, when to ask an upstream, and what to answer with.
  *
  * Ownership: the cache borrows the store, and owns the threads that fetch in the background.
- * Threads: any function, any thread. Calls block, but for no more than CLIENT_PATIENCE before they
+ * Threads: any function, any thread. Calls block, but for no more than CLIENT_MAX_WAIT before they
  * have something to answer with. */
 #pragma once
 
@@ -10,7 +10,7 @@
 #include "storage/repository.h"
 
 /* Well inside the 30 s after which containerd gives up on a host's headers. */
-#define CLIENT_PATIENCE (20 * SECOND)
+#define CLIENT_MAX_WAIT (20 * SECOND)
 
 struct cache;
 
@@ -66,8 +66,9 @@ bool name_looks_hosted(const char *name, char host[NAME_MAX_LENGTH + 1]);
 
 /* For a passthrough upstream, checks that it lets the requester have the resource, and otherwise
  * does nothing. Call it before each pull. ERR_UNAUTHORIZED asks for a login. */
-bool cache_admit(struct cache *cache, struct target *target, enum upstream_resource resource,
-                 const char *reference, struct error *err);
+bool passthrough_authorize(struct cache *cache, struct target *target,
+                           enum upstream_resource resource, const char *reference,
+                           struct error *err);
 
 /* Where an answer came from. */
 enum outcome { OUTCOME_LOCAL, OUTCOME_HIT, OUTCOME_MISS, OUTCOME_STALE };

@@ -73,7 +73,7 @@ static int64_t next_check(const struct cache *cache, int64_t interval)
     return clock_ms() + MIN(interval, cache->config->auth.token_ttl);
 }
 
-enum grant_standing grant_standing(struct cache *cache, const struct repo *repo, const char *login)
+enum grant_state grant_state(struct cache *cache, const struct repo *repo, const char *login)
 {
     struct digest_text key = grant_key(cache, repo, login);
 
@@ -188,7 +188,7 @@ static bool load(struct cache *cache, const struct repo *repo, const char *login
     return allowed;
 }
 
-bool grant_stands_in(struct cache *cache, const struct repo *repo, const char *login)
+bool grant_covers_outage(struct cache *cache, const struct repo *repo, const char *login)
 {
     struct digest_text key = grant_key(cache, repo, login);
     bool stands;

@@ -7,7 +7,7 @@
 
 #include "registry/pull/private.h"
 
-enum grant_standing {
+enum grant_state {
     GRANT_NONE,
     GRANT_OLD,      /* a yes that is due for another check */
     GRANT_GOOD,     /* a yes */
@@ -18,7 +18,7 @@ enum grant_standing {
 struct digest_text grant_key(const struct cache *cache, const struct repo *repo, const char *login);
 
 /* Looks only in memory. */
-enum grant_standing grant_standing(struct cache *cache, const struct repo *repo, const char *login);
+enum grant_state grant_state(struct cache *cache, const struct repo *repo, const char *login);
 
 /* The stored yes lasts at least as long as `manifest` is pinned. That may be NULL. */
 void grant_allow(struct cache *cache, const struct repo *repo, const char *login,
@@ -28,4 +28,4 @@ void grant_mark_needless(struct cache *cache, const struct repo *repo, const cha
 
 /* For when the upstream cannot be asked: whether its last answer was a recent enough yes. If so,
  * the next check is put off for a few seconds. */
-bool grant_stands_in(struct cache *cache, const struct repo *repo, const char *login);
+bool grant_covers_outage(struct cache *cache, const struct repo *repo, const char *login);

@@ -58,30 +58,29 @@ json_t *list_parse(const struct buf *body, const char *member, const char *host,
     return NULL;
 }
 
-static bool resolve_tags(struct flight *flight, struct error *err)
+static bool resolve_tags(struct metadata_fetch *fetch, struct error *err)
 {
-    struct upstream_request request = { .resource = UPSTREAM_TAGS,
-                                        .query = flight->question.query };
+    struct upstream_request request = { .resource = UPSTREAM_TAGS, .query = fetch->question.query };
     AUTO(upstream_close)
     struct upstream_stream *stream =
-        flight_request(flight, request, &flight->document, MAX_LIST_SIZE, err);
+        metadata_fetch_request(fetch, request, &fetch->document, MAX_LIST_SIZE, err);
 
     if (stream)
-        flight->next = list_next_query(stream);
+        fetch->next = list_next_query(stream);
     return stream;
 }
 
 static bool fetch_tags(struct cache *cache, const struct target *target, const char *query,
                        enum fallback fallback, struct page *out, struct error *err)
 {
-    struct flight_question question = { "tags", resolve_tags, UPSTREAM_TAGS, .query = query };
-    AUTO(flight_drop)
-    struct flight *flight = flight_ask(cache, target, &question, fallback, NULL, err);
+    struct metadata_query question = { "tags", resolve_tags, UPSTREAM_TAGS, .query = query };
+    AUTO(metadata_fetch_drop)
+    struct metadata_fetch *fetch =
+        metadata_fetch_run(cache, target, &question, fallback, NULL, err);
 
-    if (!flight ||
-        !(out->items = list_parse(&flight->document.body, "tags", target->repo.host, err)))
+    if (!fetch || !(out->items = list_parse(&fetch->document.body, "tags", target->repo.host, err)))
         return false;
-    out->next = xstrdup(flight->next);
+    out->next = xstrdup(fetch->next);
     out->outcome = OUTCOME_MISS;
     return true;
 }

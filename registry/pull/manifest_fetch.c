@@ -4,14 +4,15 @@
 
 #define SCHEMA1_TYPES "application/vnd.docker.distribution.manifest.v1+"
 
-static bool send_request(struct flight *flight, const char *reference, bool head,
+static bool send_request(struct metadata_fetch *fetch, const char *reference, bool head,
                          struct document *body, struct manifest_head *out, struct error *err)
 {
     struct upstream_request request = { .resource = UPSTREAM_MANIFEST,
                                         .reference = reference,
                                         .head = head };
     AUTO(upstream_close)
-    struct upstream_stream *stream = flight_request(flight, request, body, MANIFEST_MAX_SIZE, err);
+    struct upstream_stream *stream =
+        metadata_fetch_request(fetch, request, body, MANIFEST_MAX_SIZE, err);
     struct error ignored;
 
     *out = (struct manifest_head){ 0 };
@@ -29,10 +30,10 @@ static bool send_request(struct flight *flight, const char *reference, bool head
     return true;
 }
 
-bool manifest_fetch_head(struct flight *flight, struct manifest_head *out, struct error *err)
+bool manifest_fetch_head(struct metadata_fetch *fetch, struct manifest_head *out, struct error *err)
 {
-    return send_request(flight, reference_text(&flight->question.reference).text, true,
-                        &flight->document, out, err);
+    return send_request(fetch, reference_text(&fetch->question.reference).text, true,
+                        &fetch->document, out, err);
 }
 
 bool manifest_head_is_complete(const struct manifest_head *head)
@@ -51,24 +52,24 @@ static bool hashes_to(struct document *document, const struct digest *digest)
     return digest_equal(&document->digest, digest);
 }
 
-/* Supplies a type where the upstream gave none of use. Unless a digest has `vouched` for the body,
+/* Supplies a type where the upstream gave none of use. Unless a digest has `verified` for the body,
  * it must be a manifest: a captive portal answers 200 too. */
-static bool settle_type(struct flight *flight, struct document *document, bool vouched,
+static bool settle_type(struct metadata_fetch *fetch, struct document *document, bool verified,
                         struct error *err)
 {
     AUTO(manifest_drop) struct manifest manifest = { 0 };
     const char *type = document->media_type;
 
-    if (text_after(type, SCHEMA1_TYPES) || (vouched && text_after(type, "application/vnd.")))
+    if (text_after(type, SCHEMA1_TYPES) || (verified && text_after(type, "application/vnd.")))
         return true;
 
     bool parsed = manifest_parse(document->body.data, document->body.length, &manifest, err);
     if (!parsed && err->kind == ERR_TOO_LARGE)
         return fail(err, ERR_UPSTREAM, "%s sent a manifest that is over a limit: %s",
-                    flight->errand.repo.host, err->text);
-    if (!parsed && !vouched)
+                    fetch->session.repo.host, err->text);
+    if (!parsed && !verified)
         return fail(err, ERR_UPSTREAM, "%s answered with something other than a manifest: %s",
-                    flight->errand.repo.host, err->text);
+                    fetch->session.repo.host, err->text);
     if (text_after(type, "application/vnd."))
         return true;
     if (!(parsed && media_type_parse(manifest.media_type, document->media_type)) && !*type)
@@ -77,55 +78,56 @@ static bool settle_type(struct flight *flight, struct document *document, bool v
 }
 
 /* Sends a GET, unless `head` is that of a reply whose body is in `out` already. */
-static bool get(struct flight *flight, const char *reference, struct manifest_head *head,
+static bool get(struct metadata_fetch *fetch, const char *reference, struct manifest_head *head,
                 struct document *out, struct error *err)
 {
-    if (!out->body.data && !send_request(flight, reference, false, out, head, err))
+    if (!out->body.data && !send_request(fetch, reference, false, out, head, err))
         return false;
     TEXT_COPY(out->media_type, head->media_type);
     return true;
 }
 
-static bool fetch_by_digest(struct flight *flight, const struct digest *digest,
+static bool fetch_by_digest(struct metadata_fetch *fetch, const struct digest *digest,
                             struct manifest_head head, struct document *out, struct error *err)
 {
-    if (!get(flight, digest_text(digest).text, &head, out, err))
+    if (!get(fetch, digest_text(digest).text, &head, out, err))
         return false;
     if (hashes_to(out, digest))
-        return settle_type(flight, out, true, err);
+        return settle_type(fetch, out, true, err);
     error_set(err, ERR_UPSTREAM, "%s sent wrong bytes for manifest %s: they hash to %s",
-              flight->errand.repo.host, digest_text(digest).text, digest_text(&out->digest).text);
-    log_event(LOG_WARN, "upstream failed", LOG_STR("upstream", flight->errand.repo.host),
+              fetch->session.repo.host, digest_text(digest).text, digest_text(&out->digest).text);
+    log_event(LOG_WARN, "upstream failed", LOG_STR("upstream", fetch->session.repo.host),
               LOG_STR("error", err->text));
     return false;
 }
 
-static bool fetch_by_tag(struct flight *flight, struct manifest_head head, struct error *err)
+static bool fetch_by_tag(struct metadata_fetch *fetch, struct manifest_head head, struct error *err)
 {
     AUTO(document_drop) struct document second = { 0 };
-    struct document *document = &flight->document;
+    struct document *document = &fetch->document;
 
-    if (!get(flight, flight->question.reference.tag, &head, document, err))
+    if (!get(fetch, fetch->question.reference.tag, &head, document, err))
         return false;
 
     /* The digest of a signed schema 1 manifest leaves out the signatures. */
-    bool vouched = hashes_to(document, &head.digest);
-    if (vouched || !head.digest.algorithm || text_after(document->media_type, SCHEMA1_TYPES))
-        return settle_type(flight, document, vouched, err);
+    bool verified = hashes_to(document, &head.digest);
+    if (verified || !head.digest.algorithm || text_after(document->media_type, SCHEMA1_TYPES))
+        return settle_type(fetch, document, verified, err);
 
     /* Either the body or the header is wrong. If the upstream knows no such digest, the header. */
-    if (!fetch_by_digest(flight, &head.digest, head, &second, err))
-        return err->kind == ERR_NOT_FOUND && settle_type(flight, document, false, err);
+    if (!fetch_by_digest(fetch, &head.digest, head, &second, err))
+        return err->kind == ERR_NOT_FOUND && settle_type(fetch, document, false, err);
     document_drop(document);
     *document = second;
     second = (struct document){ 0 };
     return true;
 }
 
-bool manifest_fetch(struct flight *flight, const struct manifest_head *head, struct error *err)
+bool manifest_fetch(struct metadata_fetch *fetch, const struct manifest_head *head,
+                    struct error *err)
 {
-    const struct digest *digest = &flight->question.reference.digest;
+    const struct digest *digest = &fetch->question.reference.digest;
 
-    return digest->algorithm ? fetch_by_digest(flight, digest, *head, &flight->document, err)
-                             : fetch_by_tag(flight, *head, err);
+    return digest->algorithm ? fetch_by_digest(fetch, digest, *head, &fetch->document, err)
+                             : fetch_by_tag(fetch, *head, err);
 }

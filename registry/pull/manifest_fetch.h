@@ -1,6 +1,6 @@
 /* Requests for a manifest, and the checks of what an upstream answers.
  *
- * Threads: the flight's own. */
+ * Threads: the fetch's own. */
 #pragma once
 
 #include "registry/pull/metadata_fetch.h"
@@ -12,13 +12,15 @@ struct manifest_head {
     uint64_t size;                              /* or SIZE_UNKNOWN */
 };
 
-/* Sends a HEAD for the flight's reference, which costs no Docker Hub quota. An upstream that
- * mishandles HEAD is sent a GET, whose body is left in the flight's document, unverified. */
-bool manifest_fetch_head(struct flight *flight, struct manifest_head *out, struct error *err);
+/* Sends a HEAD for the fetch's reference, which costs no Docker Hub quota. An upstream that
+ * mishandles HEAD is sent a GET, whose body is left in the fetch's document, unverified. */
+bool manifest_fetch_head(struct metadata_fetch *fetch, struct manifest_head *out,
+                         struct error *err);
 
 /* Whether the headers say all that a client needs of a HEAD. */
 bool manifest_head_is_complete(const struct manifest_head *head);
 
-/* Gets the flight's reference into its document, unless the HEAD has, and verifies it. `head` is
+/* Gets the fetch's reference into its document, unless the HEAD has, and verifies it. `head` is
  * { 0 } if none was sent. */
-bool manifest_fetch(struct flight *flight, const struct manifest_head *head, struct error *err);
+bool manifest_fetch(struct metadata_fetch *fetch, const struct manifest_head *head,
+                    struct error *err);

@@ -116,8 +116,8 @@ static enum queue_lookup look_up(struct write_queue *queue, enum write_kind kind
     return QUEUED;
 }
 
-bool kept_manifest(struct cache *cache, const struct repo *repo, const struct digest *digest,
-                   struct document *out)
+bool manifest_store_get(struct cache *cache, const struct repo *repo, const struct digest *digest,
+                        struct document *out)
 {
     struct error ignored;
 
@@ -128,7 +128,8 @@ bool kept_manifest(struct cache *cache, const struct repo *repo, const struct di
     return true;
 }
 
-bool kept_tag(struct cache *cache, const struct repo *repo, const char *name, struct tag *out)
+bool manifest_store_get_tag(struct cache *cache, const struct repo *repo, const char *name,
+                            struct tag *out)
 {
     AUTO(document_drop) struct document queued = { 0 };
     enum queue_lookup found = look_up(cache->writes, WRITE_TAG, repo, name, &queued, &out->checked);
@@ -159,7 +160,7 @@ static bool perform(struct cache *cache, const struct queued_write *write, struc
         return write_tag(cache->store, write, err);
     if (!repository_cache_manifest(cache->store, &write->repo, &write->document, write->name, err))
         return false;
-    backlog_notice(cache->backlog, &write->repo);
+    convert_queue_notify(cache->convert_queue, &write->repo);
     return true;
 }
 
@@ -254,18 +255,18 @@ static struct queued_write *write_new(enum write_kind kind, const struct repo *r
     return write;
 }
 
-void keep_manifest(struct cache *cache, const struct repo *repo, const struct document *document,
-                   const char *tag)
+void manifest_store_put(struct cache *cache, const struct repo *repo,
+                        const struct document *document, const char *tag)
 {
     struct queued_write *write = write_new(WRITE_MANIFEST, repo, tag, false);
 
     copy_unreserved(document, &write->document);
     if (enqueue(cache, write, digest_text(&document->digest).text) && tag)
-        keep_tag(cache, repo, tag, &document->digest);
+        manifest_store_put_tag(cache, repo, tag, &document->digest);
 }
 
-void keep_tag(struct cache *cache, const struct repo *repo, const char *name,
-              const struct digest *digest)
+void manifest_store_put_tag(struct cache *cache, const struct repo *repo, const char *name,
+                            const struct digest *digest)
 {
     struct queued_write *write = write_new(WRITE_TAG, repo, name, !digest);
 
@@ -280,7 +281,7 @@ static bool is_written(const struct write_queue *queue, uint64_t serial)
     return TAILQ_EMPTY(&queue->writes) || TAILQ_FIRST(&queue->writes)->serial > serial;
 }
 
-void kept_await_briefly(struct cache *cache)
+void manifest_store_flush_briefly(struct cache *cache)
 {
     struct write_queue *queue = cache->writes;
 

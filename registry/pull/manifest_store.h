@@ -11,18 +11,19 @@
 struct write_queue *write_queue_new(void);
 void write_queue_drop(struct write_queue **queue); /* once the cache's threads have ended */
 
-bool kept_manifest(struct cache *cache, const struct repo *repo, const struct digest *digest,
-                   struct document *out);
-bool kept_tag(struct cache *cache, const struct repo *repo, const char *name, struct tag *out);
+bool manifest_store_get(struct cache *cache, const struct repo *repo, const struct digest *digest,
+                        struct document *out);
+bool manifest_store_get_tag(struct cache *cache, const struct repo *repo, const char *name,
+                            struct tag *out);
 
 /* Also points `tag` at it, unless that is NULL. */
-void keep_manifest(struct cache *cache, const struct repo *repo, const struct document *document,
-                   const char *tag);
+void manifest_store_put(struct cache *cache, const struct repo *repo,
+                        const struct document *document, const char *tag);
 
 /* A NULL `digest` deletes the tag. */
-void keep_tag(struct cache *cache, const struct repo *repo, const char *name,
-              const struct digest *digest);
+void manifest_store_put_tag(struct cache *cache, const struct repo *repo, const char *name,
+                            const struct digest *digest);
 
 /* Gives a quick disk a moment to write what is queued, so that what a client was sent is listed and
  * survives a crash. Returns at once if the disk is known to be slow. */
-void kept_await_briefly(struct cache *cache);
+void manifest_store_flush_briefly(struct cache *cache);

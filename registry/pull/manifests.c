@@ -7,9 +7,9 @@
 
 #include "common/encoding.h"
 #include "common/metrics.h"
-#include "registry/pull/manifest_store.h"
-#include "registry/pull/manifest_fetch.h"
 #include "registry/images/pins.h"
+#include "registry/pull/manifest_fetch.h"
+#include "registry/pull/manifest_store.h"
 #include "storage/answers.h"
 
 /* A tag that a HEAD has resolved is stored with its manifest if that is fetched within this time.
@@ -145,75 +145,75 @@ static void tag_awaited(struct cache *cache, const struct repo *repo, const stru
         if (note.kind != NOTE_HEAD || !digest_equal(&note.head.digest, digest) ||
             clock_wall_ms() - note.written > AWAITED_LIFETIME)
             continue;
-        keep_tag(cache, repo, reference.tag, digest);
+        manifest_store_put_tag(cache, repo, reference.tag, digest);
         note_delete(cache, repo, &reference);
     }
     awaited_free(tags);
 }
 
 /* Without a tag_ttl nobody reads the time of a check, so an unchanged answer is not written. */
-static bool records_checks(const struct flight *flight)
+static bool records_checks(const struct metadata_fetch *fetch)
 {
-    return upstream_config(flight->errand.upstream)->tag_ttl > 0;
+    return upstream_config(fetch->session.upstream)->tag_ttl > 0;
 }
 
 /* The upstream has named a manifest that the cache holds. */
-static void record_confirmed(const struct flight *flight)
+static void record_confirmed(const struct metadata_fetch *fetch)
 {
-    const struct reference *reference = &flight->question.reference;
-    const struct repo *repo = &flight->errand.repo;
-    struct cache *cache = flight->errand.cache;
+    const struct reference *reference = &fetch->question.reference;
+    const struct repo *repo = &fetch->session.repo;
+    struct cache *cache = fetch->session.cache;
     struct tag tag;
-    bool moved = !kept_tag(cache, repo, reference->tag, &tag) ||
-                 !digest_equal(&tag.digest, &flight->document.digest);
+    bool moved = !manifest_store_get_tag(cache, repo, reference->tag, &tag) ||
+                 !digest_equal(&tag.digest, &fetch->document.digest);
 
-    if (moved || records_checks(flight))
-        keep_tag(cache, repo, reference->tag, &flight->document.digest);
+    if (moved || records_checks(fetch))
+        manifest_store_put_tag(cache, repo, reference->tag, &fetch->document.digest);
     note_delete(cache, repo, reference);
     if (moved)
-        kept_await_briefly(cache);
+        manifest_store_flush_briefly(cache);
 }
 
 /* A stored tag stays as it is until the new manifest arrives, so that it still pulls. */
-static void record_head(const struct flight *flight, const struct manifest_head *head)
+static void record_head(const struct metadata_fetch *fetch, const struct manifest_head *head)
 {
-    const struct reference *reference = &flight->question.reference;
-    const struct repo *repo = &flight->errand.repo;
-    struct cache *cache = flight->errand.cache;
+    const struct reference *reference = &fetch->question.reference;
+    const struct repo *repo = &fetch->session.repo;
+    struct cache *cache = fetch->session.cache;
     struct manifest_note note = note_read(cache, repo, reference);
 
-    if (!digest_equal(&note.head.digest, &head->digest) || records_checks(flight))
+    if (!digest_equal(&note.head.digest, &head->digest) || records_checks(fetch))
         note_write(cache, repo, reference, head);
     if (!reference->digest.algorithm)
         await_manifest(cache, repo, reference->tag, &head->digest);
 }
 
-static void record_fetched(const struct flight *flight)
+static void record_fetched(const struct metadata_fetch *fetch)
 {
-    const struct reference *reference = &flight->question.reference;
-    const struct repo *repo = &flight->errand.repo;
-    struct cache *cache = flight->errand.cache;
+    const struct reference *reference = &fetch->question.reference;
+    const struct repo *repo = &fetch->session.repo;
+    struct cache *cache = fetch->session.cache;
 
-    keep_manifest(cache, repo, &flight->document,
-                  reference->digest.algorithm ? NULL : reference->tag);
+    manifest_store_put(cache, repo, &fetch->document,
+                       reference->digest.algorithm ? NULL : reference->tag);
     note_delete(cache, repo, reference);
-    tag_awaited(cache, repo, &flight->document.digest);
-    kept_await_briefly(cache);
+    tag_awaited(cache, repo, &fetch->document.digest);
+    manifest_store_flush_briefly(cache);
 }
 
-static void record_missing(const struct flight *flight)
+static void record_missing(const struct metadata_fetch *fetch)
 {
-    const struct reference *reference = &flight->question.reference;
-    const struct repo *repo = &flight->errand.repo;
-    struct cache *cache = flight->errand.cache;
+    const struct reference *reference = &fetch->question.reference;
+    const struct repo *repo = &fetch->session.repo;
+    struct cache *cache = fetch->session.cache;
     struct tag tag;
 
     if (!reference->digest.algorithm) {
         if (pins_find_tag(cache->store, repo, reference->tag, &tag.digest))
             return;
-        if (kept_tag(cache, repo, reference->tag, &tag)) {
-            keep_tag(cache, repo, reference->tag, NULL);
-            kept_await_briefly(cache);
+        if (manifest_store_get_tag(cache, repo, reference->tag, &tag)) {
+            manifest_store_put_tag(cache, repo, reference->tag, NULL);
+            manifest_store_flush_briefly(cache);
         }
     }
     if (note_read(cache, repo, reference).kind != NOTE_MISSING)
@@ -225,70 +225,71 @@ bool manifest_note_missing(struct cache *cache, const struct repo *repo,
 {
     AUTO(document_drop) struct document document = { 0 };
 
-    if (reference->digest.algorithm ? kept_manifest(cache, repo, &reference->digest, &document)
-                                    : kept_tag(cache, repo, reference->tag, &(struct tag){ 0 }))
+    if (reference->digest.algorithm
+            ? manifest_store_get(cache, repo, &reference->digest, &document)
+            : manifest_store_get_tag(cache, repo, reference->tag, &(struct tag){ 0 }))
         return false;
     if (note_read(cache, repo, reference).kind == NOTE_NONE)
         note_write(cache, repo, reference, NULL);
     return true;
 }
 
-static bool can_answer_with(struct flight *flight, const struct manifest_head *head)
+static bool can_answer_with(struct metadata_fetch *fetch, const struct manifest_head *head)
 {
-    const struct digest *wanted = &flight->question.reference.digest;
+    const struct digest *wanted = &fetch->question.reference.digest;
 
-    if (!flight->question.head || flight->document.body.data || !manifest_head_is_complete(head))
+    if (!fetch->question.head || fetch->document.body.data || !manifest_head_is_complete(head))
         return false;
 
     /* No client has seen this digest, so none will fetch it; yet the stored tag has to move. */
-    if (flight->question.revalidates && flight_is_refreshing(flight))
+    if (fetch->question.revalidates && metadata_fetch_is_refreshing(fetch))
         return false;
     if (wanted->algorithm)
         return digest_equal(wanted, &head->digest);
-    return !is_known_missing(flight->errand.cache, &flight->errand.repo, &head->digest);
+    return !is_known_missing(fetch->session.cache, &fetch->session.repo, &head->digest);
 }
 
-static bool ask_upstream(struct flight *flight, struct error *err)
+static bool ask_upstream(struct metadata_fetch *fetch, struct error *err)
 {
-    const struct flight_question *question = &flight->question;
+    const struct metadata_query *question = &fetch->question;
     struct manifest_head head = { 0 };
 
     /* Only the reply to a GET gives the reason for a refusal. */
-    if ((question->head || question->revalidates) && !manifest_fetch_head(flight, &head, err) &&
+    if ((question->head || question->revalidates) && !manifest_fetch_head(fetch, &head, err) &&
         err->kind != ERR_UNSUPPORTED && (err->kind != ERR_DENIED || error_is_outage(err)))
         return false;
     if (head.digest.algorithm && !question->reference.digest.algorithm &&
-        kept_manifest(flight->errand.cache, &flight->errand.repo, &head.digest,
-                      &flight->document)) {
-        record_confirmed(flight);
+        manifest_store_get(fetch->session.cache, &fetch->session.repo, &head.digest,
+                           &fetch->document)) {
+        record_confirmed(fetch);
         return true;
     }
 
-    flight->fetched = true;
-    if (can_answer_with(flight, &head)) {
-        flight->document.digest = head.digest;
-        TEXT_COPY(flight->document.media_type, head.media_type);
-        flight->size = head.size;
-        record_head(flight, &head);
+    fetch->fetched = true;
+    if (can_answer_with(fetch, &head)) {
+        fetch->document.digest = head.digest;
+        TEXT_COPY(fetch->document.media_type, head.media_type);
+        fetch->size = head.size;
+        record_head(fetch, &head);
         return true;
     }
-    if (!manifest_fetch(flight, &head, err))
+    if (!manifest_fetch(fetch, &head, err))
         return false;
-    record_fetched(flight);
+    record_fetched(fetch);
     return true;
 }
 
-static bool resolve(struct flight *flight, struct error *err)
+static bool resolve(struct metadata_fetch *fetch, struct error *err)
 {
-    const struct digest *digest = &flight->question.reference.digest;
+    const struct digest *digest = &fetch->question.reference.digest;
 
-    /* Another flight may have landed since the client looked. */
-    if ((digest->algorithm &&
-         kept_manifest(flight->errand.cache, &flight->errand.repo, digest, &flight->document)) ||
-        ask_upstream(flight, err))
+    /* Another fetch may have finished since the client looked. */
+    if ((digest->algorithm && manifest_store_get(fetch->session.cache, &fetch->session.repo, digest,
+                                                 &fetch->document)) ||
+        ask_upstream(fetch, err))
         return true;
     if (err->kind == ERR_NOT_FOUND)
-        record_missing(flight);
+        record_missing(fetch);
     return false;
 }
 
@@ -315,7 +316,7 @@ static bool is_fresh(const struct manifest_lookup *lookup, int64_t checked)
 
 static bool load(const struct manifest_lookup *lookup, const struct digest *digest)
 {
-    return kept_manifest(lookup->cache, &lookup->target->repo, digest, lookup->document);
+    return manifest_store_get(lookup->cache, &lookup->target->repo, digest, lookup->document);
 }
 
 static bool load_pinned(const struct manifest_lookup *lookup)
@@ -346,7 +347,7 @@ static bool is_referrers_tag_of_cached(const struct manifest_lookup *lookup)
     struct digest digest;
 
     return text_equal(parse_attached_tag(lookup->reference->tag, &digest), "") &&
-           kept_manifest(lookup->cache, &lookup->target->repo, &digest, &subject);
+           manifest_store_get(lookup->cache, &lookup->target->repo, &digest, &subject);
 }
 
 /* Finds the best answer that the cache has, and returns whether it needs no check. */
@@ -372,7 +373,8 @@ static bool find_kept(struct manifest_lookup *lookup)
         load_head(lookup, &note.head.digest, note.head.media_type, note.head.size);
         return true;
     }
-    if (by_tag && kept_tag(lookup->cache, repo, reference->tag, &tag) && load(lookup, &tag.digest))
+    if (by_tag && manifest_store_get_tag(lookup->cache, repo, reference->tag, &tag) &&
+        load(lookup, &tag.digest))
         return is_fresh(lookup, tag.checked);
     if (load_pinned(lookup))
         return false;
@@ -411,7 +413,7 @@ static bool find(struct manifest_lookup *lookup, struct error *err)
     if (find_kept(lookup))
         return true;
 
-    struct flight_question question = {
+    struct metadata_query question = {
         .kind = "manifest",
         .resolve = resolve,
         .resource = UPSTREAM_MANIFEST,
@@ -422,17 +424,17 @@ static bool find(struct manifest_lookup *lookup, struct error *err)
     enum fallback fallback = lookup->have == HAVE_NOTHING ? FALLBACK_NONE
                              : lookup->have == HAVE_GUESS ? FALLBACK_PARTIAL
                                                           : FALLBACK_STALE;
-    AUTO(flight_drop)
-    struct flight *flight =
-        flight_ask(lookup->cache, lookup->target, &question, fallback, NULL, err);
+    AUTO(metadata_fetch_drop)
+    struct metadata_fetch *fetch =
+        metadata_fetch_run(lookup->cache, lookup->target, &question, fallback, NULL, err);
 
-    if (!flight)
+    if (!fetch)
         return answer_stale(lookup, err);
-    if (flight->size)
-        load_head(lookup, &flight->document.digest, flight->document.media_type, flight->size);
+    if (fetch->size)
+        load_head(lookup, &fetch->document.digest, fetch->document.media_type, fetch->size);
     else
-        document_copy(lookup->document, &flight->document);
-    lookup->outcome = flight->fetched ? OUTCOME_MISS : OUTCOME_HIT;
+        document_copy(lookup->document, &fetch->document);
+    lookup->outcome = fetch->fetched ? OUTCOME_MISS : OUTCOME_HIT;
     return true;
 }
 

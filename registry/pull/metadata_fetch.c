@@ -2,82 +2,84 @@
 
 #include <stdlib.h>
 
-#define MAX_FLIGHTS 1024
+#define MAX_FETCHES 1024
 #define BODY_ATTEMPTS 3
 
 /* While an upstream is failing, a client waits just long enough for it to show that it is back. */
-#define OUTAGE_PATIENCE 100
+#define OUTAGE_MAX_WAIT 100
 
 /* How long a failure counts as evidence that the next request will fail too. */
 #define EVIDENCE_LIFETIME (5 * SECOND)
 
 /* How long a client with a stale answer waits when the delay is not the upstream's. A credential
  * helper usually needs the network too, so it can hang in an outage. */
-#define OWN_PATIENCE (5 * SECOND)
+#define OWN_MAX_WAIT (5 * SECOND)
 
-/* Flights that may start within SHORT_PATIENCE to see whether a failing upstream is back. Each can
- * hang for a long time, and must leave room for the flights of other upstreams. */
+/* Flights that may start within SHORT_WAIT to see whether a failing upstream is back. Each can
+ * hang for a long time, and must leave room for the fetches of other upstreams. */
 #define MAX_OUTAGE_CHECKS 16
 
-void flight_drop(struct flight **pointer)
+void metadata_fetch_drop(struct metadata_fetch **pointer)
 {
-    struct flight *flight = TAKE(*pointer);
+    struct metadata_fetch *fetch = TAKE(*pointer);
 
-    if (!flight)
+    if (!fetch)
         return;
-    pthread_mutex_lock(&flight->errand.cache->lock);
-    bool last = --flight->references == 0;
-    pthread_mutex_unlock(&flight->errand.cache->lock);
+    pthread_mutex_lock(&fetch->session.cache->lock);
+    bool last = --fetch->references == 0;
+    pthread_mutex_unlock(&fetch->session.cache->lock);
     if (!last)
         return;
 
-    errand_drop(&flight->errand);
-    document_drop(&flight->document);
-    free(flight->next);
-    free(flight->query);
-    free(flight->key);
-    free(flight);
+    upstream_session_drop(&fetch->session);
+    document_drop(&fetch->document);
+    free(fetch->next);
+    free(fetch->query);
+    free(fetch->key);
+    free(fetch);
 }
 
-static bool is_overdue(const struct flight *flight)
+static bool is_overdue(const struct metadata_fetch *fetch)
 {
-    int64_t asked_at = flight->asked_at;
+    int64_t asked_at = fetch->asked_at;
 
-    return asked_at && clock_ms() - asked_at >= SHORT_PATIENCE;
+    return asked_at && clock_ms() - asked_at >= SHORT_WAIT;
 }
 
-static void mark_slow(const struct errand *errand, struct error *err)
+static void mark_slow(const struct upstream_session *session, struct error *err)
 {
-    error_set(err, ERR_TIMEOUT, "%s took more than 2 s to answer", errand->repo.host);
-    upstream_mark_down(errand->upstream, err);
+    error_set(err, ERR_TIMEOUT, "%s took more than 2 s to answer", session->repo.host);
+    upstream_mark_down(session->upstream, err);
 }
 
-static bool read_body(struct flight *flight, struct upstream_stream *stream, struct document *out,
-                      size_t limit, struct error *err)
+static bool read_body(struct metadata_fetch *fetch, struct upstream_stream *stream,
+                      struct document *out, size_t limit, struct error *err)
 {
     uint64_t length = upstream_reply(stream)->length;
 
     document_drop(out);
-    flight->asked_at = 0;
+    fetch->asked_at = 0;
     out->memory = budget_reserve(BUDGET_DOCUMENTS, length <= limit ? length : 0);
-    flight->asked_at = clock_ms();
+    fetch->asked_at = clock_ms();
     return upstream_read_all(stream, limit, &out->body, err);
 }
 
-struct upstream_stream *flight_request(struct flight *flight, struct upstream_request request,
-                                       struct document *body, size_t limit, struct error *err)
+struct upstream_stream *metadata_fetch_request(struct metadata_fetch *fetch,
+                                               struct upstream_request request,
+                                               struct document *body, size_t limit,
+                                               struct error *err)
 {
     struct upstream_stream *stream = NULL;
 
-    request.deadline = flight->started + flight->question.patience;
-    request.stop = &flight->cancelled;
-    request.asked_at = &flight->asked_at;
-    request.has_fallback = flight->has_fallback;
-    flight->asked_at = clock_ms();
+    request.deadline = fetch->started + fetch->question.max_wait;
+    request.stop = &fetch->cancelled;
+    request.asked_at = &fetch->asked_at;
+    request.has_fallback = fetch->has_fallback;
+    fetch->asked_at = clock_ms();
     for (int attempt = 1; attempt <= BODY_ATTEMPTS; attempt++) {
-        stream = errand_ask(&flight->errand, request, NULL, 0, err);
+        stream = upstream_session_request(&fetch->session, request, NULL, 0, err);
         if (!stream || !body || (request.head && !upstream_reply(stream)->has_body) ||
-            read_body(flight, stream, body, limit, err))
+            read_body(fetch, stream, body, limit, err))
             break;
         upstream_close(&stream);
         if (err->kind != ERR_UPSTREAM)
@@ -85,119 +87,121 @@ struct upstream_stream *flight_request(struct flight *flight, struct upstream_re
     }
 
     /* A late answer has just marked the upstream as up, yet the next client should not wait. */
-    if (stream && request.head && flight->question.revalidates && is_overdue(flight))
-        mark_slow(&flight->errand, &(struct error){ 0 });
-    flight->asked_at = 0;
+    if (stream && request.head && fetch->question.revalidates && is_overdue(fetch))
+        mark_slow(&fetch->session, &(struct error){ 0 });
+    fetch->asked_at = 0;
     if (!stream && err->kind == ERR_TOO_LARGE)
         err->kind = ERR_UPSTREAM;
     return stream;
 }
 
-/* Needs the lock. Later clients start a flight of their own. */
-static void close_to_clients(struct flight *flight)
+/* Needs the lock. Later clients start a fetch of their own. */
+static void close_to_clients(struct metadata_fetch *fetch)
 {
-    struct table *joinable = &flight->errand.cache->joinable_flights;
+    struct table *joinable = &fetch->session.cache->joinable_fetches;
 
-    if (table_get(joinable, flight->key) == flight)
-        table_remove(joinable, flight->key);
+    if (table_get(joinable, fetch->key) == fetch)
+        table_remove(joinable, fetch->key);
 }
 
-static void land(struct flight *flight, bool ok, const struct error *err)
+static void finish(struct metadata_fetch *fetch, bool ok, const struct error *err)
 {
-    struct cache *cache = flight->errand.cache;
+    struct cache *cache = fetch->session.cache;
 
     pthread_mutex_lock(&cache->lock);
-    /* The list has the newest first. An older flight's answer could only undo this one's. */
-    for (struct flight *older = flight; ok && (older = LIST_NEXT(older, link));)
-        if (!older->waiters && text_equal(older->key, flight->key))
+    /* The list has the newest first. An older fetch's answer could only undo this one's. */
+    for (struct metadata_fetch *older = fetch; ok && (older = LIST_NEXT(older, link));)
+        if (!older->waiters && text_equal(older->key, fetch->key))
             latch_raise(&older->cancelled);
-    close_to_clients(flight);
-    LIST_REMOVE(flight, link);
-    cache->flight_count--;
-    flight->landed = true;
-    flight->ok = ok;
-    flight->error = *err;
-    pthread_cond_broadcast(&flight->changed);
+    close_to_clients(fetch);
+    LIST_REMOVE(fetch, link);
+    cache->fetch_count--;
+    fetch->finished = true;
+    fetch->ok = ok;
+    fetch->error = *err;
+    pthread_cond_broadcast(&fetch->changed);
     pthread_mutex_unlock(&cache->lock);
-    flight_drop(&flight);
+    metadata_fetch_drop(&fetch);
 }
 
-static void flight_main(void *arg)
+static void metadata_fetch_main(void *arg)
 {
-    struct flight *flight = arg;
+    struct metadata_fetch *fetch = arg;
     struct error err = { 0 };
-    bool ok = flight->question.resolve(flight, &err);
+    bool ok = fetch->question.resolve(fetch, &err);
 
-    land(flight, ok, &err);
+    finish(fetch, ok, &err);
 }
 
-bool flight_is_refreshing(struct flight *flight)
+bool metadata_fetch_is_refreshing(struct metadata_fetch *fetch)
 {
-    LOCKED(&flight->errand.cache->lock);
-    return flight->refreshes;
+    LOCKED(&fetch->session.cache->lock);
+    return fetch->refreshes;
 }
 
-void flights_cancel(struct cache *cache)
+void metadata_fetches_cancel(struct cache *cache)
 {
-    struct flight *flight;
+    struct metadata_fetch *fetch;
 
     LOCKED(&cache->lock);
-    LIST_FOREACH (flight, &cache->flights, link)
-        latch_raise(&flight->cancelled);
+    LIST_FOREACH (fetch, &cache->fetches, link)
+        latch_raise(&fetch->cancelled);
 }
 
-static struct flight *flight_new(struct cache *cache, const struct target *target,
-                                 const struct flight_question *question, enum fallback fallback)
+static struct metadata_fetch *metadata_fetch_new(struct cache *cache, const struct target *target,
+                                                 const struct metadata_query *question,
+                                                 enum fallback fallback)
 {
-    struct flight *flight = xalloc(sizeof *flight);
+    struct metadata_fetch *fetch = xalloc(sizeof *fetch);
 
-    errand_init(&flight->errand, cache, target);
-    flight->question = *question;
-    flight->question.kind = NULL;
-    flight->question.query = flight->query = xstrdup(question->query);
-    flight->question.patience = question->patience ?: CLIENT_PATIENCE;
-    flight->started = clock_ms();
-    flight->has_fallback = fallback == FALLBACK_STALE;
-    flight->references = 1;
+    upstream_session_init(&fetch->session, cache, target);
+    fetch->question = *question;
+    fetch->question.kind = NULL;
+    fetch->question.query = fetch->query = xstrdup(question->query);
+    fetch->question.max_wait = question->max_wait ?: CLIENT_MAX_WAIT;
+    fetch->started = clock_ms();
+    fetch->has_fallback = fallback == FALLBACK_STALE;
+    fetch->references = 1;
 
-    /* Requests share a flight only if they have passed as many caches. Otherwise two caches that
-     * name each other could each wait for the other's flight, and neither would see the loop. */
-    flight->key =
-        xformat("%s %d %d %d %u %s %s %s", question->kind, question->resource, flight->has_fallback,
+    /* Requests share a fetch only if they have passed as many caches. Otherwise two caches that
+     * name each other could each wait for the other's fetch, and neither would see the loop. */
+    fetch->key =
+        xformat("%s %d %d %d %u %s %s %s", question->kind, question->resource, fetch->has_fallback,
                 question->head, via_hops(target->requester.via), repo_text(&target->repo).text,
                 reference_text(&question->reference).text, question->query ?: "");
-    return flight;
+    return fetch;
 }
 
-/* With `replace_overdue`, a flight that may be stuck on a dead connection is not joined, since a
+/* With `replace_overdue`, a fetch that may be stuck on a dead connection is not joined, since a
  * new one would find out that the upstream is back. */
-static struct flight *join(struct cache *cache, const struct target *target,
-                           const struct flight_question *question, enum fallback fallback,
-                           bool replace_overdue)
+static struct metadata_fetch *join(struct cache *cache, const struct target *target,
+                                   const struct metadata_query *question, enum fallback fallback,
+                                   bool replace_overdue)
 {
-    AUTO(flight_drop) struct flight *fresh = flight_new(cache, target, question, fallback);
+    AUTO(metadata_fetch_drop)
+    struct metadata_fetch *fresh = metadata_fetch_new(cache, target, question, fallback);
     struct error err;
 
     pthread_mutex_lock(&cache->lock);
-    struct flight *flight = table_get(&cache->joinable_flights, fresh->key);
-    if (!flight || (replace_overdue && is_overdue(flight))) {
-        table_put(&cache->joinable_flights, fresh->key, flight = fresh);
-        LIST_INSERT_HEAD(&cache->flights, flight, link);
-        cache->flight_count++;
+    struct metadata_fetch *fetch = table_get(&cache->joinable_fetches, fresh->key);
+    if (!fetch || (replace_overdue && is_overdue(fetch))) {
+        table_put(&cache->joinable_fetches, fresh->key, fetch = fresh);
+        LIST_INSERT_HEAD(&cache->fetches, fetch, link);
+        cache->fetch_count++;
         if (cache->stopping.raised)
-            latch_raise(&flight->cancelled);
+            latch_raise(&fetch->cancelled);
     }
-    flight->references++;
-    flight->waiters++;
-    bool crowded = cache->flight_count > MAX_FLIGHTS;
+    fetch->references++;
+    fetch->waiters++;
+    bool crowded = cache->fetch_count > MAX_FETCHES;
     pthread_mutex_unlock(&cache->lock);
-    if (flight != fresh)
-        return flight;
+    if (fetch != fresh)
+        return fetch;
 
     error_set(&err, ERR_BUSY, "more than %d manifests and lists are being fetched; try again",
-              MAX_FLIGHTS);
-    if (crowded || !cache_spawn(cache, "flight", flight_main, flight, &err))
-        land(flight, false, &err);
+              MAX_FETCHES);
+    if (crowded || !cache_spawn(cache, "metadata", metadata_fetch_main, fetch, &err))
+        finish(fetch, false, &err);
     return TAKE(fresh);
 }
 
@@ -205,13 +209,13 @@ static struct flight *join(struct cache *cache, const struct target *target,
 struct upstream_evidence {
     bool down;       /* as of its last request, however long ago that was */
     bool failing;    /* right now */
-    unsigned checks; /* recent flights to it, if it is down */
+    unsigned checks; /* recent fetches to it, if it is down */
 };
 
 static struct upstream_evidence gather_evidence(struct cache *cache, const struct target *target)
 {
     struct upstream_health health;
-    struct flight *flight;
+    struct metadata_fetch *fetch;
 
     upstream_health(target->upstream, &health);
     if (!health.down)
@@ -221,11 +225,11 @@ static struct upstream_evidence gather_evidence(struct cache *cache, const struc
                                           clock_ms() - health.observed_at < EVIDENCE_LIFETIME };
 
     LOCKED(&cache->lock);
-    LIST_FOREACH (flight, &cache->flights, link) {
-        if (!text_equal(flight->errand.repo.host, target->repo.host))
+    LIST_FOREACH (fetch, &cache->fetches, link) {
+        if (!text_equal(fetch->session.repo.host, target->repo.host))
             continue;
-        evidence.failing |= is_overdue(flight);
-        evidence.checks += clock_ms() - flight->started < SHORT_PATIENCE;
+        evidence.failing |= is_overdue(fetch);
+        evidence.checks += clock_ms() - fetch->started < SHORT_WAIT;
     }
     return evidence;
 }
@@ -236,53 +240,53 @@ static bool fail_in_outage(const struct target *target, struct error *err)
 }
 
 /* Whether a client with a stale answer should go on waiting. */
-static bool is_worth_waiting(const struct flight *flight, const struct target *target, bool failing,
-                             struct error *err)
+static bool is_worth_waiting(const struct metadata_fetch *fetch, const struct target *target,
+                             bool failing, struct error *err)
 {
-    int64_t waited = clock_ms() - flight->started;
+    int64_t waited = clock_ms() - fetch->started;
     struct upstream_health health;
 
-    if (waited < OUTAGE_PATIENCE)
+    if (waited < OUTAGE_MAX_WAIT)
         return true;
     upstream_health(target->upstream, &health);
     if (failing && health.down)
         return fail_in_outage(target, err);
-    if (is_overdue(flight)) {
-        mark_slow(&flight->errand, err);
+    if (is_overdue(fetch)) {
+        mark_slow(&fetch->session, err);
         return false;
     }
-    return waited < OWN_PATIENCE ||
+    return waited < OWN_MAX_WAIT ||
            fail(err, ERR_TIMEOUT, "the request to %s has been held up for 5 s", target->repo.host);
 }
 
-static bool await_landing(struct flight *flight, int64_t deadline)
+static bool await_finish(struct metadata_fetch *fetch, int64_t deadline)
 {
-    struct cache *cache = flight->errand.cache;
+    struct cache *cache = fetch->session.cache;
 
     LOCKED(&cache->lock);
-    while (!flight->landed && cond_wait_for_client(&flight->changed, &cache->lock, deadline))
+    while (!fetch->finished && cond_wait_for_client(&fetch->changed, &cache->lock, deadline))
         continue;
-    return flight->landed;
+    return fetch->finished;
 }
 
-static void leave(struct flight *flight, bool with_fallback)
+static void leave(struct metadata_fetch *fetch, bool with_fallback)
 {
-    LOCKED(&flight->errand.cache->lock);
-    flight->refreshes |= with_fallback;
-    if (--flight->waiters > 0 || flight->refreshes || flight->landed)
+    LOCKED(&fetch->session.cache->lock);
+    fetch->refreshes |= with_fallback;
+    if (--fetch->waiters > 0 || fetch->refreshes || fetch->finished)
         return;
-    close_to_clients(flight);
-    latch_raise(&flight->cancelled);
+    close_to_clients(fetch);
+    latch_raise(&fetch->cancelled);
 }
 
 enum wait_end { WAIT_ANSWERED, WAIT_FAILED, WAIT_GAVE_UP };
 
-static enum wait_end await(struct flight *flight, const struct target *target, bool may_give_up,
-                           bool failing, struct error *err)
+static enum wait_end await(struct metadata_fetch *fetch, const struct target *target,
+                           bool may_give_up, bool failing, struct error *err)
 {
-    int64_t deadline = flight->started + flight->question.patience + SECOND;
+    int64_t deadline = fetch->started + fetch->question.max_wait + SECOND;
 
-    while (!await_landing(flight, may_give_up ? clock_ms() + OUTAGE_PATIENCE : deadline)) {
+    while (!await_finish(fetch, may_give_up ? clock_ms() + OUTAGE_MAX_WAIT : deadline)) {
         if (client_is_gone()) {
             error_set(err, ERR_BUSY, "the client hung up");
             return WAIT_FAILED;
@@ -291,11 +295,11 @@ static enum wait_end await(struct flight *flight, const struct target *target, b
             error_set(err, ERR_TIMEOUT, "asking %s takes too long", target->repo.host);
             return WAIT_FAILED;
         }
-        if (!is_worth_waiting(flight, target, failing, err))
+        if (!is_worth_waiting(fetch, target, failing, err))
             return WAIT_GAVE_UP;
     }
-    *err = flight->error;
-    return flight->ok ? WAIT_ANSWERED : WAIT_FAILED;
+    *err = fetch->error;
+    return fetch->ok ? WAIT_ANSWERED : WAIT_FAILED;
 }
 
 static void trace(const struct target *target, enum wait_end end, const struct error *err)
@@ -310,11 +314,11 @@ static void trace(const struct target *target, enum wait_end end, const struct e
         target->trace->failure = end == WAIT_GAVE_UP && health.down ? health.last_error : *err;
 }
 
-struct flight *flight_ask(struct cache *cache, const struct target *target,
-                          const struct flight_question *question, enum fallback fallback,
-                          bool *gave_up, struct error *err)
+struct metadata_fetch *metadata_fetch_run(struct cache *cache, const struct target *target,
+                                          const struct metadata_query *question,
+                                          enum fallback fallback, bool *gave_up, struct error *err)
 {
-    AUTO(flight_drop) struct flight *flight = NULL;
+    AUTO(metadata_fetch_drop) struct metadata_fetch *fetch = NULL;
     struct upstream_evidence evidence = { 0 };
     enum wait_end end = WAIT_GAVE_UP;
 
@@ -325,12 +329,12 @@ struct flight *flight_ask(struct cache *cache, const struct target *target,
     if (evidence.failing && evidence.checks >= MAX_OUTAGE_CHECKS) {
         fail_in_outage(target, err);
     } else {
-        flight = join(cache, target, question, fallback, may_give_up);
-        end = await(flight, target, may_give_up, evidence.failing, err);
-        leave(flight, end == WAIT_GAVE_UP);
+        fetch = join(cache, target, question, fallback, may_give_up);
+        end = await(fetch, target, may_give_up, evidence.failing, err);
+        leave(fetch, end == WAIT_GAVE_UP);
     }
     trace(target, end, err);
     if (gave_up)
         *gave_up = end == WAIT_GAVE_UP;
-    return end == WAIT_ANSWERED ? TAKE(flight) : NULL;
+    return end == WAIT_ANSWERED ? TAKE(fetch) : NULL;
 }

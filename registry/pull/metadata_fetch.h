@@ -1,29 +1,30 @@
 /* A question to an upstream, asked on a thread of its own.
  *
- * Clients with the same question share one flight. A client that has an older answer at hand can
- * stop waiting while the flight goes on, and this file alone decides when it does.
+ * Clients with the same question share one fetch. A client that has an older answer at hand can
+ * stop waiting while the fetch goes on, and this file alone decides when it does.
  *
  * Ownership: reference counted. Threads: any; the results are read-only once they are returned. */
 #pragma once
 
 #include "registry/pull/private.h"
 
-struct flight;
+struct metadata_fetch;
 
-struct flight_question {
+struct metadata_query {
     const char *kind; /* tells apart the questions about one reference; not kept */
-    bool (*resolve)(struct flight *flight, struct error *err); /* runs on the flight's thread */
+    bool (*resolve)(struct metadata_fetch *fetch,
+                    struct error *err); /* runs on the fetch's thread */
     enum upstream_resource resource;
     struct reference reference;
     const char *query; /* encoded, or NULL; copied */
     bool head;         /* the client needs no body */
     bool revalidates;  /* the cache has a manifest for the tag */
-    int64_t patience;  /* for all of its requests; 0 for CLIENT_PATIENCE */
+    int64_t max_wait;  /* for all of its requests; 0 for CLIENT_MAX_WAIT */
 };
 
-struct flight {
-    struct errand errand;
-    struct flight_question question;
+struct metadata_fetch {
+    struct upstream_session session;
+    struct metadata_query question;
 
     /* The results, for `resolve` to fill in. */
     struct document document; /* a manifest, or in its body a list */
@@ -31,7 +32,7 @@ struct flight {
     char *next;               /* the query of a list's next page */
     bool fetched;             /* the cache did not have it */
 
-    /* The rest is flight.c's own. */
+    /* The rest is metadata_fetch.c's own. */
     char *key, *query;
     int64_t started;
     bool has_fallback;
@@ -39,9 +40,9 @@ struct flight {
     struct latch cancelled;
 
     /* Under the cache's lock. */
-    LIST_ENTRY(flight) link;
+    LIST_ENTRY(metadata_fetch) link;
     unsigned references, waiters;
-    bool refreshes, landed, ok;
+    bool refreshes, finished, ok;
     struct error error;
     pthread_cond_t changed;
 };
@@ -53,21 +54,23 @@ enum fallback {
     FALLBACK_STALE,   /* the upstream's own earlier answer */
 };
 
-/* Joins or starts a flight, and waits for it. Returns a reference to one that succeeded, or NULL.
+/* Joins or starts a fetch, and waits for it. Returns a reference to one that succeeded, or NULL.
  * With a fallback the wait may end early, which is an ERR_TIMEOUT that sets `*gave_up` unless that
  * is NULL. */
-struct flight *flight_ask(struct cache *cache, const struct target *target,
-                          const struct flight_question *question, enum fallback fallback,
-                          bool *gave_up, struct error *err);
-void flight_drop(struct flight **flight); /* accepts NULL; suits AUTO */
+struct metadata_fetch *metadata_fetch_run(struct cache *cache, const struct target *target,
+                                          const struct metadata_query *question,
+                                          enum fallback fallback, bool *gave_up, struct error *err);
+void metadata_fetch_drop(struct metadata_fetch **fetch); /* accepts NULL; suits AUTO */
 
-/* For `resolve`: errand_ask, within the flight's time. The reply's body, if it has one, replaces
- * `body` unless that is NULL. One over `limit` is ERR_UPSTREAM. */
-struct upstream_stream *flight_request(struct flight *flight, struct upstream_request request,
-                                       struct document *body, size_t limit, struct error *err);
+/* For `resolve`: upstream_session_request, within the fetch's time. The reply's body, if it has
+ * one, replaces `body` unless that is NULL. One over `limit` is ERR_UPSTREAM. */
+struct upstream_stream *metadata_fetch_request(struct metadata_fetch *fetch,
+                                               struct upstream_request request,
+                                               struct document *body, size_t limit,
+                                               struct error *err);
 
-/* Whether a client has gone on with an older answer, which this flight's is to replace. */
-bool flight_is_refreshing(struct flight *flight);
+/* Whether a client has gone on with an older answer, which this fetch's is to replace. */
+bool metadata_fetch_is_refreshing(struct metadata_fetch *fetch);
 
-/* Ends the requests of all flights, once the cache is stopping. */
-void flights_cancel(struct cache *cache);
+/* Ends the requests of all fetches, once the cache is stopping. */
+void metadata_fetches_cancel(struct cache *cache);

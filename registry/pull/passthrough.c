@@ -1,14 +1,14 @@
 /* Passthrough upstreams: each client proves its own right to a repository, on cache hits too. */
-#include "registry/pull/metadata_fetch.h"
 #include "registry/pull/grants.h"
 #include "registry/pull/manifest_store.h"
+#include "registry/pull/metadata_fetch.h"
 #include "storage/variants.h"
 
 /* Asks for the client's own resource with the client's own login. */
-static bool ask(struct flight *flight, const struct reference *wanted, struct digest *manifest,
-                struct error *err)
+static bool ask(struct metadata_fetch *fetch, const struct reference *wanted,
+                struct digest *manifest, struct error *err)
 {
-    enum upstream_resource resource = flight->question.resource;
+    enum upstream_resource resource = fetch->question.resource;
     struct digest_text reference = reference_text(wanted);
     struct upstream_request request = {
         .resource = resource,
@@ -16,11 +16,11 @@ static bool ask(struct flight *flight, const struct reference *wanted, struct di
         .head = resource != UPSTREAM_TAGS,
     };
     AUTO(upstream_close)
-    struct upstream_stream *stream = flight_request(flight, request, NULL, 0, err);
+    struct upstream_stream *stream = metadata_fetch_request(fetch, request, NULL, 0, err);
 
     if (!stream && err->kind == ERR_UNSUPPORTED && resource == UPSTREAM_MANIFEST) {
         request.head = false;
-        stream = flight_request(flight, request, NULL, 0, err);
+        stream = metadata_fetch_request(fetch, request, NULL, 0, err);
     }
     if (stream && resource == UPSTREAM_MANIFEST && upstream_reply(stream)->digest)
         digest_parse(upstream_reply(stream)->digest, manifest, err);
@@ -28,23 +28,25 @@ static bool ask(struct flight *flight, const struct reference *wanted, struct di
 }
 
 /* After a 404 for a cached tag, its digest shows whether the tag was deleted or is being hidden. */
-static bool ask_for_cached_digest(struct flight *flight, struct digest *manifest, struct error *err)
+static bool ask_for_cached_digest(struct metadata_fetch *fetch, struct digest *manifest,
+                                  struct error *err)
 {
-    const struct reference *reference = &flight->question.reference;
+    const struct reference *reference = &fetch->question.reference;
     struct tag tag;
 
     return err->kind == ERR_NOT_FOUND && *reference->tag &&
-           kept_tag(flight->errand.cache, &flight->errand.repo, reference->tag, &tag) &&
-           ask(flight, &(struct reference){ .digest = tag.digest }, manifest, &(struct error){ 0 });
+           manifest_store_get_tag(fetch->session.cache, &fetch->session.repo, reference->tag,
+                                  &tag) &&
+           ask(fetch, &(struct reference){ .digest = tag.digest }, manifest, &(struct error){ 0 });
 }
 
 /* Some registries answer 404 to a login that has lost its right. That shows when the cache holds
  * what is said to be missing. */
-static bool is_refusal(const struct flight *flight, const struct error *err)
+static bool is_refusal(const struct metadata_fetch *fetch, const struct error *err)
 {
-    const struct flight_question *question = &flight->question;
-    struct cache *cache = flight->errand.cache;
-    const struct repo *repo = &flight->errand.repo;
+    const struct metadata_query *question = &fetch->question;
+    struct cache *cache = fetch->session.cache;
+    const struct repo *repo = &fetch->session.repo;
     struct blob_info info;
 
     if (err->kind == ERR_DENIED) /* a verdict on one image says nothing about the login */
@@ -58,19 +60,19 @@ static bool is_refusal(const struct flight *flight, const struct error *err)
 }
 
 /* The answer is recorded here, so that it counts even if it comes after the client has gone on. */
-static bool resolve(struct flight *flight, struct error *err)
+static bool resolve(struct metadata_fetch *fetch, struct error *err)
 {
-    const struct errand *errand = &flight->errand;
+    const struct upstream_session *session = &fetch->session;
     struct digest manifest = { 0 };
 
-    if (ask(flight, &flight->question.reference, &manifest, err) ||
-        ask_for_cached_digest(flight, &manifest, err)) {
-        grant_allow(errand->cache, &errand->repo, errand->login,
+    if (ask(fetch, &fetch->question.reference, &manifest, err) ||
+        ask_for_cached_digest(fetch, &manifest, err)) {
+        grant_allow(session->cache, &session->repo, session->login,
                     manifest.algorithm ? &manifest : NULL);
         return true;
     }
-    if (is_refusal(flight, err))
-        grant_revoke(errand->cache, &errand->repo, errand->login);
+    if (is_refusal(fetch, err))
+        grant_revoke(session->cache, &session->repo, session->login);
     return false;
 }
 
@@ -85,17 +87,17 @@ static bool is_unanswered(const struct error *err)
 static bool admit_in_outage(struct cache *cache, struct target *target)
 {
     const char *login = target->requester.login;
-    bool has_own = login && grant_standing(cache, &target->repo, login) != GRANT_NONE;
+    bool has_own = login && grant_state(cache, &target->repo, login) != GRANT_NONE;
 
     /* A public repository needs no secret, so an unverified one does no harm. */
-    if (!has_own && grant_stands_in(cache, &target->repo, NULL)) {
+    if (!has_own && grant_covers_outage(cache, &target->repo, NULL)) {
         target->requester.login = NULL;
         return true;
     }
-    return login && grant_stands_in(cache, &target->repo, login);
+    return login && grant_covers_outage(cache, &target->repo, login);
 }
 
-static bool check(struct cache *cache, struct target *target, struct flight_question question,
+static bool check(struct cache *cache, struct target *target, struct metadata_query question,
                   bool has_old_yes, struct error *err)
 {
     struct digest_text key = grant_key(cache, &target->repo, target->requester.login);
@@ -104,11 +106,11 @@ static bool check(struct cache *cache, struct target *target, struct flight_ques
 
     question.kind = key.text;
 
-    AUTO(flight_drop)
-    struct flight *flight = flight_ask(
+    AUTO(metadata_fetch_drop)
+    struct metadata_fetch *fetch = metadata_fetch_run(
         cache, target, &question, is_cached ? FALLBACK_STALE : FALLBACK_PARTIAL, &gave_up, err);
-    if (flight || !is_unanswered(err))
-        return flight;
+    if (fetch || !is_unanswered(err))
+        return fetch;
     if (admit_in_outage(cache, target))
         return true;
 
@@ -119,19 +121,19 @@ static bool check(struct cache *cache, struct target *target, struct flight_ques
 
     /* With nothing to fall back on after all, the client waits for as long as it takes. */
     if (gave_up || (is_cached && err->kind == ERR_RATE_LIMITED))
-        flight = flight_ask(cache, target, &question, FALLBACK_NONE, NULL, err);
-    return flight;
+        fetch = metadata_fetch_run(cache, target, &question, FALLBACK_NONE, NULL, err);
+    return fetch;
 }
 
-static bool admit(struct cache *cache, struct target *target,
-                  const struct flight_question *question, struct error *err)
+static bool admit(struct cache *cache, struct target *target, const struct metadata_query *question,
+                  struct error *err)
 {
     const struct repo *repo = &target->repo;
-    enum grant_standing standing = grant_standing(cache, repo, target->requester.login);
+    enum grant_state standing = grant_state(cache, repo, target->requester.login);
 
     if (standing == GRANT_NEEDLESS) {
         target->requester.login = NULL;
-        standing = grant_standing(cache, repo, NULL);
+        standing = grant_state(cache, repo, NULL);
     }
 
     const char *login = target->requester.login;
@@ -152,20 +154,21 @@ static bool admit(struct cache *cache, struct target *target,
     return fail_context(err, "your login for %s could not be verified", repo_text(repo).text);
 }
 
-bool cache_admit(struct cache *cache, struct target *target, enum upstream_resource resource,
-                 const char *reference, struct error *err)
+bool passthrough_authorize(struct cache *cache, struct target *target,
+                           enum upstream_resource resource, const char *reference,
+                           struct error *err)
 {
     if (!target->upstream || !upstream_config(target->upstream)->passthrough) {
         target->requester.login = NULL;
         return true;
     }
 
-    struct flight_question question = {
+    struct metadata_query question = {
         .resolve = resolve,
         /* Not every registry has referrers, but their subject is a manifest. */
         .resource = resource == UPSTREAM_REFERRERS ? UPSTREAM_MANIFEST : resource,
         /* Half of the client's time, since fetching the content may take another request. */
-        .patience = CLIENT_PATIENCE / 2,
+        .max_wait = CLIENT_MAX_WAIT / 2,
     };
     struct digest *digest = &question.reference.digest, source;
 

@@ -7,13 +7,13 @@
 #include "registry/pull/cache.h"
 
 /* For a question whose answer the client can do without. */
-#define SHORT_PATIENCE (2 * SECOND)
+#define SHORT_WAIT (2 * SECOND)
 
 #define MAX_LIST_SIZE (16 * MIB) /* the largest public lists take 2 MiB */
 
 struct cache {
     struct store *store;
-    struct backlog *backlog;
+    struct convert_queue *convert_queue;
     struct downloads *engine;
     struct write_queue *writes;
     pull_observer *observer;
@@ -27,9 +27,9 @@ struct cache {
     struct config *config;
     struct upstream_set *upstreams;
     unsigned threads;
-    LIST_HEAD(, flight) flights; /* the newest first */
-    unsigned flight_count;
-    struct table joinable_flights; /* question -> struct flight */
+    LIST_HEAD(, metadata_fetch) fetches; /* the newest first */
+    unsigned fetch_count;
+    struct table joinable_fetches; /* question -> struct metadata_fetch */
     struct table awaited; /* repository and digest -> tags that a HEAD has resolved to it */
     struct table grants;  /* hash of repository and login -> struct grant */
     struct table uploads; /* id -> struct upload */
@@ -61,10 +61,10 @@ json_t *list_parse(const struct buf *body, const char *member, const char *host,
 /* The query of the reply's next page, for the caller to free; NULL if there is none fit to use. */
 char *list_next_query(const struct upstream_stream *stream);
 
-/* errand.c: requests to an upstream on behalf of a client that may since have left. */
+/* upstream_session.c: requests to an upstream on behalf of a client that may since have left. */
 
-/* Owns copies of everything. Start from { 0 }; errand_drop suits AUTO. */
-struct errand {
+/* Owns copies of everything. Start from { 0 }; upstream_session_drop suits AUTO. */
+struct upstream_session {
     struct cache *cache;
     struct upstream *upstream;
     struct repo repo;
@@ -72,25 +72,28 @@ struct errand {
     int64_t timeout; /* of one attempt */
 };
 
-void errand_init(struct errand *errand, struct cache *cache, const struct target *target);
-void errand_drop(struct errand *errand);
+void upstream_session_init(struct upstream_session *session, struct cache *cache,
+                           const struct target *target);
+void upstream_session_drop(struct upstream_session *session);
 
 /* One attempt. Fills in the name, the requester and the deadline, if that is 0 or too far off. */
-struct upstream_stream *errand_try(const struct errand *errand, struct upstream_request request,
-                                   struct error *err);
+struct upstream_stream *upstream_session_send(const struct upstream_session *session,
+                                              struct upstream_request request, struct error *err);
 
 /* Whether another attempt may go better, and how long to wait before the one after `failures`. */
-bool errand_may_retry(const struct error *err);
-int64_t errand_pause(const struct errand *errand, unsigned failures, const struct error *err);
+bool upstream_session_may_retry(const struct error *err);
+int64_t upstream_session_retry_delay(const struct upstream_session *session, unsigned failures,
+                                     const struct error *err);
 
 /* For a client that is waiting: a few quick attempts, all over by `request.deadline`.
  * Reads the body into `body`, up to `limit`, unless that is NULL. */
-struct upstream_stream *errand_ask(const struct errand *errand, struct upstream_request request,
-                                   struct buf *body, size_t limit, struct error *err);
+struct upstream_stream *upstream_session_request(const struct upstream_session *session,
+                                                 struct upstream_request request, struct buf *body,
+                                                 size_t limit, struct error *err);
 
 /* Whether the repository has a blob, and its size or SIZE_UNKNOWN. */
-bool errand_probe_blob(const struct errand *errand, const char *digest, int64_t deadline,
-                       uint64_t *size, struct error *err);
+bool upstream_session_blob_size(const struct upstream_session *session, const char *digest,
+                                int64_t deadline, uint64_t *size, struct error *err);
 
 /* Whether a failure says nothing about the content, so that an older answer is better than none. */
 bool error_is_outage(const struct error *err);

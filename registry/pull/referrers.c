@@ -6,8 +6,8 @@
 #include <string.h>
 
 #include "common/encoding.h"
-#include "registry/pull/metadata_fetch.h"
 #include "registry/pull/manifest_store.h"
+#include "registry/pull/metadata_fetch.h"
 #include "storage/answers.h"
 
 #define REFERRERS_PAGE_SIZE (2 * MIB)
@@ -20,7 +20,7 @@ static bool is_wanted(const json_t *descriptor, const struct page_query *query)
     return !query->artifact_types || (type && strings_contain(query->artifact_types, type));
 }
 
-struct gathering {
+struct referrer_page {
     const struct page_query *query;
     struct page *page;
     size_t size;
@@ -28,7 +28,7 @@ struct gathering {
 
 static bool gather_referrer(void *arg, json_t *descriptor)
 {
-    struct gathering *gathering = arg;
+    struct referrer_page *gathering = arg;
     const struct strings *types = gathering->query->artifact_types;
     struct page *page = gathering->page;
     size_t count = json_array_size(page->items);
@@ -51,7 +51,7 @@ static bool gather_referrer(void *arg, json_t *descriptor)
 
 static void page_of_referrers(const json_t *all, const struct page_query *query, struct page *out)
 {
-    struct gathering gathering = { query, out };
+    struct referrer_page gathering = { query, out };
     size_t count = json_array_size(all), first = 0;
 
     for (size_t i = 0; query->after && i < count; i++)
@@ -75,11 +75,11 @@ static char *list_key(const struct digest *subject)
     return xformat("referrers %s", digest_text(subject).text);
 }
 
-/* Gathers every page into the flight's document. Sets `*garbled` if a page is not a list. */
-static bool fetch_pages(struct flight *flight, bool *garbled, struct error *err)
+/* Gathers every page into the fetch's document. Sets `*garbled` if a page is not a list. */
+static bool fetch_pages(struct metadata_fetch *fetch, bool *garbled, struct error *err)
 {
-    struct digest_text subject = digest_text(&flight->question.reference.digest);
-    const char *host = flight->errand.repo.host;
+    struct digest_text subject = digest_text(&fetch->question.reference.digest);
+    const char *host = fetch->session.repo.host;
     json_auto_t *all = json_array();
     AUTO(drop_str) char *query = NULL;
     size_t room = MAX_LIST_SIZE;
@@ -94,7 +94,7 @@ static bool fetch_pages(struct flight *flight, bool *garbled, struct error *err)
                                             .reference = subject.text,
                                             .query = query };
         AUTO(upstream_close)
-        struct upstream_stream *stream = flight_request(flight, request, &page, room, err);
+        struct upstream_stream *stream = metadata_fetch_request(fetch, request, &page, room, err);
         json_auto_t *items = stream ? list_parse(&page.body, "manifests", host, err) : NULL;
 
         *garbled = stream && !items;
@@ -111,20 +111,20 @@ static bool fetch_pages(struct flight *flight, bool *garbled, struct error *err)
     }
 
     AUTO(drop_str) char *text = must(json_dumps(all, JSON_COMPACT));
-    buf_printf(&flight->document.body, "{\"manifests\":%s}", text);
+    buf_printf(&fetch->document.body, "{\"manifests\":%s}", text);
     return true;
 }
 
-/* Leaves the flight's document empty if the upstream lacks the referrers API. */
-static bool resolve(struct flight *flight, struct error *err)
+/* Leaves the fetch's document empty if the upstream lacks the referrers API. */
+static bool resolve(struct metadata_fetch *fetch, struct error *err)
 {
-    const struct digest *subject = &flight->question.reference.digest;
-    const struct buf *list = &flight->document.body;
-    const struct repo *repo = &flight->errand.repo;
-    struct store *store = flight->errand.cache->store;
+    const struct digest *subject = &fetch->question.reference.digest;
+    const struct buf *list = &fetch->document.body;
+    const struct repo *repo = &fetch->session.repo;
+    struct store *store = fetch->session.cache->store;
     AUTO(drop_str) char *key = list_key(subject);
     AUTO(answer_drop) struct answer kept = { 0 };
-    bool garbled = false, listed = fetch_pages(flight, &garbled, err);
+    bool garbled = false, listed = fetch_pages(fetch, &garbled, err);
     bool known = answer_get(store, repo, key, &kept);
 
     /* Some registries refuse a route that they do not know, or send a web page for it. From one
@@ -175,29 +175,30 @@ static bool is_cached(struct cache *cache, const struct repo *repo, const struct
 {
     AUTO(document_drop) struct document document = { 0 };
 
-    return kept_manifest(cache, repo, digest, &document);
+    return manifest_store_get(cache, repo, digest, &document);
 }
 
 static json_t *upstream_list(struct cache *cache, const struct target *target,
                              const struct digest *subject, struct page *page, struct error *err)
 {
-    struct flight_question question = { "referrers", resolve, UPSTREAM_REFERRERS,
-                                        .reference.digest = *subject };
+    struct metadata_query question = { "referrers", resolve, UPSTREAM_REFERRERS,
+                                       .reference.digest = *subject };
     AUTO(drop_str) char *key = list_key(subject);
     AUTO(answer_drop) struct answer kept = { 0 };
     enum fallback fallback = answer_get(cache->store, &target->repo, key, &kept) ? FALLBACK_STALE
                              : is_cached(cache, &target->repo, subject)          ? FALLBACK_PARTIAL
                                                                                  : FALLBACK_NONE;
-    AUTO(flight_drop)
-    struct flight *flight = flight_ask(cache, target, &question, fallback, NULL, err);
+    AUTO(metadata_fetch_drop)
+    struct metadata_fetch *fetch =
+        metadata_fetch_run(cache, target, &question, fallback, NULL, err);
 
-    if (!flight && (fallback == FALLBACK_NONE || !error_is_outage(err)))
+    if (!fetch && (fallback == FALLBACK_NONE || !error_is_outage(err)))
         return NULL;
-    if (!flight && fallback == FALLBACK_PARTIAL)
+    if (!fetch && fallback == FALLBACK_PARTIAL)
         return list_in_outage(cache, target, subject, page);
 
-    const struct buf *list = flight ? &flight->document.body : &kept.body;
-    page->outcome = flight ? OUTCOME_MISS : OUTCOME_STALE;
+    const struct buf *list = fetch ? &fetch->document.body : &kept.body;
+    page->outcome = fetch ? OUTCOME_MISS : OUTCOME_STALE;
     return list->length ? list_parse(list, "manifests", target->repo.host, err)
                         : list_from_tag(cache, target, subject, &page->outcome, err);
 }
@@ -218,5 +219,5 @@ bool cache_referrers(struct cache *cache, const struct target *target, const str
         return false;
     out->items = json_array();
     return repository_referrers(cache->store, &target->repo, subject, query->after ? &after : NULL,
-                                gather_referrer, &(struct gathering){ query, out }, err);
+                                gather_referrer, &(struct referrer_page){ query, out }, err);
 }

@@ -9,18 +9,19 @@
 
 struct upstream_origin {
     struct origin base;
-    struct errand errand;
+    struct upstream_session session;
 };
 
-static struct errand *errand_of(struct origin *origin)
+static struct upstream_session *session_of(struct origin *origin)
 {
-    return &((struct upstream_origin *)origin)->errand;
+    return &((struct upstream_origin *)origin)->session;
 }
 
 static bool blob_size(struct origin *origin, const struct digest *digest, int64_t deadline,
                       uint64_t *size, struct error *err)
 {
-    return errand_probe_blob(errand_of(origin), digest_text(digest).text, deadline, size, err);
+    return upstream_session_blob_size(session_of(origin), digest_text(digest).text, deadline, size,
+                                      err);
 }
 
 static bool open_range(struct origin *origin, const struct origin_request *wanted,
@@ -42,9 +43,9 @@ static bool open_range(struct origin *origin, const struct origin_request *wante
         request.deadline = clock_ms() + MINUTE;
         request.header_timeout = wanted->first_wait;
         request.asked_at = wanted->sent_at;
-        stream = errand_ask(errand_of(origin), request, NULL, 0, err);
+        stream = upstream_session_request(session_of(origin), request, NULL, 0, err);
     } else {
-        stream = errand_try(errand_of(origin), request, err);
+        stream = upstream_session_send(session_of(origin), request, err);
     }
     if (!stream)
         return false;
@@ -67,15 +68,15 @@ static void close_body(void *body)
 
 static int64_t retry_delay(struct origin *origin, unsigned failures, const struct error *err)
 {
-    bool may_retry =
-        errand_may_retry(err) || (err->kind == ERR_UNAUTHORIZED && failures <= REFUSALS_RETRIED);
+    bool may_retry = upstream_session_may_retry(err) ||
+                     (err->kind == ERR_UNAUTHORIZED && failures <= REFUSALS_RETRIED);
 
-    return may_retry ? errand_pause(errand_of(origin), failures, err) : -1;
+    return may_retry ? upstream_session_retry_delay(session_of(origin), failures, err) : -1;
 }
 
 static void free_origin(struct origin *origin)
 {
-    errand_drop(errand_of(origin));
+    upstream_session_drop(session_of(origin));
     free(origin);
 }
 
@@ -87,7 +88,7 @@ struct origin *upstream_origin_new(struct cache *cache, const struct target *tar
 {
     struct upstream_origin *origin = xalloc(sizeof *origin);
 
-    errand_init(&origin->errand, cache, target);
+    upstream_session_init(&origin->session, cache, target);
     origin->base = (struct origin){
         .type = &upstream_type,
         .references = 1,
@@ -96,7 +97,7 @@ struct origin *upstream_origin_new(struct cache *cache, const struct target *tar
         .connections = upstream_config(target->upstream)->connections,
         .connection_limit = cache_limits(cache).upstream_connections,
         .hops = via_hops(target->requester.via),
-        .timeout = origin->errand.timeout,
+        .timeout = origin->session.timeout,
     };
     return &origin->base;
 }

@@ -7,9 +7,10 @@
 #define FIRST_PAUSE 100
 #define LONGEST_PAUSE (5 * SECOND)
 
-void errand_init(struct errand *errand, struct cache *cache, const struct target *target)
+void upstream_session_init(struct upstream_session *session, struct cache *cache,
+                           const struct target *target)
 {
-    *errand = (struct errand){
+    *session = (struct upstream_session){
         .cache = cache,
         .upstream = upstream_ref(target->upstream),
         .repo = target->repo,
@@ -19,33 +20,34 @@ void errand_init(struct errand *errand, struct cache *cache, const struct target
     };
 }
 
-void errand_drop(struct errand *errand)
+void upstream_session_drop(struct upstream_session *session)
 {
-    upstream_drop(&errand->upstream);
-    drop_secret(&errand->login);
-    drop_str(&errand->via);
+    upstream_drop(&session->upstream);
+    drop_secret(&session->login);
+    drop_str(&session->via);
 }
 
-struct upstream_stream *errand_try(const struct errand *errand, struct upstream_request request,
-                                   struct error *err)
+struct upstream_stream *upstream_session_send(const struct upstream_session *session,
+                                              struct upstream_request request, struct error *err)
 {
-    request.name = errand->repo.name;
-    request.requester = (struct requester){ errand->login, errand->via };
-    request.timeout = errand->timeout;
+    request.name = session->repo.name;
+    request.requester = (struct requester){ session->login, session->via };
+    request.timeout = session->timeout;
     if (!request.deadline)
-        request.deadline = clock_ms() + errand->timeout + LONGEST_OWN_WAIT;
+        request.deadline = clock_ms() + session->timeout + LONGEST_OWN_WAIT;
     if (!request.stop)
-        request.stop = &errand->cache->stopping;
-    return upstream_open(errand->upstream, &request, err);
+        request.stop = &session->cache->stopping;
+    return upstream_open(session->upstream, &request, err);
 }
 
-bool errand_may_retry(const struct error *err)
+bool upstream_session_may_retry(const struct error *err)
 {
     return err->kind == ERR_UPSTREAM || err->kind == ERR_TIMEOUT || err->kind == ERR_RATE_LIMITED ||
            err->kind == ERR_BUSY;
 }
 
-int64_t errand_pause(const struct errand *errand, unsigned failures, const struct error *err)
+int64_t upstream_session_retry_delay(const struct upstream_session *session, unsigned failures,
+                                     const struct error *err)
 {
     /* The first retry is at once: a cut connection is no sign that the next will be cut. */
     int64_t pause =
@@ -54,15 +56,17 @@ int64_t errand_pause(const struct errand *errand, unsigned failures, const struc
 
     if (err->kind != ERR_RATE_LIMITED)
         return pause;
-    upstream_health(errand->upstream, &health);
+    upstream_health(session->upstream, &health);
     return MAX(pause, MIN(health.retry_at - clock_ms(), LONGEST_HOLD));
 }
 
-struct upstream_stream *errand_ask(const struct errand *errand, struct upstream_request request,
-                                   struct buf *body, size_t limit, struct error *err)
+struct upstream_stream *upstream_session_request(const struct upstream_session *session,
+                                                 struct upstream_request request, struct buf *body,
+                                                 size_t limit, struct error *err)
 {
     for (unsigned failures = 1;; failures++) {
-        AUTO(upstream_close) struct upstream_stream *stream = errand_try(errand, request, err);
+        AUTO(upstream_close)
+        struct upstream_stream *stream = upstream_session_send(session, request, err);
 
         if (stream && (!body || upstream_read_all(stream, limit, body, err)))
             return TAKE(stream);
@@ -73,22 +77,23 @@ struct upstream_stream *errand_ask(const struct errand *errand, struct upstream_
         /* A silent upstream has used up the client's time, and a short rate limit has been waited
          * out already. The client should hear of a long one at once: it has other hosts. */
         bool hopeless = err->kind == ERR_TIMEOUT || err->kind == ERR_RATE_LIMITED;
-        int64_t pause = errand_pause(errand, failures, err);
-        if (!errand_may_retry(err) || hopeless || failures == QUICK_ATTEMPTS ||
+        int64_t pause = upstream_session_retry_delay(session, failures, err);
+        if (!upstream_session_may_retry(err) || hopeless || failures == QUICK_ATTEMPTS ||
             clock_ms() + pause >= request.deadline ||
-            !latch_sleep(request.stop ? request.stop : &errand->cache->stopping, pause))
+            !latch_sleep(request.stop ? request.stop : &session->cache->stopping, pause))
             return NULL;
         metric_add(METRIC_RETRIES, 1);
     }
 }
 
-bool errand_probe_blob(const struct errand *errand, const char *digest, int64_t deadline,
-                       uint64_t *size, struct error *err)
+bool upstream_session_blob_size(const struct upstream_session *session, const char *digest,
+                                int64_t deadline, uint64_t *size, struct error *err)
 {
     struct upstream_request request = {
         .resource = UPSTREAM_BLOB, .reference = digest, .head = true, .deadline = deadline
     };
-    AUTO(upstream_close) struct upstream_stream *stream = errand_ask(errand, request, NULL, 0, err);
+    AUTO(upstream_close)
+    struct upstream_stream *stream = upstream_session_request(session, request, NULL, 0, err);
 
     if (stream)
         *size = upstream_reply(stream)->total;

@@ -1,9 +1,9 @@
 /* Pushed manifests. */
 #include "registry/push/push.h"
 
-#include "registry/pull/private.h"
-#include "registry/pull/blob_reader.h"
 #include "registry/derive/variant.h"
+#include "registry/pull/blob_reader.h"
+#include "registry/pull/private.h"
 
 static bool is_standard_type(const char *type)
 {
@@ -29,15 +29,17 @@ static bool choose_type(const char *header, const struct manifest *manifest, cha
     return true;
 }
 
-static bool adopt_blob(struct cache *cache, const struct repo *repo, const struct target *stand_in,
-                       const struct digest *digest, struct error *err)
+static bool adopt_blob(struct cache *cache, const struct repo *repo,
+                       const struct target *default_target, const struct digest *digest,
+                       struct error *err)
 {
-    AUTO(reader_close) struct reader *reader = reader_open(cache, stand_in, digest, err);
+    AUTO(blob_reader_close)
+    struct blob_reader *reader = blob_reader_open(cache, default_target, digest, err);
     enum progress progress = reader ? PROGRESS_RUNNING : PROGRESS_FAILED;
     uint64_t arrived;
 
     while (progress == PROGRESS_RUNNING)
-        progress = reader_await(reader, MINUTE, &arrived, err);
+        progress = blob_reader_await(reader, MINUTE, &arrived, err);
     return progress == PROGRESS_STORED && repository_link(cache->store, repo, digest, err);
 }
 
@@ -51,7 +53,7 @@ static bool adopt_manifest(struct cache *cache, const struct push *push,
     AUTO(manifest_drop) struct manifest manifest = { 0 };
     enum outcome outcome;
 
-    return cache_manifest(cache, push->stand_in, &(struct reference){ .digest = *digest },
+    return cache_manifest(cache, push->default_target, &(struct reference){ .digest = *digest },
                           &document, &outcome, err) &&
            manifest_parse(document.body.data, document.body.length, &manifest, err) &&
            adopt_children(cache, push, &manifest, depth + 1, err) &&
@@ -69,12 +71,12 @@ static bool adopt_children(struct cache *cache, const struct push *push,
 
         if (child->foreign || blob_info(cache->store, &push->repo, &child->digest, &info))
             continue;
-        if (cache_admit(cache, push->stand_in,
-                        child->is_manifest ? UPSTREAM_MANIFEST : UPSTREAM_BLOB,
-                        digest_text(&child->digest).text, err) &&
+        if (passthrough_authorize(cache, push->default_target,
+                                  child->is_manifest ? UPSTREAM_MANIFEST : UPSTREAM_BLOB,
+                                  digest_text(&child->digest).text, err) &&
             (child->is_manifest
                  ? adopt_manifest(cache, push, &child->digest, depth, err)
-                 : adopt_blob(cache, &push->repo, push->stand_in, &child->digest, err)))
+                 : adopt_blob(cache, &push->repo, push->default_target, &child->digest, err)))
             continue;
         return err->kind == ERR_NOT_FOUND || err->kind == ERR_UNAUTHORIZED ||
                fail_context(err, "copying %s, which the client left out, from default_upstream",
@@ -104,7 +106,7 @@ bool push_manifest(struct cache *cache, const struct push *push, struct document
     for (size_t i = 0; i < push->extra_tags->count; i++)
         strings_add(&tags, push->extra_tags->items[i]);
     *subject = manifest.subject;
-    if ((push->stand_in && !adopt_children(cache, push, &manifest, 0, err)) ||
+    if ((push->default_target && !adopt_children(cache, push, &manifest, 0, err)) ||
         !variant_adopt(cache, &push->repo, &manifest, err) ||
         !repository_push_manifest(cache->store, &push->repo, document, &manifest, &tags, err))
         return false;

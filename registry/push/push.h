@@ -45,7 +45,7 @@ struct push {
     const char *content_type; /* as sent, or NULL */
     /* The upstream repository that the client's checks may have been answered from, or NULL.
      * What the client therefore left out is copied from there. */
-    struct target *stand_in;
+    struct target *default_target;
 };
 
 /* Checks and stores the manifest in `document->body`, and fills in the rest of `document`.

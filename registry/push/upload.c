@@ -1,4 +1,4 @@
-/* Blob uploads: streamed to a draft and hashed once, on the way in. */
+/* Blob uploads: streamed to a blob writer and hashed once, on the way in. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,7 +11,7 @@
 #include "storage/blob_writer.h"
 
 /* A client that retries may be back before its broken connection has been noticed. */
-#define BORROW_PATIENCE (5 * SECOND)
+#define BORROW_MAX_WAIT (5 * SECOND)
 
 /* When room is short, an upload that has been idle for this long is taken to be abandoned. */
 #define ABANDONED (5 * MINUTE)
@@ -21,12 +21,12 @@ struct upload {
     char id[sizeof "123e4567-e89b-42d3-a456-426614174000"];
     struct repo repo;
     char *owner;
-    struct draft *draft;                   /* NULL once it has ended */
+    struct blob_writer *writer;            /* NULL once it has ended */
     struct hasher *hasher, *hasher_before; /* NULL if it was resumed: the store then hashes it */
     uint64_t size, size_before;            /* before the current request */
 
     /* Under the cache's lock, or the borrower's. */
-    bool lent, interrupted;
+    bool in_use, interrupted;
     int64_t last_used;
 };
 
@@ -34,7 +34,7 @@ static void upload_free(void *arg)
 {
     struct upload *upload = arg;
 
-    draft_drop(&upload->draft);
+    blob_writer_drop(&upload->writer);
     hasher_drop(&upload->hasher);
     hasher_drop(&upload->hasher_before);
     free(upload->owner);
@@ -43,39 +43,39 @@ static void upload_free(void *arg)
 
 static void upload_park(void *arg)
 {
-    draft_park(&((struct upload *)arg)->draft);
+    blob_writer_park(&((struct upload *)arg)->writer);
     upload_free(arg);
 }
 
-struct sweep {
+struct upload_expiry {
     int64_t idle_since;
     bool interrupted_too;
-    struct table doomed;
+    struct table expired;
 };
 
 static bool keep_upload(const char *id, void *value, void *arg)
 {
     struct upload *upload = value;
-    struct sweep *sweep = arg;
+    struct upload_expiry *sweep = arg;
 
-    if (upload->lent ||
+    if (upload->in_use ||
         (upload->last_used > sweep->idle_since && !(sweep->interrupted_too && upload->interrupted)))
         return true;
-    table_put(&sweep->doomed, id, upload);
+    table_put(&sweep->expired, id, upload);
     return false;
 }
 
 static bool sweep_uploads(struct cache *cache, int64_t idle, bool interrupted_too,
                           void (*release)(void *upload))
 {
-    struct sweep sweep = { clock_ms() - idle, interrupted_too };
+    struct upload_expiry sweep = { clock_ms() - idle, interrupted_too };
 
     pthread_mutex_lock(&cache->lock);
     table_filter(&cache->uploads, keep_upload, &sweep);
     pthread_mutex_unlock(&cache->lock);
 
-    bool any = sweep.doomed.count > 0;
-    table_clear(&sweep.doomed, release);
+    bool any = sweep.expired.count > 0;
+    table_clear(&sweep.expired, release);
     return any;
 }
 
@@ -93,7 +93,7 @@ static bool make_way(struct cache *cache, const struct error *err)
 }
 
 /* Only the same user in the same repository finds a parked upload. */
-static char *draft_key(const struct upload *upload)
+static char *blob_writer_key(const struct upload *upload)
 {
     return xformat("%s %s %s", upload->id, upload->repo.name, upload->owner);
 }
@@ -109,7 +109,7 @@ static void make_uuid(struct upload *upload)
              hex + 17, hex + 20);
 }
 
-static bool try_enrol(struct upload *upload, struct error *err)
+static bool try_register_upload(struct upload *upload, struct error *err)
 {
     struct cache *cache = upload->cache;
 
@@ -122,9 +122,10 @@ static bool try_enrol(struct upload *upload, struct error *err)
     return true;
 }
 
-static bool enrol(struct upload *upload, struct error *err)
+static bool register_upload(struct upload *upload, struct error *err)
 {
-    return try_enrol(upload, err) || (make_way(upload->cache, err) && try_enrol(upload, err));
+    return try_register_upload(upload, err) ||
+           (make_way(upload->cache, err) && try_register_upload(upload, err));
 }
 
 static void remember_start(struct upload *upload)
@@ -139,7 +140,7 @@ static struct upload *upload_new(struct cache *cache, const struct repo *repo, c
 {
     struct upload *upload = xalloc(sizeof *upload);
 
-    *upload = (struct upload){ cache, .repo = *repo, .owner = xstrdup(owner), .lent = true };
+    *upload = (struct upload){ cache, .repo = *repo, .owner = xstrdup(owner), .in_use = true };
     return upload;
 }
 
@@ -152,8 +153,9 @@ struct upload *upload_begin(struct cache *cache, const struct repo *repo, const 
     make_uuid(upload);
     remember_start(upload);
 
-    AUTO(drop_str) char *key = draft_key(upload);
-    if (enrol(upload, err) && (upload->draft = draft_new_upload(cache->store, repo, key, err)) &&
+    AUTO(drop_str) char *key = blob_writer_key(upload);
+    if (register_upload(upload, err) &&
+        (upload->writer = blob_writer_new_upload(cache->store, repo, key, err)) &&
         upload_expect(upload, 0, err))
         return upload;
 
@@ -170,9 +172,9 @@ static struct upload *resume(struct cache *cache, const struct repo *repo, const
 
     TEXT_COPY(upload->id, id);
 
-    AUTO(drop_str) char *key = draft_key(upload);
-    upload->draft = draft_resume_upload(cache->store, repo, key, &upload->size, err);
-    if (upload->draft && enrol(upload, err)) {
+    AUTO(drop_str) char *key = blob_writer_key(upload);
+    upload->writer = blob_writer_resume_upload(cache->store, repo, key, &upload->size, err);
+    if (upload->writer && register_upload(upload, err)) {
         remember_start(upload);
         return upload;
     }
@@ -181,10 +183,10 @@ static struct upload *resume(struct cache *cache, const struct repo *repo, const
 }
 
 /* ERR_NOT_FOUND if no such upload is open. */
-static struct upload *lend(struct cache *cache, const struct repo *repo, const char *owner,
-                           const char *id, struct error *err)
+static struct upload *acquire_upload(struct cache *cache, const struct repo *repo,
+                                     const char *owner, const char *id, struct error *err)
 {
-    int64_t deadline = clock_ms() + BORROW_PATIENCE;
+    int64_t deadline = clock_ms() + BORROW_MAX_WAIT;
 
     LOCKED(&cache->lock);
     do {
@@ -194,8 +196,8 @@ static struct upload *lend(struct cache *cache, const struct repo *repo, const c
             error_set(err, ERR_NOT_FOUND, "it was finished, cancelled or left idle");
             return NULL;
         }
-        if (!upload->lent) {
-            upload->lent = true;
+        if (!upload->in_use) {
+            upload->in_use = true;
             remember_start(upload);
             return upload;
         }
@@ -208,9 +210,9 @@ static struct upload *lend(struct cache *cache, const struct repo *repo, const c
 struct upload *upload_borrow(struct cache *cache, const struct repo *repo, const char *owner,
                              const char *id, struct error *err)
 {
-    struct upload *upload = lend(cache, repo, owner, id, err);
+    struct upload *upload = acquire_upload(cache, repo, owner, id, err);
 
-    if (upload && !draft_continue(upload->draft, err)) {
+    if (upload && !blob_writer_continue(upload->writer, err)) {
         log_event(LOG_ERROR, "damaged upload", LOG_STR("error", err->text));
         err->kind = ERR_NOT_FOUND;
         upload_cancel(upload);
@@ -232,16 +234,16 @@ void upload_release(struct upload **pointer)
         return;
 
     struct cache *cache = upload->cache;
-    bool ended = !upload->draft;
+    bool ended = !upload->writer;
 
     /* This comes before the reply that tells the client the size. */
     if (!ended && !upload->interrupted)
-        draft_acknowledge(upload->draft, upload->size);
+        blob_writer_acknowledge(upload->writer, upload->size);
     if (!ended)
-        draft_suspend(upload->draft);
+        blob_writer_suspend(upload->writer);
 
     pthread_mutex_lock(&cache->lock);
-    upload->lent = false;
+    upload->in_use = false;
     upload->last_used = clock_ms();
     if (ended)
         table_remove(&cache->uploads, upload->id);
@@ -271,8 +273,9 @@ void upload_use_algorithm(struct upload *upload, enum digest_algorithm algorithm
 
 bool upload_expect(struct upload *upload, uint64_t length, struct error *err)
 {
-    if (draft_expect(upload->draft, upload->size + length, err) ||
-        (make_way(upload->cache, err) && draft_expect(upload->draft, upload->size + length, err)))
+    if (blob_writer_expect(upload->writer, upload->size + length, err) ||
+        (make_way(upload->cache, err) &&
+         blob_writer_expect(upload->writer, upload->size + length, err)))
         return true;
     upload_interrupt(upload, false);
     return false;
@@ -280,16 +283,16 @@ bool upload_expect(struct upload *upload, uint64_t length, struct error *err)
 
 bool upload_write(struct upload *upload, const void *bytes, size_t length, struct error *err)
 {
-    if (!draft_append(upload->draft, bytes, length, upload->size, err) &&
+    if (!blob_writer_append(upload->writer, bytes, length, upload->size, err) &&
         !(make_way(upload->cache, err) &&
-          draft_append(upload->draft, bytes, length, upload->size, err))) {
+          blob_writer_append(upload->writer, bytes, length, upload->size, err))) {
         upload_cancel(upload);
         return false;
     }
     if (upload->hasher)
         hasher_add(upload->hasher, bytes, length);
     upload->size += length;
-    draft_checkpoint(upload->draft, upload->size);
+    blob_writer_checkpoint(upload->writer, upload->size);
     metric_add(METRIC_BYTES_PUSHED, length);
     return true;
 }
@@ -305,7 +308,7 @@ void upload_interrupt(struct upload *upload, bool undo)
         remember_start(upload);
     }
     upload->interrupted = true;
-    if (upload->draft && !draft_trim(upload->draft, upload->size, &ignored))
+    if (upload->writer && !blob_writer_trim(upload->writer, upload->size, &ignored))
         upload_cancel(upload);
 }
 
@@ -329,13 +332,13 @@ static bool check_digest(const struct upload *upload, int fd, const struct diges
 
 bool upload_finish(struct upload *upload, const struct digest *digest, struct error *err)
 {
-    AUTO(draft_drop) struct draft *draft = TAKE(upload->draft);
+    AUTO(blob_writer_drop) struct blob_writer *writer = TAKE(upload->writer);
 
-    return (!upload->hasher || check_digest(upload, draft_fd(draft), digest, err)) &&
-           draft_publish(draft, &upload->repo, digest, upload->size, err);
+    return (!upload->hasher || check_digest(upload, blob_writer_fd(writer), digest, err)) &&
+           blob_writer_publish(writer, &upload->repo, digest, upload->size, err);
 }
 
 void upload_cancel(struct upload *upload)
 {
-    draft_drop(&upload->draft);
+    blob_writer_drop(&upload->writer);
 }

@@ -23,7 +23,7 @@ void fuzz(char *input, size_t length)
     AUTO(config_drop) struct config *config = config_ref(xalloc(sizeof *config));
     AUTO(tree_drop) struct tree tree = { 0 };
     struct error err = { 0 };
-    struct reader reader = { &tree, config, "/", &err };
+    struct config_reader reader = { &tree, config, "/", &err };
 
     if (!explained(tree_parse(&tree, "fuzz.yaml", input, length, &err), &err) ||
         !explained(suggest_check_product(tree.root, &err), &err) ||

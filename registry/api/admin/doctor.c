@@ -9,7 +9,7 @@
 static bool find_target(struct request *request, const char *name, json_t *findings)
 {
     struct target *target = &request->target;
-    AUTO(target_drop) struct target stand_in = { 0 };
+    AUTO(target_drop) struct target default_target = { 0 };
     struct error err;
 
     if (!route_name(request, name, target, &err))
@@ -17,10 +17,10 @@ static bool find_target(struct request *request, const char *name, json_t *findi
                            strstr(err.text, "; ") ? NULL
                                                   : "correct the name, or the server's config",
                            "%s", err.text);
-    if (!target->upstream && route_stand_in(request, &target->repo, &stand_in) &&
+    if (!target->upstream && route_default_upstream(request, &target->repo, &default_target) &&
         !repository_exists(request_store(request), &target->repo)) {
-        *target = stand_in;
-        stand_in.upstream = NULL;
+        *target = default_target;
+        default_target.upstream = NULL;
     }
     target->requester = (struct requester){ .via = request->api->via };
     if (!target->upstream)
@@ -49,6 +49,6 @@ bool serve_doctor(struct request *request, struct error *err)
 
     if (find_target(request, name, findings))
         cache_diagnose(request->api->cache, &request->target, &reference, &platform, findings);
-    request_forgive_wait(request, started);
+    request_reset_idle_timer(request, started);
     return reply_json(request, MHD_HTTP_OK, TYPE_JSON, json_pack("{so}", "steps", findings));
 }

@@ -84,7 +84,8 @@ static size_t name_length(const char *text)
 }
 
 /* Whether a name without a host, and so Docker Hub's, is also that of a pushed repository. */
-static bool has_local_namesake(const struct request *request, const char *text, struct repo *local)
+static bool has_pushed_repo_of_same_name(const struct request *request, const char *text,
+                                         struct repo *local)
 {
     AUTO(drop_str) char *name = must(strndup(text, name_length(text)));
     bool has_host = strchr(name, '/') &&
@@ -100,7 +101,7 @@ static bool check_unambiguous(const struct request *request, const char *text, s
 {
     struct repo local;
 
-    return !has_local_namesake(request, text, &local) ||
+    return !has_pushed_repo_of_same_name(request, text, &local) ||
            fail(err, ERR_INVALID,
                 "a repository of that name was pushed here; write %s/%s for that one, or "
                 "docker.io/%s for Docker Hub's",
@@ -132,7 +133,7 @@ struct list {
     const struct request *request;
     bool filtered;
     struct named_image named;
-    struct repo namesake; /* or { 0 } */
+    struct repo pushed; /* or { 0 } */
     json_t *images;
 };
 
@@ -142,7 +143,7 @@ static bool is_listed(const struct repo *repo, const void *arg)
 
     return admin_may_see(list->request, repo) &&
            (!list->filtered || repo_equal(repo, &list->named.repo) ||
-            repo_equal(repo, &list->namesake));
+            repo_equal(repo, &list->pushed));
 }
 
 static void add_image(const struct image *image, void *arg)
@@ -181,8 +182,8 @@ bool serve_images(struct request *request, struct error *err)
         return fail(err, ERR_INVALID, "`limit` must be from 1 to %d", MAX_PAGE);
     if (only && !parse_image(request, only, &list.named, err))
         return false;
-    if (only && !has_local_namesake(request, only, &list.namesake))
-        list.namesake = (struct repo){ 0 };
+    if (only && !has_pushed_repo_of_same_name(request, only, &list.pushed))
+        list.pushed = (struct repo){ 0 };
 
     struct image_query query = {
         .after = request_param(request, "after"),

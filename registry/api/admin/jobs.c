@@ -9,12 +9,12 @@
 
 #define LINE_INTERVAL (SECOND / 5)
 
-struct job {
+struct admin_job {
     struct request *request;
-    enum progress (*advance)(struct job *job, json_t **line, struct error *err);
-    struct warming *warming;
+    enum progress (*advance)(struct admin_job *job, json_t **line, struct error *err);
+    struct warm_job *warm_job;
     struct named_image image;
-    struct audit *audit;
+    struct verify_job *verify_job;
 
     struct buf line;
     size_t sent;
@@ -23,14 +23,14 @@ struct job {
 
 static void job_free(void *arg)
 {
-    AUTO(drop_mem) struct job *job = arg;
+    AUTO(drop_mem) struct admin_job *job = arg;
 
-    warming_drop(&job->warming);
-    audit_drop(&job->audit);
+    warm_job_drop(&job->warm_job);
+    verify_job_drop(&job->verify_job);
     buf_drop(&job->line);
 }
 
-static void write_line(struct job *job)
+static void write_line(struct admin_job *job)
 {
     static const char *const states[] = {
         [PROGRESS_RUNNING] = "running", [PROGRESS_STORED] = "done", [PROGRESS_FAILED] = "failed"
@@ -40,7 +40,7 @@ static void write_line(struct job *job)
     struct error err;
     enum progress progress = job->advance(job, &line, &err);
 
-    request_forgive_wait(job->request, since);
+    request_reset_idle_timer(job->request, since);
     json_object_set_new(line, "state", json_string(states[progress]));
     if (progress == PROGRESS_FAILED) {
         json_object_set_new(line, "error", json_text(err.text));
@@ -56,7 +56,7 @@ static void write_line(struct job *job)
 
 static ssize_t stream_lines(void *arg, UNUSED uint64_t position, char *bytes, size_t size)
 {
-    struct job *job = arg;
+    struct admin_job *job = arg;
 
     if (job->sent == job->line.length && job->ended)
         return MHD_CONTENT_READER_END_OF_STREAM;
@@ -70,9 +70,9 @@ static ssize_t stream_lines(void *arg, UNUSED uint64_t position, char *bytes, si
     return (ssize_t)size;
 }
 
-static bool reply_job(struct job started)
+static bool reply_job(struct admin_job started)
 {
-    struct job *job = xalloc(sizeof *job);
+    struct admin_job *job = xalloc(sizeof *job);
 
     *job = started;
     reply_header(job->request, "Content-Type", "application/x-ndjson");
@@ -83,11 +83,11 @@ static bool reply_job(struct job started)
         SIZE_UNKNOWN);
 }
 
-static enum progress advance_warming(struct job *job, json_t **line, struct error *err)
+static enum progress advance_warm_job(struct admin_job *job, json_t **line, struct error *err)
 {
-    enum progress progress = warming_advance(job->warming, LINE_INTERVAL, err);
-    const struct image_fetch_status *status = warming_status(job->warming);
-    const struct warming_attachments *attachments = warming_attachments(job->warming);
+    enum progress progress = warm_job_advance(job->warm_job, LINE_INTERVAL, err);
+    const struct image_fetch_status *status = warm_job_status(job->warm_job);
+    const struct warm_job_attachments *attachments = warm_job_attachments(job->warm_job);
 
     /* clang-format off */
     *line = json_pack("{so sb ss? so sb sI sI sI sI so*}",
@@ -105,7 +105,7 @@ static enum progress advance_warming(struct job *job, json_t **line, struct erro
     return progress;
 }
 
-static bool read_platforms(const json_t *list, struct warming_order *order, struct error *err)
+static bool read_platforms(const json_t *list, struct warm_request *order, struct error *err)
 {
     if (list && (!json_is_array(list) || json_array_size(list) > PLATFORM_MAX_COUNT))
         return fail(err, ERR_INVALID, "\"platforms\" must be an array of at most %d strings",
@@ -118,11 +118,11 @@ static bool read_platforms(const json_t *list, struct warming_order *order, stru
     return true;
 }
 
-static bool start_warming(struct request *request, bool pin, struct error *err)
+static bool start_warm_job(struct request *request, bool pin, struct error *err)
 {
-    struct job job = { request, advance_warming };
+    struct admin_job job = { request, advance_warm_job };
     json_auto_t *body = admin_read_order(request, &job.image, err);
-    struct warming_order order = {
+    struct warm_request order = {
         .repo = job.image.repo,
         .reference = job.image.reference,
         .requester = { request->caller.login, request->api->via },
@@ -130,24 +130,25 @@ static bool start_warming(struct request *request, bool pin, struct error *err)
     };
 
     return body && read_platforms(json_object_get(body, "platforms"), &order, err) &&
-           (job.warming = warming_start(request->api->cache, &order, err)) && reply_job(job);
+           (job.warm_job = warm_job_start(request->api->cache, &order, err)) && reply_job(job);
 }
 
 bool serve_warm(struct request *request, struct error *err)
 {
-    return start_warming(request, false, err);
+    return start_warm_job(request, false, err);
 }
 
 bool serve_pin(struct request *request, struct error *err)
 {
-    return start_warming(request, true, err);
+    return start_warm_job(request, true, err);
 }
 
-static enum progress advance_audit(struct job *job, json_t **line, struct error *err)
+static enum progress advance_verify_job(struct admin_job *job, json_t **line, struct error *err)
 {
     AUTO(strings_drop) struct strings problems = { 0 };
     struct scrub_report report;
-    enum progress progress = audit_await(job->audit, LINE_INTERVAL, &report, &problems, err);
+    enum progress progress =
+        verify_job_await(job->verify_job, LINE_INTERVAL, &report, &problems, err);
 
     /* clang-format off */
     *line = json_pack("{sI sI sI sI so}",
@@ -162,7 +163,8 @@ static enum progress advance_audit(struct job *job, json_t **line, struct error 
 
 bool serve_verify(struct request *request, struct error *err)
 {
-    struct job job = { request, advance_audit, .audit = audit_start(request->api->cache, err) };
+    struct admin_job job = { request, advance_verify_job,
+                             .verify_job = verify_job_start(request->api->cache, err) };
 
-    return job.audit && reply_job(job);
+    return job.verify_job && reply_job(job);
 }

@@ -179,15 +179,16 @@ bool serve_blob(struct request *request, struct error *err)
     if (client_has(request, digest))
         return serve_blob_head(request, err);
 
-    struct reader *reader = reader_open(request->api->cache, &request->target, digest, err);
+    struct blob_reader *reader =
+        blob_reader_open(request->api->cache, &request->target, digest, err);
     if (!reader)
         return false;
     body_open(&request->reply_body, reader);
-    request->outcome = reader_outcome(reader);
+    request->outcome = blob_reader_outcome(reader);
 
     /* On the stack it would push every later call onto pages that are otherwise never touched. */
     AUTO(drop_mem) struct byte_ranges *ranges = xresize(NULL, 1, sizeof *ranges);
-    uint64_t size = reader_size(reader);
+    uint64_t size = blob_reader_size(reader);
     enum range_answer answer = range_parse(wanted_range(request), size, ranges);
 
     if (answer == RANGE_UNSATISFIABLE) {

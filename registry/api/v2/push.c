@@ -1,8 +1,8 @@
 /* Uploads, mounts, manifest pushes and deletes. */
 #include <inttypes.h>
 
-#include "registry/api/v2/range.h"
 #include "registry/api/request.h"
+#include "registry/api/v2/range.h"
 #include "storage/variants.h"
 
 static const char *owner(const struct request *request)
@@ -210,7 +210,7 @@ static bool gather_tags(const struct params *params, struct strings *tags, struc
 bool serve_manifest_put(struct request *request, struct error *err)
 {
     AUTO(document_drop) struct document document = { .body = request->body };
-    AUTO(target_drop) struct target stand_in = { 0 };
+    AUTO(target_drop) struct target default_target = { 0 };
     AUTO(strings_drop) struct strings tags = { 0 };
     struct digest subject;
     struct push push = {
@@ -218,7 +218,9 @@ bool serve_manifest_put(struct request *request, struct error *err)
         .reference = request->path.reference,
         .extra_tags = &tags,
         .content_type = request_header(request, "Content-Type"),
-        .stand_in = route_stand_in(request, &request->target.repo, &stand_in) ? &stand_in : NULL,
+        .default_target = route_default_upstream(request, &request->target.repo, &default_target)
+                              ? &default_target
+                              : NULL,
     };
 
     request->body = (struct buf){ 0 };

@@ -8,8 +8,8 @@
 
 #include "common/oci/digest.h"
 #include "common/oci/reference.h"
-#include "registry/config/config.h"
 #include "registry/client/deadline.h"
+#include "registry/config/config.h"
 
 /* Ownership: start from { 0 }, which is anonymous; login_drop wipes it and suits AUTO. */
 struct login {

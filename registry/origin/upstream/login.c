@@ -13,10 +13,10 @@
 #define TOKEN_LONGEST_LIFETIME HOUR
 /* How long a login waits for the result of another request's attempt with the same password. That
  * comes with the resource, which may take long for other reasons. */
-#define TOKEN_ATTEMPT_PATIENCE (3 * SECOND)
-#define BASIC_ATTEMPT_PATIENCE SECOND
+#define TOKEN_ATTEMPT_MAX_WAIT (3 * SECOND)
+#define BASIC_ATTEMPT_MAX_WAIT SECOND
 
-struct errand {
+struct token_exchange {
     struct call *call;
     const struct url *asker;
     const struct challenge *challenge;
@@ -29,15 +29,16 @@ const char *login_of_client(const struct call *call)
     return call->upstream->config->passthrough ? call->request->requester.login : NULL;
 }
 
-static const char *client_login(const struct errand *errand)
+static const char *client_login(const struct token_exchange *exchange)
 {
-    return errand->anonymous ? NULL : login_of_client(errand->call);
+    return exchange->anonymous ? NULL : login_of_client(exchange->call);
 }
 
-static bool begin_attempt(const struct errand *errand, const struct login *login, struct error *err)
+static bool begin_attempt(const struct token_exchange *exchange, const struct login *login,
+                          struct error *err)
 {
-    struct call *call = errand->call;
-    const struct challenge *challenge = errand->challenge;
+    struct call *call = exchange->call;
+    const struct challenge *challenge = exchange->challenge;
     bool for_token = challenge->scheme == CHALLENGE_BEARER;
     AUTO(drop_str)
     char *scope = for_token ? xformat("%s %s %s", challenge->realm, challenge->scope,
@@ -47,7 +48,7 @@ static bool begin_attempt(const struct errand *errand, const struct login *login
         .registry = call->upstream->url.text,
         .scope = scope,
         .login = login,
-        .patience = for_token ? TOKEN_ATTEMPT_PATIENCE : BASIC_ATTEMPT_PATIENCE,
+        .max_wait = for_token ? TOKEN_ATTEMPT_MAX_WAIT : BASIC_ATTEMPT_MAX_WAIT,
         .deadline = call->limit,
     };
 
@@ -65,19 +66,19 @@ static bool begin_attempt(const struct errand *errand, const struct login *login
 }
 
 /* The login to send, if there is one. The caller reports what became of it to login_settle. */
-static bool find_login(const struct errand *errand, struct login *out, struct error *err)
+static bool find_login(const struct token_exchange *exchange, struct login *out, struct error *err)
 {
-    struct call *call = errand->call;
-    const char *pair = client_login(errand);
+    struct call *call = exchange->call;
+    const char *pair = client_login(exchange);
 
     call_pause(call);
     if (pair)
         login_parse(pair, out);
-    call->local = !pair && !errand->anonymous &&
+    call->local = !pair && !exchange->anonymous &&
                   !credentials_get(call->upstream->credentials, call->request->name,
-                                   errand->not_before, call->limit, out, err);
+                                   exchange->not_before, call->limit, out, err);
 
-    bool found = !call->local && (!out->secret || begin_attempt(errand, out, err));
+    bool found = !call->local && (!out->secret || begin_attempt(exchange, out, err));
     call_resume(call);
     return found;
 }
@@ -162,47 +163,48 @@ static bool add_query(const struct challenge *challenge, struct url *url, struct
            fail(err, ERR_UPSTREAM, "the registry's challenge is unusable: %s", err->text);
 }
 
-static struct http_stream *ask_once(const struct errand *errand, const struct url *url,
+static struct http_stream *ask_once(const struct token_exchange *exchange, const struct url *url,
                                     const struct login *login, struct error *err)
 {
     AUTO(strings_drop) struct strings headers = { 0 };
     AUTO(drop_secret) char *form = NULL;
 
     if (login && login->is_refresh_token) {
-        form = refresh_form(errand->challenge, login);
+        form = refresh_form(exchange->challenge, login);
     } else if (login && login->secret) {
-        AUTO(drop_secret) char *value = basic_authorization(errand->call, login);
+        AUTO(drop_secret) char *value = basic_authorization(exchange->call, login);
         AUTO(drop_secret) char *line = xformat("Authorization: %s", value);
 
         strings_add(&headers, line);
     }
     strings_add(&headers, "Expect:"); /* libcurl would wait a second before a long form */
-    return hop_open_for_token(
-        errand->call, (struct http_request){ .url = url, .headers = headers, .body = form }, err);
+    return send_to_token_service(
+        exchange->call, (struct http_request){ .url = url, .headers = headers, .body = form }, err);
 }
 
 /* Follows redirects, on which the login goes no further than the realm's own origin. */
-static struct http_stream *ask(const struct errand *errand, const struct login *login,
+static struct http_stream *ask(const struct token_exchange *exchange, const struct login *login,
                                struct url *url, struct error *err)
 {
     AUTO(url_drop) struct url realm = { 0 };
-    struct call *call = errand->call;
+    struct call *call = exchange->call;
 
-    if (!hop_resolve(call, errand->asker, errand->challenge->realm, !login->secret, &realm, err))
+    if (!resolve_location(call, exchange->asker, exchange->challenge->realm, !login->secret, &realm,
+                          err))
         return NULL;
     url_copy(&realm, url);
-    if (!login->is_refresh_token && !add_query(errand->challenge, url, err))
+    if (!login->is_refresh_token && !add_query(exchange->challenge, url, err))
         return NULL;
     for (int redirects = 0; redirects <= MAX_REDIRECTS; redirects++) {
         AUTO(http_close)
         struct http_stream *reply =
-            ask_once(errand, url, url_same_origin(url, &realm) ? login : NULL, err);
+            ask_once(exchange, url, url_same_origin(url, &realm) ? login : NULL, err);
 
-        if (!reply || !hop_location(reply))
+        if (!reply || !redirect_location(reply))
             return TAKE(reply);
-        if (!hop_resolve(call, url, hop_location(reply), !login->secret, url, err))
+        if (!resolve_location(call, url, redirect_location(reply), !login->secret, url, err))
             return NULL;
-        hop_discard(call, &reply);
+        discard_reply(call, &reply);
     }
     error_set(err, ERR_UPSTREAM, "the token service redirected more than %d times", MAX_REDIRECTS);
     return NULL;
@@ -258,26 +260,27 @@ static enum login_result result_of(const struct http_stream *reply, const struct
     return status == 200 ? LOGIN_ACCEPTED : status == 403 ? LOGIN_FORBIDDEN : LOGIN_UNKNOWN;
 }
 
-static bool request_token(const struct errand *errand, struct token *out, struct error *err)
+static bool request_token(const struct token_exchange *exchange, struct token *out,
+                          struct error *err)
 {
     AUTO(login_drop) struct login login = { 0 };
     AUTO(url_drop) struct url url = { 0 };
 
-    if (!find_login(errand, &login, err))
+    if (!find_login(exchange, &login, err))
         return false;
 
-    AUTO(http_close) struct http_stream *reply = ask(errand, &login, &url, err);
+    AUTO(http_close) struct http_stream *reply = ask(exchange, &login, &url, err);
     enum login_result result = result_of(reply, &login);
 
     /* Harbor gives a wrong password a token without rights, so the registry has the last word. */
     if (login.secret && result != LOGIN_ACCEPTED)
-        login_settle(errand->call, result);
+        login_settle(exchange->call, result);
     if (!reply)
         return fail_context(err, "fetching a token");
     if (result == LOGIN_ACCEPTED)
-        return read_token(errand->call, &url, reply, out, err);
+        return read_token(exchange->call, &url, reply, out, err);
 
-    hop_fail(errand->call, &url, "the token service", reply, err);
+    fail_with_status(exchange->call, &url, "the token service", reply, err);
     if (result == LOGIN_REFUSED)
         err->kind = ERR_UNAUTHORIZED;
     /* These would be believed of the image, and they are only about the token service. */
@@ -290,35 +293,35 @@ static bool request_token(const struct errand *errand, struct token *out, struct
 /* Waiting for another request's token is Stowage's own wait, but fetching one is not. */
 static bool fetch_token(void *arg, struct token *out, struct error *err)
 {
-    const struct errand *errand = arg;
+    const struct token_exchange *exchange = arg;
 
-    call_resume(errand->call);
-    bool fetched = request_token(errand, out, err);
+    call_resume(exchange->call);
+    bool fetched = request_token(exchange, out, err);
     if (!fetched)
-        call_assign_timeout(errand->call, err);
-    call_pause(errand->call);
+        call_assign_timeout(exchange->call, err);
+    call_pause(exchange->call);
     return fetched;
 }
 
-static bool answer_bearer(struct errand *errand, char **out, struct error *err)
+static bool answer_bearer(struct token_exchange *exchange, char **out, struct error *err)
 {
-    struct call *call = errand->call;
-    /* A token from one upstream's login must not serve another, nor an anonymous errand. */
+    struct call *call = exchange->call;
+    /* A token from one upstream's login must not serve another, nor an anonymous exchange. */
     AUTO(drop_str)
-    char *audience = xformat("%s %s %s", call->upstream->host, errand->asker->authority,
-                             errand->anonymous ? "" : call->upstream->login_version.text);
+    char *audience = xformat("%s %s %s", call->upstream->host, exchange->asker->authority,
+                             exchange->anonymous ? "" : call->upstream->login_version.text);
     struct token_query query = {
         .audience = audience,
-        .realm = errand->challenge->realm,
-        .service = errand->challenge->service,
-        .scope = errand->challenge->scope,
-        .login = client_login(errand),
-        .not_before = errand->not_before,
+        .realm = exchange->challenge->realm,
+        .service = exchange->challenge->service,
+        .scope = exchange->challenge->scope,
+        .login = client_login(exchange),
+        .not_before = exchange->not_before,
         .deadline = call->limit,
-        .patience = call->deadline.at - clock_ms(),
+        .max_wait = call->deadline.at - clock_ms(),
         .local = &call->local,
         .fetch = fetch_token,
-        .arg = errand,
+        .arg = exchange,
     };
 
     call_pause(call);
@@ -338,14 +341,14 @@ static bool answer_bearer(struct errand *errand, char **out, struct error *err)
 bool login_answer(struct call *call, const struct url *asker, const struct challenge *challenge,
                   int64_t not_before, char **out, struct error *err)
 {
-    struct errand errand = { call, asker, challenge, !hop_is_registry(call->upstream, asker),
-                             not_before };
+    struct token_exchange exchange = { call, asker, challenge,
+                                       !url_is_registry(call->upstream, asker), not_before };
     AUTO(login_drop) struct login login = { 0 };
 
     drop_secret(out);
     if (challenge->scheme == CHALLENGE_BEARER)
-        return answer_bearer(&errand, out, err);
-    if (challenge->scheme == CHALLENGE_BASIC && !find_login(&errand, &login, err))
+        return answer_bearer(&exchange, out, err);
+    if (challenge->scheme == CHALLENGE_BASIC && !find_login(&exchange, &login, err))
         return false;
     if (login.secret)
         *out = basic_authorization(call, &login);

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/oci/digest.h"
 #include "common/encoding.h"
+#include "common/oci/digest.h"
 #include "common/table.h"
 
 #define REFUSALS_TO_STOP 2
@@ -127,7 +127,7 @@ static bool wait_for_turn(struct login_backoff *backoff, struct login_record *re
             return fail_as_refused(retry_at - now, err);
         if (!record->attempts || record->verified)
             return true;
-        if (now >= began_at + query->patience * (record->refusals ? SUSPECT_PATIENCE_FACTOR : 1))
+        if (now >= began_at + query->max_wait * (record->refusals ? SUSPECT_PATIENCE_FACTOR : 1))
             return record->refusals < REFUSALS_TO_STOP || fail_as_refused(SECOND, err);
         if (!deadline_wait(query->deadline, &backoff->ended, &backoff->lock,
                            "another request's login", err))

@@ -19,7 +19,7 @@ void login_backoff_drop(struct login_backoff **backoff); /* accepts NULL; suits 
 struct login_query {
     const char *registry, *scope;
     const struct login *login;
-    int64_t patience; /* for the result of another attempt; tripled after a refusal */
+    int64_t max_wait; /* for the result of another attempt; tripled after a refusal */
     struct deadline deadline;
 };
 

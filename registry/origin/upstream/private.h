@@ -3,15 +3,15 @@
  *   stream.c    the fallback from HEAD, the reply's fields, the body, and the upstream's health
  *   request.c   the URL, and the round of challenges and redirects
  *   login.c     an Authorization value for a challenge
- *   hop.c       one request: its turn, its proxy, its trust, and what to say if it fails
+ *   send.c      one request: its turn, its proxy, its trust, and what to say if it fails
  */
 #pragma once
 
 #include <stdatomic.h>
 
+#include "registry/client/http.h"
 #include "registry/origin/upstream/challenge.h"
 #include "registry/origin/upstream/credentials.h"
-#include "registry/client/http.h"
 #include "registry/origin/upstream/login_backoff.h"
 #include "registry/origin/upstream/rate_limit.h"
 #include "registry/origin/upstream/tokens.h"
@@ -127,36 +127,36 @@ void login_settle(struct call *call, enum login_result result);
 /* The client's own login, if the upstream is to be given that; or NULL. */
 const char *login_of_client(const struct call *call);
 
-/* hop.c: false with ERR_RATE_LIMITED while a long rate limit applies to the call. */
-bool hop_check_rate_limit(struct call *call, struct error *err);
+/* send.c: false with ERR_RATE_LIMITED while a long rate limit applies to the call. */
+bool check_rate_limit(struct call *call, struct error *err);
 
 /* Fills in the request's route and deadline, and sends it when the rate limit allows, again after
  * a 429 if the limit is a short one. A probe's call has no request, and is sent at once. */
-struct http_stream *hop_open(struct call *call, struct http_request request, struct error *err);
-struct http_stream *hop_open_for_token(struct call *call, struct http_request request,
-                                       struct error *err);
+struct http_stream *send_to_url(struct call *call, struct http_request request, struct error *err);
+struct http_stream *send_to_token_service(struct call *call, struct http_request request,
+                                          struct error *err);
 
 /* The route alone. The caller drops its proxy. */
-bool hop_route(const struct upstream *upstream, const struct url *url, struct http_route *route,
-               struct error *err);
+bool route_for_url(const struct upstream *upstream, const struct url *url, struct http_route *route,
+                   struct error *err);
 
 /* Whether `url` is the registry itself, to which its login may go. */
-bool hop_is_registry(const struct upstream *upstream, const struct url *url);
+bool url_is_registry(const struct upstream *upstream, const struct url *url);
 
 /* Resolves a URL that `from` named, and checks that it may be visited. Going from HTTPS to HTTP is
  * logged if `may_downgrade`, and refused otherwise. `out` may be `from`. */
-bool hop_resolve(struct call *call, const struct url *from, const char *text, bool may_downgrade,
-                 struct url *out, struct error *err);
+bool resolve_location(struct call *call, const struct url *from, const char *text,
+                      bool may_downgrade, struct url *out, struct error *err);
 
 /* The Location of a redirect, or NULL for any other reply. */
-const char *hop_location(const struct http_stream *reply);
+const char *redirect_location(const struct http_stream *reply);
 
 /* Reads the small body of an unwanted reply, so that its connection can be used again. */
-void hop_discard(struct call *call, struct http_stream **reply);
+void discard_reply(struct call *call, struct http_stream **reply);
 
 /* Turns an unwanted reply into an error. `who` begins the sentence. Always false. */
-bool hop_fail(struct call *call, const struct url *url, const char *who, struct http_stream *reply,
-              struct error *err);
+bool fail_with_status(struct call *call, const struct url *url, const char *who,
+                      struct http_stream *reply, struct error *err);
 
 /* health.c */
 void health_note_reply(struct upstream *upstream, const struct http_stream *reply);

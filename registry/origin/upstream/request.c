@@ -69,15 +69,15 @@ static struct http_stream *send_once(struct call *call, const char *authorizatio
     add_header(&headers, "Via", request->requester.via);
     add_header(&headers, "Authorization", authorization);
 
-    struct http_request hop = { .method = request->head ? "HEAD" : NULL,
-                                .url = &call->url,
-                                .headers = headers,
-                                .header_timeout =
-                                    call->trying_shortcut ? 0 : request->header_timeout };
-    struct http_stream *reply = hop_open(call, hop, err);
+    struct http_request http = { .method = request->head ? "HEAD" : NULL,
+                                 .url = &call->url,
+                                 .headers = headers,
+                                 .header_timeout =
+                                     call->trying_shortcut ? 0 : request->header_timeout };
+    struct http_stream *reply = send_to_url(call, http, err);
 
     call->awaits_challenge = false;
-    if (authorization && hop_is_registry(call->upstream, &call->url))
+    if (authorization && url_is_registry(call->upstream, &call->url))
         login_note_reply(call, authorization, reply);
     return reply;
 }
@@ -93,12 +93,12 @@ static struct challenge challenge_of(const struct http_stream *reply)
 }
 
 /* A vanity host may redirect to another registry, which wants a token even of strangers. */
-static struct http_stream *send_as_stranger(struct call *call, struct error *err)
+static struct http_stream *send_anonymously(struct call *call, struct error *err)
 {
     AUTO(http_close) struct http_stream *reply = send_once(call, NULL, err);
     AUTO(drop_secret) char *authorization = NULL;
 
-    if (!reply || http_status(reply) != 401 || hop_is_registry(call->upstream, &call->url))
+    if (!reply || http_status(reply) != 401 || url_is_registry(call->upstream, &call->url))
         return TAKE(reply);
 
     AUTO(challenge_drop) struct challenge challenge = challenge_of(reply);
@@ -106,7 +106,7 @@ static struct http_stream *send_as_stranger(struct call *call, struct error *err
         return TAKE(reply);
     /* First with any token that is at hand, then with a new one. */
     for (int round = 0; round < 2 && reply && http_status(reply) == 401; round++) {
-        hop_discard(call, &reply);
+        discard_reply(call, &reply);
         if (login_answer(call, &call->url, &challenge, round ? clock_us() : 0, &authorization, err))
             reply = send_once(call, authorization, err);
     }
@@ -128,7 +128,7 @@ static struct http_stream *follow(struct call *call, const char *shortcut,
     bool verifiable = is_verifiable(call->request);
 
     call->redirected = shortcut != NULL;
-    if (shortcut ? !hop_resolve(call, &upstream->url, shortcut, verifiable, &call->url, err)
+    if (shortcut ? !resolve_location(call, &upstream->url, shortcut, verifiable, &call->url, err)
                  : !resource_url(call, &call->url, err))
         return NULL;
     for (int redirects = 0; redirects <= MAX_REDIRECTS; redirects++) {
@@ -137,15 +137,16 @@ static struct http_stream *follow(struct call *call, const char *shortcut,
             authorization = NULL;
 
         AUTO(http_close)
-        struct http_stream *reply = hop_is_registry(upstream, &call->url)
+        struct http_stream *reply = url_is_registry(upstream, &call->url)
                                         ? send_once(call, authorization, err)
-                                        : send_as_stranger(call, err);
-        if (!reply || !hop_location(reply))
+                                        : send_anonymously(call, err);
+        if (!reply || !redirect_location(reply))
             return TAKE(reply);
-        if (!hop_resolve(call, &call->url, hop_location(reply), verifiable, &call->url, err))
+        if (!resolve_location(call, &call->url, redirect_location(reply), verifiable, &call->url,
+                              err))
             return NULL;
         call->redirected = true;
-        hop_discard(call, &reply);
+        discard_reply(call, &reply);
     }
     error_set(err, ERR_UPSTREAM, "it redirected more than %d times", MAX_REDIRECTS);
     return NULL;
@@ -159,7 +160,7 @@ static bool is_success(const struct http_stream *reply)
 static bool is_refusal(const struct call *call, const struct http_stream *reply)
 {
     return reply && (http_status(reply) == 401 || http_status(reply) == 403) &&
-           hop_is_registry(call->upstream, &call->url);
+           url_is_registry(call->upstream, &call->url);
 }
 
 static void remember(struct call *call, const struct challenge *challenge)
@@ -173,7 +174,7 @@ static void remember(struct call *call, const struct challenge *challenge)
     state->challenge_name = xstrdup(call->name);
 }
 
-static struct challenge recall(const struct call *call)
+static struct challenge known_challenge(const struct call *call)
 {
     struct upstream_state *state = call->upstream->state;
 
@@ -191,9 +192,9 @@ bool request_knows_challenge(const struct upstream *upstream)
 
 /* Answers the challenge that the registry would give, without asking for it. A refusal leaves
  * `*out` NULL and is only reported in `err`, since the guess may have been wrong. */
-static bool anticipate(struct call *call, char **out, struct error *err)
+static bool authorize_early(struct call *call, char **out, struct error *err)
 {
-    AUTO(challenge_drop) struct challenge challenge = recall(call);
+    AUTO(challenge_drop) struct challenge challenge = known_challenge(call);
 
     if (login_answer(call, &call->upstream->url, &challenge, 0, out, err) ||
         err->kind == ERR_UNAUTHORIZED)
@@ -213,7 +214,7 @@ struct login_refusal {
 static void take_refusal(struct call *call, struct http_stream **reply, struct login_refusal *out)
 {
     out->status = http_status(*reply);
-    hop_fail(call, &call->url, "the registry", *reply, &out->error);
+    fail_with_status(call, &call->url, "the registry", *reply, &out->error);
     http_close(reply);
 }
 
@@ -225,7 +226,7 @@ static struct http_stream *follow_with_login(struct call *call, struct error *er
     struct error guess = { 0 };
     bool knew_challenge = request_knows_challenge(call->upstream);
 
-    if (!anticipate(call, &first, &guess)) {
+    if (!authorize_early(call, &first, &guess)) {
         *err = guess;
         return NULL;
     }
@@ -250,7 +251,7 @@ static struct http_stream *follow_with_login(struct call *call, struct error *er
     challenge_cover(&challenge, call->name);
     remember(call, &challenge);
     if (first)
-        hop_discard(call, &reply);
+        discard_reply(call, &reply);
     else
         take_refusal(call, &reply, &refusal);
 
@@ -287,7 +288,7 @@ static struct http_stream *try_shortcut(struct call *call)
     call->deadline = deadline_within(whole, (whole.at - clock_ms()) / 2);
     call->trying_shortcut = true;
     if (url_parse(NULL, call->request->shortcut, &url, &ignored) &&
-        (!hop_is_registry(call->upstream, &url) || anticipate(call, &authorization, &ignored)))
+        (!url_is_registry(call->upstream, &url) || authorize_early(call, &authorization, &ignored)))
         reply = follow(call, url.text, authorization, &ignored);
     call->deadline.at = MIN(whole.at + call->waited - waited, call->limit.at);
     call->trying_shortcut = false;
@@ -315,10 +316,11 @@ static const char *login_advice(const struct config_upstream *config)
 static void fail_with_reply(struct call *call, struct http_stream *reply, struct error *err)
 {
     const struct config_upstream *config = call->upstream->config;
-    bool from_registry = hop_is_registry(call->upstream, &call->url);
+    bool from_registry = url_is_registry(call->upstream, &call->url);
     int status = call->status = http_status(reply);
 
-    hop_fail(call, &call->url, from_registry ? "the registry" : "the redirect target", reply, err);
+    fail_with_status(call, &call->url, from_registry ? "the registry" : "the redirect target",
+                     reply, err);
     if (call->request->resource == UPSTREAM_REFERRERS && err->kind != ERR_MISCONFIGURED &&
         (status == 501 || (err->kind == ERR_DENIED && status != 412 && status != 451))) {
         err->kind = ERR_UNSUPPORTED;

@@ -11,7 +11,7 @@
 #define TLS_PROBE_TIMEOUT SECOND
 #define WARNING_INTERVAL MINUTE
 
-bool hop_is_registry(const struct upstream *upstream, const struct url *url)
+bool url_is_registry(const struct upstream *upstream, const struct url *url)
 {
     const struct url *own = &upstream->url;
     bool upgraded = !own->secure && own->port == 80 && url->secure && url->port == 443;
@@ -32,8 +32,8 @@ static const char *choose_proxy(const struct config_upstream *config, const stru
     return proxy_choose(&environment, url->secure, url->host, url->port);
 }
 
-bool hop_route(const struct upstream *upstream, const struct url *url, struct http_route *route,
-               struct error *err)
+bool route_for_url(const struct upstream *upstream, const struct url *url, struct http_route *route,
+                   struct error *err)
 {
     const struct config_upstream *config = upstream->config;
 
@@ -94,7 +94,7 @@ static bool is_tls_port(const struct call *call, const struct url *asked)
     struct error ignored;
 
     if (url_parse(NULL, text, &url, &ignored) &&
-        hop_route(upstream, asked, &probe.route, &ignored)) {
+        route_for_url(upstream, asked, &probe.route, &ignored)) {
         probe.route.skip_verify = true;
         reply = http_open(upstream->pool, &probe, &fault, &ignored);
     }
@@ -151,7 +151,7 @@ static struct http_stream *send_request(struct call *call, struct http_request r
     int64_t started = clock_ms();
 
     request.deadline = call->deadline;
-    if (hop_route(call->upstream, request.url, &request.route, err))
+    if (route_for_url(call->upstream, request.url, &request.route, err))
         reply = http_open(call->upstream->pool, &request, &fault, err);
     /* A late reply may be a challenge or a redirect, and the next step needs its usual time. */
     if (request.header_timeout) {
@@ -162,7 +162,7 @@ static struct http_stream *send_request(struct call *call, struct http_request r
     }
     if (!reply)
         advise_on_fault(call, &request, fault, err);
-    else if (hop_is_registry(call->upstream, request.url))
+    else if (url_is_registry(call->upstream, request.url))
         health_note_reply(call->upstream, reply);
     call->outage = !reply;
     call->hung_up = fault == HTTP_FAULT_NOT_HTTP;
@@ -191,7 +191,7 @@ static struct rate_request rate_request_of(const struct call *call)
     };
 }
 
-bool hop_check_rate_limit(struct call *call, struct error *err)
+bool check_rate_limit(struct call *call, struct error *err)
 {
     struct rate_request turn = rate_request_of(call);
 
@@ -241,23 +241,23 @@ static struct http_stream *send_in_turn(struct call *call, struct http_request r
         struct http_stream *reply = send_request(call, request, err);
         if (!reply || !should_repeat(upstream, &turn, reply))
             return reply;
-        hop_discard(call, &reply);
+        discard_reply(call, &reply);
         metric_add(METRIC_RETRIES, 1);
     }
 }
 
-struct http_stream *hop_open(struct call *call, struct http_request request, struct error *err)
+struct http_stream *send_to_url(struct call *call, struct http_request request, struct error *err)
 {
     if (!call->request)
         return send_request(call, request, err);
 
     struct rate_request turn = rate_request_of(call);
-    turn.separate |= !hop_is_registry(call->upstream, request.url);
+    turn.separate |= !url_is_registry(call->upstream, request.url);
     return send_in_turn(call, request, turn, err);
 }
 
-struct http_stream *hop_open_for_token(struct call *call, struct http_request request,
-                                       struct error *err)
+struct http_stream *send_to_token_service(struct call *call, struct http_request request,
+                                          struct error *err)
 {
     struct rate_request turn = rate_request_of(call);
 
@@ -265,8 +265,8 @@ struct http_stream *hop_open_for_token(struct call *call, struct http_request re
     return send_in_turn(call, request, turn, err);
 }
 
-bool hop_resolve(struct call *call, const struct url *from, const char *text, bool may_downgrade,
-                 struct url *out, struct error *err)
+bool resolve_location(struct call *call, const struct url *from, const char *text,
+                      bool may_downgrade, struct url *out, struct error *err)
 {
     struct upstream *upstream = call->upstream;
     AUTO(url_drop) struct url to = { 0 };
@@ -295,7 +295,7 @@ bool hop_resolve(struct call *call, const struct url *from, const char *text, bo
     return true;
 }
 
-const char *hop_location(const struct http_stream *reply)
+const char *redirect_location(const struct http_stream *reply)
 {
     int status = http_status(reply);
     bool redirects = (status >= 301 && status <= 303) || status == 307 || status == 308;
@@ -314,7 +314,7 @@ static char *read_error_body(const struct call *call, struct http_stream *reply)
     return buf_take(&body);
 }
 
-void hop_discard(struct call *call, struct http_stream **reply)
+void discard_reply(struct call *call, struct http_stream **reply)
 {
     AUTO(drop_str) UNUSED char *body = read_error_body(call, *reply);
 
@@ -345,8 +345,8 @@ static enum error_kind kind_of_status(int status)
     }
 }
 
-bool hop_fail(struct call *call, const struct url *url, const char *who, struct http_stream *reply,
-              struct error *err)
+bool fail_with_status(struct call *call, const struct url *url, const char *who,
+                      struct http_stream *reply, struct error *err)
 {
     AUTO(drop_str) char *body = read_error_body(call, reply);
     struct reply_message message = reply_message(body, &call->secrets);

@@ -127,8 +127,8 @@ struct upstream_stream *upstream_open(struct upstream *upstream,
     call_init(&call, upstream, request);
     stream->upstream = upstream_ref(upstream);
 
-    bool answered = hop_check_rate_limit(&call, err) &&
-                    (request->head ? ask_with_head : ask)(stream, &call, err);
+    bool answered =
+        check_rate_limit(&call, err) && (request->head ? ask_with_head : ask)(stream, &call, err);
     login_settle(&call, call.login_result);
     if (answered) {
         health_record(&call, NULL);

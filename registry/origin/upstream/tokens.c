@@ -3,11 +3,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/oci/digest.h"
 #include "common/encoding.h"
+#include "common/oci/digest.h"
 #include "common/table.h"
 
-struct entry {
+struct cached_token {
     struct digest_text key;
     char *value;
     int64_t obtained_at; /* clock_us() */
@@ -36,7 +36,7 @@ struct tokens *tokens_new(void)
 
 static void entry_free(void *value)
 {
-    struct entry *entry = value;
+    struct cached_token *entry = value;
 
     drop_secret(&entry->value);
     free(entry->failure);
@@ -68,7 +68,7 @@ static struct digest_text key_of(const struct tokens *tokens, const struct token
 /* Removes what has expired, and finds the least recently used of the rest. */
 static bool sweep(UNUSED const char *key, void *value, void *arg)
 {
-    struct entry *entry = value, **oldest = arg;
+    struct cached_token *entry = value, **oldest = arg;
 
     if (entry->users)
         return true;
@@ -81,9 +81,9 @@ static bool sweep(UNUSED const char *key, void *value, void *arg)
     return true;
 }
 
-static struct entry *entry_get(struct tokens *tokens, const struct digest_text *key)
+static struct cached_token *entry_get(struct tokens *tokens, const struct digest_text *key)
 {
-    struct entry *entry = table_get(&tokens->entries, key->text), *oldest = NULL;
+    struct cached_token *entry = table_get(&tokens->entries, key->text), *oldest = NULL;
 
     if (entry)
         return entry;
@@ -96,14 +96,14 @@ static struct entry *entry_get(struct tokens *tokens, const struct digest_text *
     return entry;
 }
 
-static bool is_valid(const struct entry *entry, const struct token_query *query)
+static bool is_valid(const struct cached_token *entry, const struct token_query *query)
 {
     return entry->value && entry->obtained_at > query->not_before && clock_ms() < entry->expires_at;
 }
 
 /* Called with the lock, which it releases meanwhile. */
-static bool fetch(struct tokens *tokens, struct entry *entry, const struct token_query *query,
-                  struct error *err)
+static bool fetch(struct tokens *tokens, struct cached_token *entry,
+                  const struct token_query *query, struct error *err)
 {
     struct token token = { 0 };
     int64_t asked_at = clock_ms();
@@ -131,17 +131,17 @@ static bool fetch(struct tokens *tokens, struct entry *entry, const struct token
 }
 
 /* Whether a caller that waited for the failed fetch would fare no better with one of its own. */
-static bool shares_failure(const struct entry *entry, const struct token_query *query)
+static bool shares_failure(const struct cached_token *entry, const struct token_query *query)
 {
     const struct error *failure = entry->failure;
 
     if (!failure || failure->kind == ERR_BUSY || failure->kind == ERR_RATE_LIMITED)
         return false;
-    return failure->kind != ERR_TIMEOUT || entry->failed_after >= query->patience * 3 / 4;
+    return failure->kind != ERR_TIMEOUT || entry->failed_after >= query->max_wait * 3 / 4;
 }
 
-static bool obtain(struct tokens *tokens, struct entry *entry, const struct token_query *query,
-                   struct error *err)
+static bool obtain(struct tokens *tokens, struct cached_token *entry,
+                   const struct token_query *query, struct error *err)
 {
     for (bool waited = false;; waited = true) {
         /* One caller renews a token that is getting old, while the others go on using it. */
@@ -169,7 +169,7 @@ char *tokens_get(struct tokens *tokens, const struct token_query *query, struct 
     struct digest_text key = key_of(tokens, query);
 
     LOCKED(&tokens->lock);
-    struct entry *entry = entry_get(tokens, &key);
+    struct cached_token *entry = entry_get(tokens, &key);
 
     entry->users++;
     bool obtained = obtain(tokens, entry, query, err);

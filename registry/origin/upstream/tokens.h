@@ -22,7 +22,7 @@ struct token_query {
     const char *audience, *realm, *service, *scope, *login;
     int64_t not_before;       /* clock_us(): a token from before then will not do */
     struct deadline deadline; /* of a wait for another caller's fetch, which ends in ERR_BUSY */
-    int64_t patience;         /* another caller's timeout is shared if it waited about this long */
+    int64_t max_wait;         /* another caller's timeout is shared if it waited about this long */
     bool *local; /* set by `fetch` about its failure, and shared along with it; may be NULL */
     bool (*fetch)(void *arg, struct token *out, struct error *err);
     void *arg;

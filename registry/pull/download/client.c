@@ -78,7 +78,7 @@ struct download_client *download_join(struct downloads *engine,
     *client = (struct download_client){
         .origin = origin_ref(request->origin),
         .background = request->background,
-        .patient = request->background,
+        .keeps_waiting = request->background,
         .size = request->size,
         .end = SIZE_UNKNOWN,
         .whole = true,
@@ -153,8 +153,9 @@ static bool await_first_reply(struct download_client *client, int64_t deadline)
     while (download->state == DOWNLOAD_STARTING && clock_ms() < deadline && !client_is_gone()) {
         int64_t requested_at = download->requested_at;
 
-        client->patient = client->background || (earlier && requested_at == earlier);
-        int64_t silent_at = requested_at && !client->patient ? requested_at + timeout : INT64_MAX;
+        client->keeps_waiting = client->background || (earlier && requested_at == earlier);
+        int64_t silent_at =
+            requested_at && !client->keeps_waiting ? requested_at + timeout : INT64_MAX;
 
         if (clock_ms() >= silent_at)
             return false;
@@ -168,10 +169,10 @@ bool download_await_start(struct download_client *client, uint64_t *size, struct
     struct download *download = client->download;
     const struct origin *origin = download->first_origin;
     bool is_own = repo_equal(&origin->repo, &client->origin->repo);
-    int64_t patience = client->background && is_own ? BACKGROUND_START_WAIT : CLIENT_PATIENCE;
+    int64_t max_wait = client->background && is_own ? BACKGROUND_START_WAIT : CLIENT_MAX_WAIT;
 
     LOCKED(&download->lock);
-    bool in_time = await_first_reply(client, clock_ms() + patience);
+    bool in_time = await_first_reply(client, clock_ms() + max_wait);
 
     if (client_is_gone())
         return fail_client_gone(err);
@@ -184,7 +185,7 @@ bool download_await_start(struct download_client *client, uint64_t *size, struct
     while (download->state == DOWNLOAD_RUNNING && download->size == 0)
         pthread_cond_wait(&download->for_clients, &download->lock);
 
-    client->patient = true;
+    client->keeps_waiting = true;
     client->size = download->state == DOWNLOAD_STARTING ? download->stated_size ?: SIZE_UNKNOWN
                                                         : download->size;
     *size = client->size;
@@ -198,9 +199,9 @@ int download_take_file(struct download_client *client)
 
     LOCKED(&download->lock);
     if (download->state != DOWNLOAD_COMPLETE || download->storing != STORING ||
-        download->window.used || !download->draft)
+        download->window.used || !download->blob_writer)
         return -1;
-    return fcntl(draft_fd(download->draft), F_DUPFD_CLOEXEC, 0);
+    return fcntl(blob_writer_fd(download->blob_writer), F_DUPFD_CLOEXEC, 0);
 }
 
 void download_select(struct download_client *client, uint64_t from, uint64_t to)
@@ -387,7 +388,7 @@ enum progress download_await(struct download_client *client, int64_t timeout, ui
 
     pthread_mutex_lock(&download->lock);
     /* The caller does not read, so a window must not wait for it. */
-    client->background = client->patient = true;
+    client->background = client->keeps_waiting = true;
     pthread_cond_signal(&download->for_writer);
     while (!has_outcome(download) &&
            cond_wait_for_client(&download->for_clients, &download->lock, deadline))

@@ -78,7 +78,7 @@ void download_unref(struct download *download)
     pthread_mutex_unlock(&download->lock);
     if (!last)
         return;
-    draft_drop(&download->draft);
+    blob_writer_drop(&download->blob_writer);
     plan_drop(&download->plan);
     download_free_window(download);
     hasher_drop(&download->hasher);
@@ -199,7 +199,7 @@ ssize_t download_copy(struct download *download, uint64_t offset, void *bytes, s
 
     if (in_memory == offset)
         return (ssize_t)window_copy(&download->window, offset, bytes, size);
-    if (!download->draft ||
+    if (!download->blob_writer ||
         (offset >= download->forgotten_from && offset < download->forgotten_to)) {
         error_set(err, ERR_IO, "the start of %s is no longer at hand; pull it again",
                   digest_text(&download->digest).text);
@@ -209,7 +209,7 @@ ssize_t download_copy(struct download *download, uint64_t offset, void *bytes, s
     if (offset < download->forgotten_from)
         size = MIN(size, download->forgotten_from - offset);
 
-    int fd = draft_fd(download->draft);
+    int fd = blob_writer_fd(download->blob_writer);
     pthread_mutex_unlock(&download->lock);
     bool ok = file_read_at(fd, bytes, size, offset) || fail_errno(err, "reading a download");
     pthread_mutex_lock(&download->lock);
@@ -232,7 +232,7 @@ static void size_lookup_main(void *arg)
     struct error err;
     uint64_t size;
     bool found =
-        origin->type->size(origin, &download->digest, clock_ms() + CLIENT_PATIENCE, &size, &err);
+        origin->type->size(origin, &download->digest, clock_ms() + CLIENT_MAX_WAIT, &size, &err);
 
     pthread_mutex_lock(&download->lock);
     if (download->state == DOWNLOAD_STARTING) {
@@ -247,12 +247,12 @@ static void size_lookup_main(void *arg)
     download_unref(download);
 }
 
-static bool has_patient_client(const struct download *download)
+static bool has_client_that_keeps_waiting(const struct download *download)
 {
     const struct download_client *client;
 
     TAILQ_FOREACH (client, &download->clients, link)
-        if (client->patient)
+        if (client->keeps_waiting)
             return true;
     return false;
 }
@@ -266,7 +266,7 @@ static void watch_start(struct download *download)
 
     if (requested_at) {
         download->ticket.idle = now - requested_at >= download->first_origin->timeout;
-        if (download->ticket.idle && has_patient_client(download))
+        if (download->ticket.idle && has_client_that_keeps_waiting(download))
             fetchers_repeat_request(download);
     } else if (TAILQ_EMPTY(&download->clients) && !download->unattended &&
                download->fetcher_count == 1 && now - download->created_at >= SIZE_LOOKUP_DELAY) {
@@ -411,9 +411,9 @@ static void verify(struct download *download)
 static void await_writer(struct download *download)
 {
     while (download->storing == STORING && download->window.used) {
-        if (writer_delay(download) >= DISK_PATIENCE)
+        if (writer_delay(download) >= DISK_MAX_WAIT)
             download_large_window(download);
-        if (writer_delay(download) >= DISK_PATIENCE && !download->large_window &&
+        if (writer_delay(download) >= DISK_MAX_WAIT && !download->large_window &&
             TAILQ_EMPTY(&download->clients))
             download_stop_storing(download, STORING_NEVER,
                                   &(struct error){ ERR_IO, "the data folder's disk is too slow" });

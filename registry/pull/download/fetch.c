@@ -16,7 +16,7 @@
 #define HANDOVER_WAIT (3 * SECOND)
 
 /* A disk that is this many milliseconds behind gets a large window. */
-#define DISK_HICCUP 100
+#define DISK_LAG_THRESHOLD 100
 
 /* A connection that has had no room in the window for this long may be given to others. */
 #define IDLE_AFTER 500
@@ -53,13 +53,14 @@ static bool has_surplus_fetcher(const struct download *download)
     return download->fetcher_count > download->origins[download->current_origin]->connections;
 }
 
-/* Needs the lock. The writer opens the draft, which may hold the start of the blob already. */
+/* Needs the lock. The writer opens the blob writer, which may hold the start of the blob already.
+ */
 static uint64_t await_resume_offset(struct download *download)
 {
-    int64_t deadline = clock_ms() + (download->follows ? HANDOVER_WAIT : DISK_PATIENCE);
+    int64_t deadline = clock_ms() + (download->follows ? HANDOVER_WAIT : DISK_MAX_WAIT);
 
     writer_start(download);
-    while (download->storing == STORING && !download->draft_opened &&
+    while (download->storing == STORING && !download->writer_opened &&
            download->state == DOWNLOAD_STARTING &&
            cond_wait_until(&download->for_fetchers, &download->lock, deadline))
         continue;
@@ -115,7 +116,7 @@ static bool has_room(struct download *download)
     if (download->storing != STORING)
         return download_front(download) - download->hashed < download_large_window(download);
     return download->window.used < SMALL_WINDOW ||
-           (writer_delay(download) >= DISK_HICCUP &&
+           (writer_delay(download) >= DISK_LAG_THRESHOLD &&
             download->window.used < download_large_window(download));
 }
 
@@ -131,14 +132,15 @@ static bool await_room(struct fetcher *fetcher)
             return true;
         }
         download->ticket.idle = clock_ms() - since >= IDLE_AFTER;
-        if (download->storing == STORING && writer_delay(download) >= DISK_PATIENCE &&
+        if (download->storing == STORING && writer_delay(download) >= DISK_MAX_WAIT &&
             download_has_waiting_client(download))
             download_stop_storing(
                 download, STORING_LATER,
                 &(struct error){ ERR_IO, "the data folder's disk is too slow for the clients, so "
                                          "the blob is stored by a second download" });
         else
-            cond_wait_until(&download->for_fetchers, &download->lock, clock_ms() + DISK_HICCUP);
+            cond_wait_until(&download->for_fetchers, &download->lock,
+                            clock_ms() + DISK_LAG_THRESHOLD);
     }
     return false;
 }

@@ -27,7 +27,7 @@
 #define SMALL_WINDOW MIB
 
 /* How far the disk may fall behind before clients stop waiting for it. */
-#define DISK_PATIENCE SECOND
+#define DISK_MAX_WAIT SECOND
 
 struct downloads {
     struct cache *cache;
@@ -61,7 +61,7 @@ struct download_client {
     uint64_t position, end;
     bool whole;            /* it gets the last byte only once the digest matches */
     bool waiting;          /* for bytes that have not arrived */
-    bool patient;          /* it does not give up when the origin's timeout passes */
+    bool keeps_waiting;    /* it does not give up when the origin's timeout passes */
     bool lagging;          /* the window no longer waits for it */
     bool left_behind;      /* it must go on with a download of its own */
     struct hasher *hasher; /* of the bytes before `position`, if the supervisor could supply it */
@@ -109,9 +109,9 @@ struct download {
 
     enum storing storing;
     struct error store_error; /* why it is not stored */
-    bool has_writer, draft_opened, reserved;
-    struct draft *draft;
-    uint64_t resumed;           /* what an earlier download left in the draft */
+    bool has_writer, writer_opened, reserved;
+    struct blob_writer *blob_writer;
+    uint64_t resumed;           /* what an earlier download left in the blob writer */
     struct chunk *writing;      /* the writer is using it without the lock */
     int64_t disk_busy_since_us; /* 0 between calls to the store */
     int64_t disk_lag_us;

@@ -60,8 +60,8 @@ static void grant(struct origin_queue *origin, struct queue_slot *slot)
 {
     int64_t now = clock_ms();
 
-    if (slot->victim)
-        TAKE(slot->victim)->heir = NULL;
+    if (slot->takes_from)
+        TAKE(slot->takes_from)->taken_by = NULL;
     slot->overdue = rank_of(slot, now) == RANK_OVERDUE;
     slot->granted = true;
     slot->since = now;
@@ -103,25 +103,25 @@ static void revoke_lowest(struct origin_queue *origin, struct queue_slot *waiter
 {
     int64_t now = clock_ms();
     enum rank lowest = rank_of(waiter, now);
-    struct queue_slot *victim = NULL, *holder;
+    struct queue_slot *takes_from = NULL, *holder;
 
-    if (waiter->victim || lowest > RANK_BACKGROUND)
+    if (waiter->takes_from || lowest > RANK_BACKGROUND)
         return;
     TAILQ_FOREACH (holder, &origin->holders, link) {
         enum rank rank = rank_of(holder, now);
 
         if (rank > lowest && may_revoke(holder, rank, now)) {
-            victim = holder;
+            takes_from = holder;
             lowest = rank;
         }
     }
-    if (!victim)
+    if (!takes_from)
         return;
-    victim->revoked = true;
-    victim->ticket->held--;
-    victim->heir = waiter;
-    waiter->victim = victim;
-    latch_raise(victim->stop);
+    takes_from->revoked = true;
+    takes_from->ticket->held--;
+    takes_from->taken_by = waiter;
+    waiter->takes_from = takes_from;
+    latch_raise(takes_from->stop);
 }
 
 static void forget_if_unused(struct connection_queue *queue, struct origin_queue *origin)
@@ -159,8 +159,8 @@ bool queue_acquire(struct connection_queue *queue, struct queue_slot *slot, cons
     }
     if (slot->granted)
         return true;
-    if (slot->victim)
-        TAKE(slot->victim)->heir = NULL;
+    if (slot->takes_from)
+        TAKE(slot->takes_from)->taken_by = NULL;
     TAILQ_REMOVE(&origin->waiters, slot, link);
     forget_if_unused(queue, origin);
     return false;
@@ -178,10 +178,10 @@ void queue_release(struct connection_queue *queue, struct queue_slot *slot)
     slot->ticket->held -= !slot->revoked;
     slot->ticket->released_at = clock_ms();
     slot->granted = slot->revoked = false;
-    if (slot->heir && origin->held < origin->limit)
-        grant(origin, slot->heir);
-    else if (slot->heir)
-        TAKE(slot->heir)->victim = NULL;
+    if (slot->taken_by && origin->held < origin->limit)
+        grant(origin, slot->taken_by);
+    else if (slot->taken_by)
+        TAKE(slot->taken_by)->takes_from = NULL;
     grant_free_slots(origin);
     forget_if_unused(queue, origin);
 }

@@ -39,8 +39,8 @@ struct queue_slot {
     pthread_cond_t changed;
     int64_t since; /* when it began to wait, or was granted */
     bool granted, revoked;
-    bool overdue;                     /* it had waited too long, so it is kept for a while */
-    struct queue_slot *heir, *victim; /* who gets a revoked slot, and the reverse */
+    bool overdue; /* it had waited too long, so it is kept for a while */
+    struct queue_slot *taken_by, *takes_from; /* who gets a revoked slot, and the reverse */
 };
 
 /* Waits for one of `limit` connections to the origin `name`. False if `stop` was raised. */

@@ -32,24 +32,25 @@ static void leave_store(struct download *download, uint64_t written_before)
     pthread_mutex_lock(&download->lock);
     int64_t lag = download->disk_lag_us + now - download->disk_busy_since_us -
                   (int64_t)(written / LEAST_BYTES_PER_US);
-    download->disk_lag_us = MIN(MAX(lag, 0), 2 * DISK_PATIENCE * 1000);
+    download->disk_lag_us = MIN(MAX(lag, 0), 2 * DISK_MAX_WAIT * 1000);
     download->disk_busy_since_us = 0;
 }
 
 /* Needs the lock. */
-static bool open_draft(struct download *download, struct error *err)
+static bool open_writer(struct download *download, struct error *err)
 {
     uint64_t mark = enter_store(download), held;
-    struct draft *draft = draft_resume(download->engine->cache->store, download->key, &held, err);
+    struct blob_writer *blob_writer =
+        blob_writer_resume(download->engine->cache->store, download->key, &held, err);
 
     leave_store(download, mark);
-    download->draft = draft;
-    download->resumed = draft ? held : 0;
-    download->draft_opened = true;
+    download->blob_writer = blob_writer;
+    download->resumed = blob_writer ? held : 0;
+    download->writer_opened = true;
     pthread_cond_broadcast(&download->for_fetchers);
     while (download->state == DOWNLOAD_STARTING)
         pthread_cond_wait(&download->for_writer, &download->lock);
-    return draft;
+    return blob_writer;
 }
 
 /* Needs the lock. Content of unknown length gets its room as it is written. */
@@ -61,7 +62,7 @@ static bool reserve(struct download *download, struct error *err)
         return true;
 
     uint64_t mark = enter_store(download);
-    bool ok = draft_reserve(download->draft, size, err);
+    bool ok = blob_writer_reserve(download->blob_writer, size, err);
 
     leave_store(download, mark);
     download->reserved = ok;
@@ -80,10 +81,10 @@ static bool write_chunk(struct download *download, struct chunk *chunk, struct e
 
     download->writing = chunk;
     uint64_t mark = enter_store(download);
-    bool ok = (reserved ? draft_write : draft_append)(download->draft, chunk->bytes, chunk->length,
-                                                      chunk->offset, err);
+    bool ok = (reserved ? blob_writer_write : blob_writer_append)(
+        download->blob_writer, chunk->bytes, chunk->length, chunk->offset, err);
     if (ok && written)
-        draft_checkpoint(download->draft, written);
+        blob_writer_checkpoint(download->blob_writer, written);
     download->engine->bytes_written += chunk->length;
     leave_store(download, mark);
 
@@ -121,7 +122,7 @@ void writer_share(struct download *download, const struct repo *repo)
     struct error ignored;
 
     repository_share(cache->store, repo, &download->digest, &ignored);
-    backlog_notice(cache->backlog, repo);
+    convert_queue_notify(cache->convert_queue, repo);
 }
 
 /* Needs the lock. */
@@ -131,9 +132,10 @@ static bool publish(struct download *download, struct error *err)
 
     download_free_window(download);
     pthread_mutex_unlock(&download->lock);
-    bool ok = draft_publish(download->draft, repo, &download->digest, download->size, err);
+    bool ok =
+        blob_writer_publish(download->blob_writer, repo, &download->digest, download->size, err);
     if (ok)
-        backlog_notice(download->engine->cache->backlog, repo);
+        convert_queue_notify(download->engine->cache->convert_queue, repo);
     pthread_mutex_lock(&download->lock);
 
     for (size_t i = 1; ok && i < download->origin_count; i++) {
@@ -162,15 +164,15 @@ static void close_unpublished(struct download *download)
     while (is_file_in_use(download))
         pthread_cond_wait(&download->for_writer, &download->lock);
 
-    struct draft *draft = TAKE(download->draft);
+    struct blob_writer *blob_writer = TAKE(download->blob_writer);
     bool worthless = download->wrong_bytes || download->storing == STORING_NEVER;
 
     download->closed = true;
     download_free_window(download);
     pthread_mutex_unlock(&download->lock);
-    if (draft && worthless)
-        draft_checkpoint(draft, 0);
-    draft_drop(&draft);
+    if (blob_writer && worthless)
+        blob_writer_checkpoint(blob_writer, 0);
+    blob_writer_drop(&blob_writer);
     pthread_mutex_lock(&download->lock);
 }
 
@@ -180,7 +182,7 @@ static void writer_main(void *arg)
     struct error err;
 
     pthread_mutex_lock(&download->lock);
-    if (!open_draft(download, &err) || !reserve(download, &err) || !write_all(download, &err) ||
+    if (!open_writer(download, &err) || !reserve(download, &err) || !write_all(download, &err) ||
         (download->storing == STORING && download->state == DOWNLOAD_COMPLETE &&
          !publish(download, &err)))
         download_stop_storing(download, STORING_NEVER, &err);

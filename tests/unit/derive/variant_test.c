@@ -110,7 +110,7 @@ static void accept_headers(UNUSED void **state)
 static void layers_worth_converting(UNUSED void **state)
 {
     static const char *const names[] = {
-        [PACKING_OTHER] = "other", [PACKING_GZIP] = "gzip", [PACKING_TAR] = "tar"
+        [LAYER_OTHER] = "other", [LAYER_GZIP] = "gzip", [LAYER_TAR] = "tar"
     };
     static const struct text_case cases[] = {
         { LAYER(OCI_TAR "+gzip", NOTE("org.example.note")), "gzip" },
@@ -134,7 +134,7 @@ static void layers_worth_converting(UNUSED void **state)
         AUTO(drop_str) char *text = xformat(IMAGE(OCI_CONFIG, "%s", ""), row->input);
         AUTO(manifest_drop) struct manifest manifest = parse(text);
 
-        check_text(row->input, names[layer_packing(&manifest.children[1])], row->wanted);
+        check_text(row->input, names[layer_compression(&manifest.children[1])], row->wanted);
     }
 }
 

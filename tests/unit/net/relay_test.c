@@ -15,7 +15,7 @@
 
 /* More than the kernel's buffers and the relay's hold together. */
 #define STREAM_SIZE (24 * MIB)
-#define PATIENCE (30 * SECOND)
+#define MAX_WAIT (30 * SECOND)
 
 struct fixture {
     char folder[32];
@@ -141,7 +141,7 @@ static size_t send_stream_under_pressure(struct fixture *f)
         else if ((moved = SSL_read(f->client, copy + received, (int)(sizeof copy - received))) > 0)
             received += (size_t)moved;
         else
-            assert_int_equal(poll(&(struct pollfd){ f->socket, POLLIN | POLLOUT }, 1, PATIENCE), 1);
+            assert_int_equal(poll(&(struct pollfd){ f->socket, POLLIN | POLLOUT }, 1, MAX_WAIT), 1);
     }
     fcntl(f->socket, F_SETFL, 0);
     return received;

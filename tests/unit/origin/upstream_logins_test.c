@@ -1,7 +1,7 @@
 /* Finding a login, running a helper, and keeping tokens. */
+#include "registry/client/program.h"
 #include "registry/origin/upstream/credentials.h"
 #include "registry/origin/upstream/login_backoff.h"
-#include "registry/client/program.h"
 #include "registry/origin/upstream/tokens.h"
 #include "tests/unit/check.h"
 

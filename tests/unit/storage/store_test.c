@@ -98,11 +98,12 @@ static void flip_bit(const char *path, uint64_t offset)
 static bool try_add(const struct repo *repo, char fill, size_t size, struct digest *digest)
 {
     AUTO(drop_mem) char *bytes = memset(xalloc(size + 1), fill, size);
-    AUTO(draft_drop) struct draft *draft = draft_new(store, repo, &err);
+    AUTO(blob_writer_drop) struct blob_writer *writer = blob_writer_new(store, repo, &err);
 
     *digest = digest_of(DIGEST_SHA256, bytes, size);
-    return draft && draft_reserve(draft, size, &err) && draft_write(draft, bytes, size, 0, &err) &&
-           draft_publish(draft, repo, digest, size, &err);
+    return writer && blob_writer_reserve(writer, size, &err) &&
+           blob_writer_write(writer, bytes, size, 0, &err) &&
+           blob_writer_publish(writer, repo, digest, size, &err);
 }
 
 static struct digest add(const struct repo *repo, char fill, size_t size)
@@ -186,10 +187,10 @@ static void nothing_is_evicted_for_what_cannot_fit(UNUSED void **state)
 {
     struct digest open = add(&cached, 'a', 2 * USUAL), idle = add(&cached, 'b', USUAL), extra;
     AUTO(blob_close) struct blob blob = { 0 };
-    AUTO(draft_drop) struct draft *draft = draft_new(store, &local, &err);
+    AUTO(blob_writer_drop) struct blob_writer *writer = blob_writer_new(store, &local, &err);
 
-    assert_fails(draft_reserve(draft, CAP, &err), ERR_NO_SPACE);
-    assert_fails(draft_reserve(draft, INT64_MAX, &err), ERR_NO_SPACE);
+    assert_fails(blob_writer_reserve(writer, CAP, &err), ERR_NO_SPACE);
+    assert_fails(blob_writer_reserve(writer, INT64_MAX, &err), ERR_NO_SPACE);
     assert_ok(blob_open(store, &cached, &open, &blob, &err));
     assert_fails(try_add(&cached, 'c', 2 * USUAL, &extra), ERR_NO_SPACE);
     assert_true(has_file(&open) && has_file(&idle));
@@ -207,13 +208,13 @@ static void nothing_is_evicted_if_the_rest_is_leased(UNUSED void **state)
 static void an_eviction_counts_before_it_is_committed(UNUSED void **state)
 {
     struct digest a = add(&cached, 'a', 2 * USUAL);
-    struct draft *draft = draft_new(store, &cached, &err);
+    struct blob_writer *writer = blob_writer_new(store, &cached, &err);
 
-    assert_ok(draft_reserve(draft, 2 * USUAL, &err));
+    assert_ok(blob_writer_reserve(writer, 2 * USUAL, &err));
     assert_false(has_file(&a) || use(&cached, &a));
     assert_fails(repository_pin(store, &cached, "v1", &a, 1, &err), ERR_INCOMPLETE);
     assert_fails(repository_link(store, &local, &a, &err), ERR_NOT_FOUND);
-    draft_drop(&draft);
+    blob_writer_drop(&writer);
 
     add(&cached, 'a', 2 * USUAL);
     assert_ok(use(&cached, &a) && reopen(CAP) && use(&cached, &a));
@@ -324,53 +325,54 @@ static void a_manifest_holds_its_blobs_until_it_is_deleted(UNUSED void **state)
     assert_false(has_file(&blob) || repository_exists(store, &local));
 }
 
-static struct draft *resume(uint64_t expected)
+static struct blob_writer *resume(uint64_t expected)
 {
     uint64_t held;
-    struct draft *draft = draft_resume(store, "key", &held, &err);
+    struct blob_writer *writer = blob_writer_resume(store, "key", &held, &err);
 
-    assert_non_null(draft);
+    assert_non_null(writer);
     assert_int_equal(held, expected);
-    return draft;
+    return writer;
 }
 
-static void write_partly(struct draft *draft)
+static void write_partly(struct blob_writer *writer)
 {
     AUTO(drop_mem) char *bytes = xalloc(5 * MIB);
 
-    assert_ok(draft_reserve(draft, 6 * MIB, &err) && draft_write(draft, bytes, 5 * MIB, 0, &err));
-    draft_checkpoint(draft, 4 * MIB);
+    assert_ok(blob_writer_reserve(writer, 6 * MIB, &err) &&
+              blob_writer_write(writer, bytes, 5 * MIB, 0, &err));
+    blob_writer_checkpoint(writer, 4 * MIB);
 }
 
 static void a_draft_resumes_from_its_furthest_checkpoint(UNUSED void **state)
 {
     uint64_t idle = store_usage(store).used;
-    struct draft *draft = resume(0);
+    struct blob_writer *writer = resume(0);
 
-    write_partly(draft);
-    draft_drop(&draft);
+    write_partly(writer);
+    blob_writer_drop(&writer);
     assert_in_range(store_usage(store).used - idle, 4 * MIB, 4 * MIB + 64 * KIB);
 
-    draft = resume(4 * MIB);
-    draft_checkpoint(draft, 2 * MIB);
-    draft_drop(&draft);
+    writer = resume(4 * MIB);
+    blob_writer_checkpoint(writer, 2 * MIB);
+    blob_writer_drop(&writer);
     assert_ok(reopen(CAP));
 
-    draft = resume(4 * MIB);
-    draft_checkpoint(draft, 0);
-    draft_drop(&draft);
+    writer = resume(4 * MIB);
+    blob_writer_checkpoint(writer, 0);
+    blob_writer_drop(&writer);
     assert_int_equal(store_usage(store).used, idle);
 }
 
 static void a_parked_draft_gives_way_to_a_push(UNUSED void **state)
 {
-    struct draft *draft = resume(0);
+    struct blob_writer *writer = resume(0);
 
-    write_partly(draft);
-    draft_drop(&draft);
+    write_partly(writer);
+    blob_writer_drop(&writer);
     add(&local, 'a', 3 * USUAL);
-    draft = resume(0);
-    draft_drop(&draft);
+    writer = resume(0);
+    blob_writer_drop(&writer);
 }
 
 static void a_damaged_pushed_blob_is_set_aside_and_a_push_mends_it(UNUSED void **state)

@@ -1,4 +1,4 @@
-#include "registry/images/kubernetes.h"
+#include "registry/images/pod_api.h"
 
 #include <ctype.h>
 #include <stdlib.h>

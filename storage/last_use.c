@@ -1,4 +1,5 @@
-/* When each blob was last used. A read notes that in memory, and the janitor saves it in batches.
+/* When each blob was last used. A read notes that in memory, and the maintenance thread saves it in
+ * batches.
  */
 #include <stdlib.h>
 
@@ -11,7 +12,7 @@ struct blob_use {
     int64_t time;
 };
 
-void space_touch(struct store *store, const struct digest *digest, int64_t last_use)
+void last_use_note(struct store *store, const struct digest *digest, int64_t last_use)
 {
     struct digest_text key = digest_text(digest);
 
@@ -25,8 +26,8 @@ void space_touch(struct store *store, const struct digest *digest, int64_t last_
     use->time = MAX(use->time, last_use);
 }
 
-int64_t space_last_use(struct store *store, const struct digest *digest,
-                       const struct blob_record *record)
+int64_t last_use_of(struct store *store, const struct digest *digest,
+                    const struct blob_record *record)
 {
     const struct blob_use *use = table_get(&store->touches, digest_text(digest).text);
 
@@ -70,7 +71,7 @@ static void forget_uses(struct store *store, const struct blob_use *uses, size_t
 }
 
 /* A use stays in memory until it is committed, so that eviction always sees it in one place. */
-void space_flush_touches(struct store *store)
+void last_use_flush(struct store *store)
 {
     AUTO(buf_drop) struct buf list = { 0 };
 
