@@ -31,15 +31,25 @@ char *xstrdup(const char *text)
     return text ? must(strdup(text)) : NULL;
 }
 
-char *xformat(const char *fmt, ...)
+char *xvformat(const char *fmt, va_list args)
 {
     char *text;
+    va_list copy;
+
+    va_copy(copy, args);
+    int length = vasprintf(&text, fmt, copy);
+    va_end(copy);
+    return must(length < 0 ? NULL : text);
+}
+
+char *xformat(const char *fmt, ...)
+{
     va_list args;
 
     va_start(args, fmt);
-    int length = vasprintf(&text, fmt, args);
+    char *text = xvformat(fmt, args);
     va_end(args);
-    return must(length < 0 ? NULL : text);
+    return text;
 }
 
 void drop_mem(void *address_of_pointer)

@@ -4,6 +4,7 @@
  * Threads: everything here is reentrant. */
 #pragma once
 
+#include <stdarg.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -26,7 +27,8 @@ void *must(void *pointer) __attribute__((returns_nonnull));
 
 void *xalloc(size_t size) __attribute__((returns_nonnull)); /* zeroed */
 void *xresize(void *array, size_t count, size_t item_size) __attribute__((returns_nonnull));
-char *xstrdup(const char *text); /* NULL for NULL */
+char *xstrdup(const char *text);                            /* NULL for NULL */
+char *xvformat(const char *fmt, va_list args) PRINTF(1, 0); /* leaves `args` unread */
 char *xformat(const char *fmt, ...) PRINTF(1, 2) __attribute__((returns_nonnull));
 
 /* For AUTO. They accept NULL or -1, reset the variable and preserve errno. */

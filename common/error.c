@@ -1,20 +1,43 @@
 #include "common/error.h"
 
 #include <errno.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
-static PRINTF(2, 0) void describe(struct error *err, const char *fmt, va_list args,
-                                  const char *cause)
-{
-    /* Built aside, because the arguments and the cause may point into err->text. */
-    char text[sizeof err->text];
-    size_t length = (size_t)vsnprintf(text, sizeof text, fmt, args);
+#include "common/text.h"
 
-    if (*cause && length < sizeof text)
-        snprintf(text + length, sizeof text - length, ": %s", cause);
-    memcpy(err->text, text, sizeof text);
+struct error_message error_message(const struct error *err)
+{
+    struct error_message message;
+
+    snprintf(message.text, sizeof message.text, "%s%s%s", err->cause, *err->fix ? "; " : "",
+             err->fix);
+    return message;
+}
+
+/* Appends `detail` to the cause, and puts `earlier_fix` before the fix. */
+static PRINTF(2, 0) void describe(struct error *err, const char *fmt, va_list args,
+                                  const char *detail, const char *earlier_fix)
+{
+    /* Everything is formatted first, because the arguments may point into `err`. */
+    AUTO(drop_str) char *cause_format = must(strndup(fmt, strcspn(fmt, FIX)));
+    AUTO(drop_str) char *cause = xvformat(cause_format, args);
+    AUTO(drop_str) char *whole = xvformat(fmt, args);
+    const char *fix = whole + strlen(cause) + (strstr(fmt, FIX) != NULL);
+    struct error result;
+
+    snprintf(result.cause, sizeof result.cause, "%s%s%s", cause, *detail ? ": " : "", detail);
+    snprintf(result.fix, sizeof result.fix, "%s%s%s", earlier_fix, *earlier_fix && *fix ? "; " : "",
+             fix);
+    TEXT_COPY(err->cause, result.cause);
+    TEXT_COPY(err->fix, result.fix);
+}
+
+void error_vset(struct error *err, enum error_kind kind, const char *fmt, va_list args)
+{
+    describe(err, fmt, args, "", "");
+    err->kind = kind;
+    err->upstream_status = 0;
 }
 
 void error_set(struct error *err, enum error_kind kind, const char *fmt, ...)
@@ -22,7 +45,16 @@ void error_set(struct error *err, enum error_kind kind, const char *fmt, ...)
     va_list args;
 
     va_start(args, fmt);
-    describe(err, fmt, args, "");
+    error_vset(err, kind, fmt, args);
+    va_end(args);
+}
+
+void error_wrap(struct error *err, enum error_kind kind, const char *fmt, ...)
+{
+    va_list args;
+
+    va_start(args, fmt);
+    describe(err, fmt, args, "", err->fix);
     va_end(args);
     err->kind = kind;
     err->upstream_status = 0;
@@ -35,7 +67,7 @@ void error_set_errno(struct error *err, const char *fmt, ...)
     va_list args;
 
     va_start(args, fmt);
-    describe(err, fmt, args, strerror_r(code, cause, sizeof cause));
+    describe(err, fmt, args, strerror_r(code, cause, sizeof cause), "");
     va_end(args);
     err->kind = code == ENOSPC || code == EDQUOT ? ERR_NO_SPACE : ERR_IO;
     err->upstream_status = 0;
@@ -47,6 +79,6 @@ void error_prefix(struct error *err, const char *fmt, ...)
     va_list args;
 
     va_start(args, fmt);
-    describe(err, fmt, args, err->text);
+    describe(err, fmt, args, err->cause, err->fix);
     va_end(args);
 }

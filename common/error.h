@@ -1,6 +1,6 @@
 /* Why something failed. Lower layers describe; the boundary logs once and picks a status.
  *
- * The text is shown to clients and operators: it names the cause and the fix, never a secret.
+ * The cause and the fix are shown to clients and operators, so they never hold a secret.
  * Ownership: a plain value, owned by the caller. */
 #pragma once
 
@@ -29,16 +29,32 @@ enum error_kind {
 
 struct error {
     enum error_kind kind;
-    char text[768];
+    char cause[640];
+    char fix[384];       /* what to do about it, or "" */
     int upstream_status; /* of the upstream's reply that caused it, or 0 */
 };
 
+/* Starts the part of a format that goes into `fix`:
+ * fail(err, ERR_NO_SPACE, "%s is full" FIX "raise max_size", path). Arguments are not searched. */
+#define FIX "\x1f"
+
+/* "cause; fix". By value, so that a call can be an argument: error_message(err).text. */
+struct error_message {
+    char text[sizeof(struct error)];
+};
+struct error_message error_message(const struct error *err);
+
+void error_vset(struct error *err, enum error_kind kind, const char *fmt, va_list args)
+    PRINTF(3, 0);
 void error_set(struct error *err, enum error_kind kind, const char *fmt, ...) PRINTF(3, 4);
+void error_wrap(struct error *err, enum error_kind kind, const char *fmt, ...) PRINTF(3, 4);
 void error_set_errno(struct error *err, const char *fmt, ...) PRINTF(2, 3);
 void error_prefix(struct error *err, const char *fmt, ...) PRINTF(2, 3);
 
 /* All are false, so failing is one statement; macros, so that analysers can see that. */
 #define fail(err, kind, ...) (error_set(err, kind, __VA_ARGS__), failed())
+/* Rewords an error whose cause is among the arguments. Its fix stays, before any new one. */
+#define fail_wrapped(err, kind, ...) (error_wrap(err, kind, __VA_ARGS__), failed())
 /* Appends errno's text. ERR_NO_SPACE for a full disk or quota, otherwise ERR_IO. */
 #define fail_errno(err, ...) (error_set_errno(err, __VA_ARGS__), failed())
 /* Puts "context: " before an error that is already set. */

@@ -24,15 +24,15 @@ bool finding_add(json_t *findings, enum verdict verdict, const char *step, const
     vsnprintf(detail, sizeof detail, fmt, args);
     va_end(args);
 
-    char *advice = !fix && verdict == VERDICT_FAILED ? strstr(detail, "; ") : NULL;
-    if (advice) {
-        *advice = '\0';
-        fix = advice + strlen("; ");
-    }
     json_array_append_new(findings,
                           json_pack("{ss ss so so}", "step", step, "status", statuses[verdict],
                                     "detail", json_text(detail), "fix", json_text(fix)));
     return verdict != VERDICT_FAILED;
+}
+
+bool step_error(json_t *findings, const char *step, const struct error *err, const char *fix)
+{
+    return step_failed(findings, step, *err->fix ? err->fix : fix, "%s", err->cause);
 }
 
 static json_t *find_failure(const json_t *findings)

@@ -6,12 +6,11 @@
 
 #include <jansson.h>
 
-#include "common/base.h"
+#include "common/error.h"
 
 enum verdict { VERDICT_OK, VERDICT_SKIPPED, VERDICT_WARNING, VERDICT_FAILED };
 
-/* Returns whether the walk goes on, which it does unless the step failed. Without a `fix`, what
- * follows the first "; " of a failure is taken for one, as in the texts of errors. */
+/* Returns whether the check goes on, which it does unless the step failed. */
 bool finding_add(json_t *findings, enum verdict verdict, const char *step, const char *fix,
                  const char *fmt, ...) PRINTF(5, 6);
 
@@ -19,6 +18,9 @@ bool finding_add(json_t *findings, enum verdict verdict, const char *step, const
 #define step_skipped(findings, ...) finding_add(findings, VERDICT_SKIPPED, __VA_ARGS__)
 #define step_warned(findings, ...) finding_add(findings, VERDICT_WARNING, __VA_ARGS__)
 #define step_failed(findings, ...) (finding_add(findings, VERDICT_FAILED, __VA_ARGS__), failed())
+
+/* A failed step with the error's own fix, or else with `fix`, which may be NULL. Always false. */
+bool step_error(json_t *findings, const char *step, const struct error *err, const char *fix);
 
 bool findings_failed(const json_t *findings);
 

@@ -4,7 +4,7 @@
  * URL that may hold one. Threads: any; a line is one write. */
 #pragma once
 
-#include "common/base.h"
+#include "common/error.h"
 
 enum log_level { LOG_DEBUG, LOG_INFO, LOG_WARN, LOG_ERROR };
 enum log_format { LOG_TEXT, LOG_JSON };
@@ -20,6 +20,7 @@ struct log_field {
 };
 
 #define LOG_STR(name, value) ((struct log_field){ .key = (name), .text = (value) })
+#define LOG_ERR(err) LOG_STR("error", error_message(err).text)
 #define LOG_NUM(name, value) \
     ((struct log_field){ .key = (name), .is_number = true, .number = (uint64_t)(value) })
 

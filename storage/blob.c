@@ -82,7 +82,7 @@ static void set_blob_aside(struct store *store, const struct digest *digest, uin
     struct error err;
 
     if (blob_inode(store, digest) == inode && !set_aside(store, blob_path(digest).text, &err))
-        log_event(LOG_ERROR, "damaged blob stays in place", LOG_STR("error", err.text));
+        log_event(LOG_ERROR, "damaged blob stays in place", LOG_ERR(&err));
 }
 
 bool blob_quarantine(struct store *store, const struct digest *digest, int fd, const char *symptom,
@@ -104,10 +104,10 @@ bool blob_quarantine(struct store *store, const struct digest *digest, int fd, c
     if (!in_place || !indexed)
         return fail(err, ERR_NOT_FOUND, "%s was removed while it was being opened", name.text);
 
-    error_set(err, ERR_NOT_FOUND, "the stored file of %s %s; %s", name.text, symptom,
+    error_set(err, ERR_NOT_FOUND, "the stored file of %s %s" FIX "%s", name.text, symptom,
               record.keeps ? "if it was pushed, push it again or restore it from a backup"
                            : "it will be fetched again");
-    log_event(LOG_ERROR, "damaged blob", LOG_STR("error", err->text));
+    log_event(LOG_ERROR, "damaged blob", LOG_ERR(err));
     metric_add(METRIC_DAMAGED_BLOBS, 1);
 
     bool locked = (may_wait ? pthread_mutex_lock(&store->writing)

@@ -52,8 +52,8 @@ static bool take_folder_lock(struct store *store, struct error *err)
         return errno != EWOULDBLOCK
                    ? fail_errno(err, "locking %s", path)
                    : fail(err, ERR_IN_USE,
-                          "the data folder %s is in use by another stowage process; stop that "
-                          "one, or give this one its own data_dir",
+                          "the data folder %s is in use by another stowage process" FIX
+                          "stop that one, or give this one its own data_dir",
                           path);
     drop_fd(&store->lock_fd);
     store->lock_fd = take_fd(&fd);
@@ -107,8 +107,8 @@ static bool verify_root(struct store *store, struct error *err)
         return true;
     if (fstat(store->folder_fd, &st) < 0 || st.st_nlink > 0)
         return fail(err, ERR_IO,
-                    "the data folder %s was moved, unmounted or covered by a mount; put it back, "
-                    "or restart Stowage to use what is there now",
+                    "the data folder %s was moved, unmounted or covered by a mount" FIX
+                    "put it back, or restart Stowage to use what is there now",
                     path);
     log_event(LOG_ERROR,
               "the data folder was deleted, and is being made again; restore tls/ from a backup, "
@@ -128,7 +128,7 @@ bool folder_verify(struct store *store, struct error *err)
         err->kind = ERR_IO;
 
     pthread_mutex_lock(&store->lock);
-    bool changed = !text_equal(store->fault.text, ok ? "" : err->text);
+    bool changed = !text_equal(store->fault.cause, ok ? "" : err->cause);
     if (changed)
         store->fault = ok ? (struct error){ 0 } : *err;
     pthread_mutex_unlock(&store->lock);
@@ -136,7 +136,7 @@ bool folder_verify(struct store *store, struct error *err)
     if (changed && ok)
         log_printf(LOG_INFO, "the data folder is in order again");
     else if (changed)
-        log_event(LOG_ERROR, "the data folder is out of order", LOG_STR("error", err->text));
+        log_event(LOG_ERROR, "the data folder is out of order", LOG_ERR(err));
     return ok;
 }
 

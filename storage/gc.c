@@ -264,7 +264,7 @@ bool gc_run(struct store *store, bool urgent)
            (ok = remove_batch(store, pass, &err)))
         removed = true;
     if (!ok) {
-        log_event(LOG_WARN, "collecting garbage failed", LOG_STR("error", err.text));
+        log_event(LOG_WARN, "collecting garbage failed", LOG_ERR(&err));
         pass->next_due = clock_wall_ms() + MINUTE;
     }
 

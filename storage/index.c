@@ -33,9 +33,9 @@ bool index_fail(const struct index *index, struct error *err, const char *doing,
 
     if (code == INDEX_DAMAGED)
         return fail(err, ERR_IO,
-                    "the index %s was truncated or overwritten while in use; stop Stowage, and "
-                    "restore index/ from a backup, or move index/ and blobs/ out of the data "
-                    "folder to start empty",
+                    "the index %s was truncated or overwritten while in use" FIX
+                    "stop Stowage, and restore index/ from a backup, or move index/ and blobs/ out "
+                    "of the data folder to start empty",
                     index->data_path);
     return fail(err, full ? ERR_NO_SPACE : ERR_IO, "%s: %s", doing, mdb_strerror(code));
 }
@@ -308,8 +308,8 @@ static bool write_back(struct index *index, struct error *err)
     if (code) {
         unlink(path);
         return fail(err, code == ENOSPC ? ERR_NO_SPACE : ERR_IO,
-                    "the index %s was deleted, and cannot be written back (%s); make room for %s "
-                    "and do not restart Stowage, which has the only copy",
+                    "the index %s was deleted, and cannot be written back (%s)" FIX
+                    "make room for %s and do not restart Stowage, which has the only copy",
                     index->data_path, mdb_strerror(code), human_size(index->size).text);
     }
     log_event(LOG_WARN, "the index was deleted, and has been written back",
@@ -331,10 +331,11 @@ static bool verify_data_file(struct index *index, bool *written_back, struct err
     if (fstat(data_fd(index), &mapped) < 0 ||
         (named.st_dev == mapped.st_dev && named.st_ino == mapped.st_ino))
         return true;
-    return fail(err, ERR_IO,
-                "the index %s was replaced while in use; restart Stowage to use the new file, or "
-                "delete that file to get the old index back",
-                index->data_path);
+    return fail(
+        err, ERR_IO,
+        "the index %s was replaced while in use" FIX
+        "restart Stowage to use the new file, or delete that file to get the old index back",
+        index->data_path);
 }
 
 /* LMDB's lock file holds nothing that lasts. One that was truncated is extended so that the mapping

@@ -161,8 +161,8 @@ static bool check_in_child(const char *folder, int *verdict, struct error *err)
 static bool fail_filesystem(struct error *err, const char *folder, const char *kind)
 {
     return fail(err, ERR_UNSUPPORTED,
-                "%s is on %s, which LMDB cannot use; put data_dir on a local or block volume, or "
-                "make that folder a link to one",
+                "%s is on %s, which LMDB cannot use" FIX
+                "put data_dir on a local or block volume, or make that folder a link to one",
                 folder, kind);
 }
 
@@ -195,10 +195,9 @@ bool index_check(const char *folder, struct error *err)
     case VERDICT_UNMAPPABLE:
         return fail_filesystem(err, folder, "a filesystem without shared mappings, such as FUSE");
     default:
-        return fail(
-            err, ERR_UNSUPPORTED,
-            "%s has format version %d, but Stowage %s reads up to version %d; run the newer "
-            "Stowage that wrote it, or choose another data_dir",
-            path, verdict - VERDICT_NEWER, STOWAGE_VERSION, INDEX_FORMAT);
+        return fail(err, ERR_UNSUPPORTED,
+                    "%s has format version %d, but Stowage %s reads up to version %d" FIX
+                    "run the newer Stowage that wrote it, or choose another data_dir",
+                    path, verdict - VERDICT_NEWER, STOWAGE_VERSION, INDEX_FORMAT);
     }
 }

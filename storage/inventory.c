@@ -124,7 +124,7 @@ bool inventory_purge(struct store *store, const struct repo *repo, const struct 
 
     bool needed = link.uses > 0 || has_cached_parent(&change.txn, repo, &purge->manifest);
     if (needed && !purge->tag)
-        return fail(err, ERR_IN_USE, "it is part of another image; remove that one");
+        return fail(err, ERR_IN_USE, "it is part of another image" FIX "remove that one");
 
     /* Decided within the change, so that a tag pushed a moment ago keeps its manifest. */
     bool tagged = purge->tag && txn_any(&change.txn, T_TAGGED, link_key(repo, &purge->manifest));

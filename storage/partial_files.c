@@ -142,7 +142,8 @@ static struct blob_writer *open_upload(struct store *store, const struct repo *r
 
     name_for(key, WRITER_UPLOAD, name);
     if (!claim(store, name, HANDOVER_MAX_WAIT, &entry)) {
-        error_set(err, ERR_BUSY, "another request is writing to the upload; send one at a time");
+        error_set(err, ERR_BUSY,
+                  "another request is writing to the upload" FIX "send one at a time");
         return NULL;
     }
     if (!fresh && !entry.parked) {

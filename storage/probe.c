@@ -67,7 +67,7 @@ bool store_probe(struct store *store, struct error *err)
                                 store->probe.started + PROBE_TIMEOUT);
 
     if (hung)
-        return fail(err, ERR_IO, "writes to the data folder %s hang; check its volume",
+        return fail(err, ERR_IO, "writes to the data folder %s hang" FIX "check its volume",
                     store->options.path);
     *err = store->probe.error;
     return store->probe.ok;

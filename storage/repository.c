@@ -146,7 +146,7 @@ bool repository_share(struct store *store, const struct repo *repo, const struct
     if (!blob_info(store, NULL, digest, &info) || !blob_file_is_whole(store, digest, info.size))
         return fail(err, ERR_NOT_FOUND, "%s is not stored", digest_text(digest).text);
     return deferred_add(store, &write) ||
-           fail(err, ERR_BUSY, "too many changes are waiting for the disk; try again");
+           fail(err, ERR_BUSY, "too many changes are waiting for the disk" FIX "try again");
 }
 
 bool repository_names_blob(struct store *store, const struct repo *repo,
@@ -197,13 +197,14 @@ static bool find_child(struct change *change, const struct new_manifest *new,
         !(link->flags & (is_manifest ? LINK_MANIFEST : LINK_BLOB)) ||
         !blob_file_is_whole(change->store, &child->digest, record.size))
         return txn_ok(&change->txn, err) &&
-               fail(err, ERR_INCOMPLETE, "the manifest names %s, which %s lacks; push that first",
-                    name.text, new->repo->name);
+               fail(err, ERR_INCOMPLETE,
+                    "the manifest names %s, which %s lacks" FIX "push that first", name.text,
+                    new->repo->name);
     if (is_manifest && (link->flags & LINK_DERIVED))
-        return fail(
-            err, ERR_INCOMPLETE,
-            "the index names %s, which is a zstd variant; push it first, or name its source",
-            name.text);
+        return fail(err, ERR_INCOMPLETE,
+                    "the index names %s, which is a zstd variant" FIX
+                    "push it first, or name its source",
+                    name.text);
     if (record.size != child->size)
         return fail(err, ERR_INVALID,
                     "the manifest gives %s a size of %" PRIu64 ", but it has %" PRIu64 " bytes",
@@ -376,7 +377,7 @@ static bool find_unused(struct change *change, const struct repo *repo, const st
     return link->uses == 0 ||
            fail(err, ERR_IN_USE, "%s %s of %s cannot be deleted while %s", what,
                 digest_text(digest).text, repo_text(repo).text,
-                repo_is_local(repo) ? user : "it is pinned; unpin the image first");
+                repo_is_local(repo) ? user : "it is pinned" FIX "unpin the image first");
 }
 
 bool repository_delete_blob(struct store *store, const struct repo *repo,

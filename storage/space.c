@@ -187,7 +187,7 @@ static bool fail_no_room(struct store *store, uint64_t charge, struct error *err
     }
     return fail(err, ERR_NO_SPACE,
                 "no room for %s more: the data folder may hold %s (%s), and %s of that is pushed, "
-                "pinned or in use; delete images or %s",
+                "pinned or in use" FIX "delete images or %s",
                 human_size(charge).text, human_size(usage.limit).text, bound,
                 human_size(usage.used - usage.evictable).text, fix);
 }
@@ -273,7 +273,7 @@ bool space_keep_inodes(struct store *store, struct error *err)
 
     return store->free_inodes >= INODES_PER_BLOB ||
            fail(err, ERR_NO_SPACE,
-                "the filesystem of %s has no inodes left, and nothing cached can be evicted; "
+                "the filesystem of %s has no inodes left, and nothing cached can be evicted" FIX
                 "delete images or other files there, or enlarge the volume",
                 store->options.path);
 }

@@ -62,10 +62,11 @@ static bool open_index(struct store *store, struct error *err)
     if (!exists && err->kind != ERR_NOT_FOUND && err->kind != ERR_INVALID)
         return false;
     if (!exists && (err->kind == ERR_INVALID || recover_has_blobs(store)))
-        return fail(err, ERR_IO,
-                    "%s. Nothing was deleted. To recover, restore index/ from a backup; or move "
-                    "index/ and blobs/ out of %s to start empty, and push local images again",
-                    err->text, store->options.path);
+        return fail_wrapped(
+            err, ERR_IO,
+            "%s. Nothing was deleted. To recover, restore index/ from a backup" FIX
+            "or move index/ and blobs/ out of %s to start empty, and push local images again",
+            err->cause, store->options.path);
 
     /* A first start may have died halfway through creating it. */
     if (!exists)
@@ -123,7 +124,7 @@ struct store *store_open(const struct store_options *options, struct error *err)
     warn_if_disk_is_small(store);
     struct error full;
     if (!space_reserve(store, 0, &full))
-        log_event(LOG_WARN, "nothing more can be stored", LOG_STR("error", full.text));
+        log_event(LOG_WARN, "nothing more can be stored", LOG_ERR(&full));
 
     if (!start_thread(store, "maintenance", maintenance_main, err) ||
         (options->scrub_rate && !start_thread(store, "scrub", scrub_main, err)))

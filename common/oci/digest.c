@@ -74,10 +74,10 @@ bool digest_parse(const char *text, struct digest *out, struct error *err)
     char name[16] = "";
 
     if (single)
-        return fail(err, ERR_DIGEST, "digest \"%.160s\" has its algorithm twice; write %.140s",
+        return fail(err, ERR_DIGEST, "digest \"%.160s\" has its algorithm twice" FIX "write %.140s",
                     text, single);
     if (!colon)
-        return fail(err, ERR_DIGEST, "digest \"%.160s\" has no algorithm; write sha256:<hex>",
+        return fail(err, ERR_DIGEST, "digest \"%.160s\" has no algorithm" FIX "write sha256:<hex>",
                     text);
 
     memcpy(name, text, MIN((size_t)(colon - text), sizeof name - 1));
@@ -86,7 +86,8 @@ bool digest_parse(const char *text, struct digest *out, struct error *err)
 
     if (!size)
         return fail(err, ERR_DIGEST,
-                    "digest \"%.160s\" has the unsupported algorithm \"%s\"; use sha256 or sha512",
+                    "digest \"%.160s\" has the unsupported algorithm \"%s\"" FIX
+                    "use sha256 or sha512",
                     text, name);
     if (digits != 2 * size)
         return fail(err, ERR_DIGEST, "digest \"%.160s\" has %zu hex digits, but %s needs %zu", text,

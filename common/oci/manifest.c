@@ -16,7 +16,7 @@ static bool parse_descriptor(json_t *json, const char *where, struct descriptor 
     if (!digest)
         return fail(err, ERR_INVALID, "a descriptor in \"%s\" has no digest", where);
     if (!digest_parse(digest, &out->digest, err))
-        return fail(err, ERR_INVALID, "in \"%s\": %s", where, err->text);
+        return fail_wrapped(err, ERR_INVALID, "in \"%s\": %s", where, err->cause);
     if (!json_is_integer(size) || json_integer_value(size) < 0)
         return fail(err, ERR_INVALID, "%s in \"%s\" needs a size of 0 or more", digest, where);
 
@@ -76,7 +76,7 @@ static bool parse_kind(struct manifest *manifest, struct error *err)
 
     if (json_integer_value(json_object_get(root, "schemaVersion")) != 2)
         return fail(err, ERR_INVALID,
-                    "schemaVersion must be 2; rebuild the image with a current tool");
+                    "schemaVersion must be 2" FIX "rebuild the image with a current tool");
 
     manifest->is_index = json_object_get(root, "manifests") || text_equal(type, MEDIA_OCI_INDEX) ||
                          text_equal(type, MEDIA_DOCKER_LIST);

@@ -40,7 +40,8 @@ bool platform_parse(const char *text, struct platform *out, struct error *err)
     if (!is_part(first) || (second && !is_part(second)) || (rest && !is_part(rest)) ||
         text_equal(text, "linux") || text_equal(text, "windows"))
         return fail(err, ERR_INVALID,
-                    "\"%.100s\" is not a platform; write linux/amd64, linux/arm/v7 or all", text);
+                    "\"%.100s\" is not a platform" FIX "write linux/amd64, linux/arm/v7 or all",
+                    text);
     if (text_equal(text, PLATFORM_ALL))
         *out = (struct platform){ PLATFORM_ALL };
     else

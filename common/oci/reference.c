@@ -103,7 +103,8 @@ bool host_normalize(const char *host, char out[NAME_MAX_LENGTH + 1], struct erro
 
     if (!fits || length == 0 || (*rest && *rest != ':'))
         return fail(err, ERR_INVALID,
-                    "\"%.260s\" is not a registry host; write it like ghcr.io or registry.lan:5000",
+                    "\"%.260s\" is not a registry host" FIX
+                    "write it like ghcr.io or registry.lan:5000",
                     host);
     if (*rest && (!text_to_number(rest + 1, &port) || rest[1] == '0' || port > 65535))
         return fail(err, ERR_INVALID, "the port of \"%.260s\" must be a number from 1 to 65535",
@@ -183,7 +184,8 @@ static bool split_digest(char *image, struct digest *out, struct error *err)
 
     const char *last = text_after(at, "sha") ? strstr(at + 1, "sha") : NULL;
     if (last && digest_parse(last, &meant, &ignored))
-        return fail(err, ERR_DIGEST, "the digest has its algorithm twice (\"%.*s\"); write %s@%s",
+        return fail(err, ERR_DIGEST,
+                    "the digest has its algorithm twice (\"%.*s\")" FIX "write %s@%s",
                     (int)(strchr(last, ':') - at + 1), at, image, last);
     return false;
 }
@@ -196,7 +198,7 @@ bool image_parse(const char *text, struct repo *repo, struct reference *referenc
 
     *reference = (struct reference){ 0 };
     if (scheme_end)
-        return fail(err, ERR_INVALID, "an image reference has no scheme; write %.400s",
+        return fail(err, ERR_INVALID, "an image reference has no scheme" FIX "write %.400s",
                     scheme_end + 3);
     if (!split_digest(image, &reference->digest, err))
         return false;

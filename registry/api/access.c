@@ -83,17 +83,17 @@ bool access_require(const struct request *request, const struct repo *repo, enum
         return true;
     if (access_is_granted(request, repo, right))
         return fail(err, ERR_UNAUTHORIZED,
-                    "the token's scopes lack the %s right on %s; get another at /token",
+                    "the token's scopes lack the %s right on %s" FIX "get another at /token",
                     names[right], repo ? repo_text(repo).text : "\"*\"");
     if (user)
-        return fail(err, ERR_DENIED, "user %s lacks the %s right on %s; auth.rules grants it", user,
-                    names[right], repo ? repo_text(repo).text : "\"*\"");
+        return fail(err, ERR_DENIED, "user %s lacks the %s right on %s" FIX "auth.rules grants it",
+                    user, names[right], repo ? repo_text(repo).text : "\"*\"");
     if (request->config->auth.htpasswd)
         return fail(err, ERR_UNAUTHORIZED, "the %s right needs a login: a user of auth.htpasswd",
                     names[right]);
 
     bool closed = request->config->auth.anonymous == ANONYMOUS_PULL && right != RIGHT_ADMIN;
-    return fail(err, ERR_DENIED, "%s the %s right; set auth.htpasswd to give it to users%s",
+    return fail(err, ERR_DENIED, "%s the %s right" FIX "set auth.htpasswd to give it to users%s",
                 closed ? "with auth.anonymous: pull, no client has"
                        : "only clients on the server's own loopback address have",
                 names[right],

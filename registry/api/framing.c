@@ -68,13 +68,13 @@ bool framing_check(struct request *request, const char *version, struct error *e
                            MAX_HEADERS_SIZE, err);
     if (summary.malformed)
         return fail(err, ERR_INVALID,
-                    "a header is malformed or folded; write each as Name: value on one line");
+                    "a header is malformed or folded" FIX "write each as Name: value on one line");
     if (summary.hosts > 1 || summary.authorizations > 1)
         return fail(err, ERR_INVALID, "Host and Authorization may each be sent only once");
     if (summary.lengths + summary.codings > 1)
-        return fail(
-            err, ERR_INVALID,
-            "the body's length is ambiguous; send one Content-Length or one Transfer-Encoding");
+        return fail(err, ERR_INVALID,
+                    "the body's length is ambiguous" FIX
+                    "send one Content-Length or one Transfer-Encoding");
     if (coding && (strcasecmp(coding, "chunked") != 0 || text_equal(version, MHD_HTTP_VERSION_1_0)))
         return fail(err, ERR_INVALID, "the only Transfer-Encoding is chunked, in HTTP/1.1");
     if (length && !text_to_number(length, &request->body_length))

@@ -51,7 +51,8 @@ static bool user_version(const struct request *request, const char *user, uint64
         return true;
     if (!htpasswd_refresh(&request->api->users, path, err))
         return fail(err, ERR_UNAUTHORIZED,
-                    "logins are refused while the server cannot read auth.htpasswd; see its log");
+                    "logins are refused while the server cannot read auth.htpasswd" FIX
+                    "see its log");
     *version = htpasswd_version(&request->api->users, user);
     return true;
 }
@@ -66,7 +67,7 @@ static bool check_password(struct request *request, const char *user, const char
 
     if (!throttle_enter(&api->guesses, key))
         return fail(err, ERR_BUSY,
-                    "too many failed logins; wait a few seconds, and check the password");
+                    "too many failed logins" FIX "wait a few seconds, and check the password");
 
     bool right = htpasswd_verify(&api->users, user, password);
     throttle_leave(&api->guesses, key, right);
@@ -136,7 +137,7 @@ static bool log_in_bearer(struct request *request, const char *token, struct err
     request->bad_token = !valid;
     if (!valid)
         return fail(err, ERR_UNAUTHORIZED,
-                    "the token has expired or is not from here; get another at /token");
+                    "the token has expired or is not from here" FIX "get another at /token");
     request->caller = claims;
     claims = (struct claims){ 0 };
     return true;

@@ -12,7 +12,7 @@ configure_file(output: 'page_files.h', configuration: page_files)
 api = declare_dependency(
   dependencies: api_needs,
   link_with: static_library('api',
-    'access.c', 'body.c', 'forwarded.c', 'framing.c', 'login.c', 'operator.c', 'params.c', 'path.c',
+    'access.c', 'body.c', 'forwarded.c', 'framing.c', 'login.c', 'operator.c', 'path.c',
     'reply.c', 'request.c', 'routes.c', 'server.c', 'urls.c',
     'admin/doctor.c', 'admin/health.c', 'admin/images.c', 'admin/info.c', 'admin/jobs.c',
     'admin/metrics.c', 'admin/status.c',

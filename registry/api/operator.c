@@ -46,12 +46,13 @@ static bool has_json_body(const struct request *request)
 bool operator_require(const struct request *request, struct error *err)
 {
     if (is_from_page(request))
-        return fail(err, ERR_DENIED, "web pages may not use this route; use the stowage command");
+        return fail(err, ERR_DENIED,
+                    "web pages may not use this route" FIX "use the stowage command");
     if (!access_require(request, NULL, RIGHT_ADMIN, err))
         return false;
     if (!operator_is_caller(request))
         return fail(err, ERR_DENIED,
-                    "without a login the Host must be one of this server's own names; "
+                    "without a login the Host must be one of this server's own names" FIX
                     "use 127.0.0.1, or add the name to tls.names");
     return (request->method & (GET | HEAD)) || has_json_body(request) ||
            fail(err, ERR_INVALID, "the Content-Type must be " TYPE_JSON);

@@ -65,7 +65,7 @@ static bool parse_repository_path(char *name, struct path *out, struct error *er
     out->kind = split(name, &last);
     if (out->kind == PATH_OTHER)
         return fail(err, ERR_NOT_FOUND,
-                    "no such route; after /v2/NAME/ come manifests/REFERENCE, blobs/DIGEST, "
+                    "no such route" FIX "after /v2/NAME/ come manifests/REFERENCE, blobs/DIGEST, "
                     "blobs/uploads/, tags/list or referrers/DIGEST");
     if (!check_doubled_digest(name, last, err) || !name_check(name, err))
         return false;
@@ -89,7 +89,7 @@ bool path_parse(const char *encoded, struct path *out, struct error *err)
     /* A proxy in front would see other parts in such a path than we do. */
     if (strcasestr(rest, "%2f") || strcasestr(rest, "%5c"))
         return fail(err, ERR_INVALID,
-                    "the path has an encoded slash or backslash; write / as it is");
+                    "the path has an encoded slash or backslash" FIX "write / as it is");
 
     AUTO(drop_str) char *text = xstrdup(rest);
     if (!percent_decode(text))

@@ -111,7 +111,7 @@ static void send_with_reason(const struct request *request)
 {
     AUTO(drop_str)
     char *reason = xformat("%s (Stowage: %.*s)", MHD_get_reason_phrase_for(request->status),
-                           MAX_REASON_LENGTH, request->error.text);
+                           MAX_REASON_LENGTH, error_message(&request->error).text);
 
     for (char *at = reason; *at; at++)
         if (!isascii(*at) || !isprint((unsigned char)*at))
@@ -249,9 +249,9 @@ static void suggest_upstream(const struct request *request, struct error *err)
     if ((name_looks_hosted(repo->name, host) ||
          (ns && !route_is_own_host(request, ns) && host_normalize(ns, host, &ignored))) &&
         !repository_exists(request_store(request), repo))
-        error_set(err, ERR_NOT_FOUND,
-                  "%s, and %s is not an upstream; to cache it, add it under upstreams", err->text,
-                  host);
+        error_wrap(err, ERR_NOT_FOUND,
+                   "%s, and %s is not an upstream" FIX "to cache it, add it under upstreams",
+                   err->cause, host);
 }
 
 /* Sets the request's status and error, and returns the body. */
@@ -268,7 +268,7 @@ static struct buf describe(struct request *request, const struct error *cause)
     if (request->status < MHD_HTTP_BAD_REQUEST)
         request->status = answers[err->kind].status;
     return json_body(json_pack("{s[{ss so}]}", "errors", "code", code_of(request, err->kind),
-                               "message", json_text(err->text)));
+                               "message", json_text(error_message(err).text)));
 }
 
 void reply_error(struct request *request, const struct error *err)

@@ -101,7 +101,7 @@ static bool reserve_body(struct request *request, struct error *err)
         return true;
     return budget_try_reserve(BUDGET_REQUESTS, MIN(request->body_length, limit),
                               clock_ms() + CLIENT_MAX_WAIT, &request->memory) ||
-           fail(err, ERR_BUSY, "other large manifests fill the limit of %s at once; try again",
+           fail(err, ERR_BUSY, "other large manifests fill the limit of %s at once" FIX "try again",
                 human_size(BUDGET_SIZE).text);
 }
 
@@ -189,9 +189,8 @@ static void log_request(const struct request *request, uint64_t bytes, bool sent
     static const char *const outcomes[] = {
         [OUTCOME_HIT] = "hit", [OUTCOME_MISS] = "miss", [OUTCOME_STALE] = "stale"
     };
-    const char *error = request->error.kind ? request->error.text
-                        : sent              ? NULL
-                                            : "the connection was cut";
+    struct error_message message = error_message(&request->error);
+    const char *error = request->error.kind ? message.text : sent ? NULL : "the connection was cut";
     bool routine =
         request->route && !error &&
         (request->route->access == ACCESS_OPEN || request->route->serve == serve_metrics ||

@@ -6,10 +6,10 @@
 
 #include <microhttpd.h>
 
+#include "common/params.h"
 #include "registry/api/api.h"
 #include "registry/api/body.h"
 #include "registry/api/forwarded.h"
-#include "registry/api/params.h"
 #include "registry/api/path.h"
 #include "registry/auth/htpasswd.h"
 #include "registry/auth/throttle.h"

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "registry/api/request.h"
+#include "registry/auth/scope.h"
 #include "registry/client/address.h"
 
 #define MAX_FORM_SIZE (32 * KIB)
@@ -64,7 +65,7 @@ static bool find_route(struct request *request, struct error *err)
         }
     }
     if (!allowed)
-        return fail(err, ERR_NOT_FOUND, "no such route; the registry is under /v2/");
+        return fail(err, ERR_NOT_FOUND, "no such route" FIX "the registry is under /v2/");
 
     AUTO(buf_drop) struct buf names = { 0 };
     for (unsigned method = GET; method <= DELETE; method <<= 1)
@@ -151,16 +152,20 @@ bool route_default_upstream(const struct request *request, const struct repo *lo
 }
 
 /* Some clients ask whether a manifest is there before they push it, and a yes from default_upstream
- * would make them skip the push. containerd then accepts just that manifest's type. crane and its
- * kin give no such sign, but they pull by GET. */
+ * would make them skip the push. A token's scopes tell. Without one, containerd accepts just that
+ * manifest's type. Only the request of go-containerregistry (crane) shows nothing but its name; it
+ * pulls by GET. */
 static bool is_check_before_push(const struct request *request)
 {
     const char *accept = request_header(request, "Accept");
     const char *agent = request_header(request, "User-Agent");
 
-    return request->method == HEAD && request->path.kind == PATH_MANIFEST &&
-           ((accept && text_equal(strchr(accept, ','), ", */*")) ||
-            (agent && strstr(agent, "go-containerregistry")));
+    if (request->method != HEAD || request->path.kind != PATH_MANIFEST)
+        return false;
+    if (request->caller.scopes)
+        return scopes_rights(request->caller.scopes, request->path.name) & RIGHT_PUSH;
+    return (accept && text_equal(strchr(accept, ','), ", */*")) ||
+           (agent && strstr(agent, "go-containerregistry"));
 }
 
 static void fall_back_to_default(struct request *request)
@@ -185,8 +190,8 @@ static bool pass_via(struct request *request, struct error *err)
 
     if (before && (strstr(before, own) || strlen(before) > MAX_VIA_LENGTH))
         return fail(err, ERR_LOOP,
-                    "the request for %s came back to the cache that sent it; the url "
-                    "of that upstream must not lead here",
+                    "the request for %s came back to the cache that sent it" FIX
+                    "the url of that upstream must not lead here",
                     request->target.repo.host);
     if (before)
         request->via = xformat("%s, %s", before, own);
@@ -228,7 +233,8 @@ static bool admit_change(struct request *request, enum right right, struct error
     const struct repo *repo = &request->target.repo;
 
     if (!repo_is_local(repo))
-        return fail(err, ERR_DENIED, "%s belongs to the upstream %s, which is only cached here; %s",
+        return fail(err, ERR_DENIED,
+                    "%s belongs to the upstream %s, which is only cached here" FIX "%s",
                     repo_text(repo).text, repo->host,
                     right == RIGHT_PUSH ? "push under a name that does not start with an upstream"
                                         : "stowage rm purges the cached copy");
@@ -249,9 +255,10 @@ static bool admit(struct request *request, struct error *err)
     request->is_local_admin = login_is_local_admin(request);
     if (request->config->tls.required && !request->is_local_admin &&
         net_conn_peer(request->conn)->transport == NET_PLAIN)
-        return fail(err, ERR_DENIED,
-                    "this registry takes only TLS (tls.required); use https:// on "
-                    "the same port, and trust its certificate or the CA at /ca.crt");
+        return fail(
+            err, ERR_DENIED,
+            "this registry takes only TLS (tls.required)" FIX
+            "use https:// on the same port, and trust its certificate or the CA at /ca.crt");
     if (access == ACCESS_ANYONE)
         return true;
     if (!login_identify(request, err))

@@ -52,7 +52,7 @@ bool htpasswd_refresh(struct htpasswd *file, const char *path, struct error *err
     if (file->unreadable) {
         if (!was_unreadable)
             log_event(LOG_ERROR, "logins are refused until auth.htpasswd can be read",
-                      LOG_STR("error", err->text));
+                      LOG_ERR(err));
         return fail_context(err, "auth.htpasswd");
     }
     random_bytes(file->salt, sizeof file->salt);

@@ -18,7 +18,8 @@ bool scopes_gather(const struct params *params, char **out, struct error *err)
         if (text_equal(params->names.items[i], "scope") && *params->values.items[i])
             buf_printf(&scopes, "%s%s", scopes.length ? " " : "", params->values.items[i]);
     if (scopes.length > MAX_SCOPES_SIZE)
-        return fail(err, ERR_INVALID, "the scopes take more than the limit of %s; ask for fewer",
+        return fail(err, ERR_INVALID,
+                    "the scopes take more than the limit of %s" FIX "ask for fewer",
                     human_size(MAX_SCOPES_SIZE).text);
 
     /* A query may write a space as a plus, which no scope contains. */

@@ -2,7 +2,7 @@
  * text with a space between them. Threads: all are pure. */
 #pragma once
 
-#include "registry/api/params.h"
+#include "common/params.h"
 
 /* They travel in the token, which must fit the header limits of common proxies. */
 #define MAX_SCOPES_SIZE (4 * KIB)

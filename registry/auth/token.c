@@ -28,7 +28,7 @@ static void make_key_file(const char *path, struct buf *text)
     random_bytes(&random, sizeof random);
     hex_encode(buf_extend(text, 2 * sizeof random), &random, sizeof random);
     if (!file_replace(path, text->data, text->length, 0600, &err))
-        log_event(LOG_WARN, "a key is kept in memory only", LOG_STR("error", err.text));
+        log_event(LOG_WARN, "a key is kept in memory only", LOG_ERR(&err));
 }
 
 static bool load_key(const char *path, bool create, struct token_key *out, struct error *err)
@@ -46,10 +46,10 @@ static bool load_key(const char *path, bool create, struct token_key *out, struc
            (text.data[text.length - 1] == '\n' || text.data[text.length - 1] == '\r'))
         text.length--;
     if (text.length < KEY_FILE_LEAST)
-        return fail(
-            err, ERR_INVALID,
-            "the token key %s is shorter than %d bytes; write it with: openssl rand -hex 32", path,
-            KEY_FILE_LEAST);
+        return fail(err, ERR_INVALID,
+                    "the token key %s is shorter than %d bytes" FIX
+                    "write it with: openssl rand -hex 32",
+                    path, KEY_FILE_LEAST);
     memcpy(out->bytes, digest_of(DIGEST_SHA256, text.data, text.length).bytes, sizeof out->bytes);
     explicit_bzero(text.data, text.length);
     return true;

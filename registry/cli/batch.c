@@ -28,10 +28,10 @@ static bool read_bytes(const char *path, struct buf *out, struct error *err)
         buf_add(out, piece, count);
     if (!file || ferror(file))
         return fail_errno(err, "reading %s", path);
-    return out->length <= IMAGE_LIST_MAX_SIZE ||
-           fail(err, ERR_TOO_LARGE,
-                "the list is larger than the limit of %s; give it in parts, or the names alone",
-                human_size(IMAGE_LIST_MAX_SIZE).text);
+    return out->length <= IMAGE_LIST_MAX_SIZE || fail(err, ERR_TOO_LARGE,
+                                                      "the list is larger than the limit of %s" FIX
+                                                      "give it in parts, or the names alone",
+                                                      human_size(IMAGE_LIST_MAX_SIZE).text);
 }
 
 /* Compose takes variables from this file too, so the environment alone could give another image. */
@@ -67,8 +67,8 @@ static bool check_not_a_file(const char *argument, struct error *err)
                    text_equal(extension, ".json") || text_equal(extension, ".txt");
 
     return !is_list || access(argument, F_OK) < 0 ||
-           fail(err, ERR_INVALID, "%s is a file; to read images from it, write --file before it",
-                argument);
+           fail(err, ERR_INVALID,
+                "%s is a file" FIX "to read images from it, write --file before it", argument);
 }
 
 static bool gather_images(char **arguments, const struct strings *lists, struct image_list *images,
@@ -118,8 +118,9 @@ static int send_all(const struct batch *batch, struct client *client, const stru
         json_auto_t *result = batch->send(client, order, &err);
 
         if (!result) {
-            fprintf(stderr, "stowage: %s: %s\n", image, err.text);
-            result = json_pack("{ss so}", "image", image, "error", json_text(err.text));
+            fprintf(stderr, "stowage: %s: %s\n", image, error_message(&err).text);
+            result =
+                json_pack("{ss so}", "image", image, "error", json_text(error_message(&err).text));
             give_up = fails_every_image(client, &err);
             failures++;
         } else if (!as_json) {
@@ -159,6 +160,6 @@ int batch_run(const struct batch *batch, const struct command *command, int argc
 
     if (!gather_platforms(&platform_flags, platforms, &err) ||
         !gather_images(argv + first, &lists, &images, &err) || !client_open(&client, &err))
-        return usage_error(command, "%s", make_printable(err.text));
+        return usage_error(command, "%s", make_printable(error_message(&err).text));
     return send_all(batch, &client, &images.names, platforms, as_json);
 }

@@ -60,9 +60,9 @@ static bool parse_server(struct client *client, struct error *err)
     const char *text = strstr(server, "://") ? server : prefixed;
 
     if (strchr(server, '@'))
-        return fail(
-            err, ERR_INVALID,
-            "the server's URL must not hold a login; set STOWAGE_USER and STOWAGE_PASSWORD");
+        return fail(err, ERR_INVALID,
+                    "the server's URL must not hold a login" FIX
+                    "set STOWAGE_USER and STOWAGE_PASSWORD");
     if (!url_parse(NULL, text, &client->url, err) || !text_equal(url_target(&client->url), "/"))
         return fail(err, ERR_INVALID,
                     "--server or STOWAGE_SERVER must be HOST:PORT, or an http or https URL "
@@ -162,26 +162,26 @@ static void add_login(struct strings *headers)
 
 static bool explain_silence(const struct client *client, struct error *err)
 {
-    const struct error cause = *err;
     const char *fix = "is stowage serve running there? Name another server with --server or "
                       "STOWAGE_SERVER";
 
-    if (client->fault == HTTP_FAULT_UNTRUSTED)
+    if (http_fault_is_certificate(client->fault))
         fix = "pass its CA with --ca FILE (tls/ca.crt in its data folder), and call it by a name "
               "that its certificate has (tls.names)";
     else if (client->fault == HTTP_FAULT_NOT_TLS)
         fix = "Stowage takes both on one port, so check the port, or write http://";
     else if (client->fault == HTTP_FAULT_NOT_HTTP && !client->url.secure)
         fix = "check the port, or write https://";
-    error_set(err, cause.kind, "%s; %s", cause.text, fix);
-    make_printable(err->text);
+    error_wrap(err, err->kind, "%s" FIX "%s", err->cause, fix);
+    make_printable(err->cause);
     return false;
 }
 
 static bool not_stowage(const struct client *client, struct error *err)
 {
     return fail(err, ERR_UPSTREAM,
-                "%s does not answer as Stowage does (HTTP %d); check --server or STOWAGE_SERVER",
+                "%s does not answer as Stowage does (HTTP %d)" FIX
+                "check --server or STOWAGE_SERVER",
                 client->origin, client->status);
 }
 
@@ -198,7 +198,7 @@ static bool explain_refusal(const struct client *client, struct http_stream *str
 
     if (client->status == 401)
         return fail(
-            err, ERR_UNAUTHORIZED, "%s; %s STOWAGE_USER and STOWAGE_PASSWORD%s",
+            err, ERR_UNAUTHORIZED, "%s" FIX "%s STOWAGE_USER and STOWAGE_PASSWORD%s",
             message ?: "the server asks for a login", variable("STOWAGE_USER") ? "check" : "set",
             variable("STOWAGE_USER") ? ""
                                      : ", or run this beside the server, with its STOWAGE_CONFIG "
@@ -207,8 +207,9 @@ static bool explain_refusal(const struct client *client, struct http_stream *str
         return not_stowage(client, err);
     if (client->status == 403 && !client->url.secure && strstr(message, "tls.required"))
         return fail(err, ERR_DENIED,
-                    "the server takes only TLS (tls.required); use --server https://%s, with "
-                    "--ca FILE if it has a CA of its own (tls/ca.crt in its data folder)",
+                    "the server takes only TLS (tls.required)" FIX
+                    "use --server https://%s, with --ca FILE if it has a CA of its own (tls/ca.crt "
+                    "in its data folder)",
                     url_endpoint(client->url.host, client->url.port).text);
     return fail(err,
                 client->status == 403   ? ERR_DENIED

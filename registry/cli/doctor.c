@@ -139,9 +139,7 @@ static bool report_problem(const struct doctor_run *visit)
     const struct inspection *inspection = &visit->inspection;
     AUTO(drop_str) char *usual = mirroring_fix(visit);
 
-    return step_failed(visit->findings, "node",
-                       *inspection->fix.text ? inspection->fix.text : usual, "%s",
-                       inspection->problem.text);
+    return step_error(visit->findings, "node", &inspection->problem, usual);
 }
 
 static bool check_node(struct doctor_run *visit)
@@ -199,17 +197,17 @@ static bool check_running(const struct doctor_run *visit)
         return step_passed(visit->findings, "runtime", "the running %s has those settings",
                            visit->runtime->name);
     case RUNNING_STALE:
-        return step_failed(visit->findings, "runtime", restart, "%s", why.text);
+        return step_failed(visit->findings, "runtime", restart, "%s", error_message(&why).text);
     case RUNNING_STOPPED:
     case RUNNING_WITHOUT_CRI:
-        return step_warned(visit->findings, "runtime", restart, "%s", why.text);
+        return step_warned(visit->findings, "runtime", restart, "%s", error_message(&why).text);
     case RUNNING_UNKNOWN:
         break;
     }
-    return !*why.text ||
+    return !*why.cause ||
            step_skipped(visit->findings, "runtime", "run this as root, on the node",
                         "the running %s could not be asked whether it has those settings: %s",
-                        visit->runtime->name, why.text);
+                        visit->runtime->name, error_message(&why).text);
 }
 
 static bool explain_unreached(const struct doctor_run *visit, enum http_fault fault,
@@ -219,21 +217,21 @@ static bool explain_unreached(const struct doctor_run *visit, enum http_fault fa
     AUTO(drop_str) char *command = node_config_fix(visit);
     AUTO(drop_str) char *fix = NULL;
 
-    if (fault == HTTP_FAULT_UNTRUSTED && trust_lacks_name(err)) {
+    if (fault == HTTP_FAULT_WRONG_NAME) {
         fix = xformat("add %s to `tls.names` in the server's config, and restart it",
                       endpoint->url.host);
         return step_failed(visit->findings, "stowage", fix, "its certificate does not cover %s",
                            endpoint->url.host);
     }
     if (fault == HTTP_FAULT_UNTRUSTED)
-        return step_failed(visit->findings, "stowage", command, "%s has %s: %s",
-                           visit->runtime->name,
-                           endpoint->ca.length ? "the wrong CA" : "no CA for Stowage", err->text);
-    fix = strstr(err->text, "DNS")
+        return step_failed(
+            visit->findings, "stowage", command, "%s has %s: %s", visit->runtime->name,
+            endpoint->ca.length ? "the wrong CA" : "no CA for Stowage", error_message(err).text);
+    fix = fault == HTTP_FAULT_DNS
               ? xformat("nodes cannot count on cluster DNS, so %s with --address IP:PORT", command)
               : xformat("start Stowage there, or open the firewall; if it has moved, %s", command);
-    return step_failed(visit->findings, "stowage", fix, "%s, which %s names", err->text,
-                       endpoint->file);
+    return step_failed(visit->findings, "stowage", fix, "%s, which %s names",
+                       error_message(err).text, endpoint->file);
 }
 
 static bool check_nodes_way(struct doctor_run *visit)
@@ -299,7 +297,7 @@ static bool check_stowage(struct doctor_run *visit)
         return false;
     visit->info = client_call(client, "/api/v1/info", NULL, &err);
     if (!visit->info)
-        return step_failed(visit->findings, "stowage", NULL, "%s", err.text);
+        return step_error(visit->findings, "stowage", &err, NULL);
     if (visit->endpoint && !check_naming(visit))
         return false;
     if (member_flag(visit->info, "login_required"))
@@ -335,12 +333,10 @@ static bool check_plain_pull(struct doctor_run *visit)
         "to an admin's",
         "its DNS, proxy, certificate, login, platform and disk steps need the admin right");
     if (!client_get(&visit->client, target, MANIFEST_MAX_SIZE, &manifest, &err))
-        return step_failed(visit->findings, "pull",
-                           strstr(err.text, "; ") ? NULL
-                           : err.kind == ERR_NOT_FOUND
-                               ? "check the spelling of the name and the tag"
-                               : "run this with the admin right to see which step fails",
-                           "%s", err.text);
+        return step_error(visit->findings, "pull", &err,
+                          err.kind == ERR_NOT_FOUND
+                              ? "check the spelling of the name and the tag"
+                              : "run this with the admin right to see which step fails");
     return step_passed(visit->findings, "pull", "Stowage serves the manifest");
 }
 
@@ -358,7 +354,7 @@ static bool check_server(struct doctor_run *visit)
     if (!answer && (visit->client.status == 401 || visit->client.status == 403))
         return check_plain_pull(visit);
     if (!answer)
-        return step_failed(visit->findings, "server", NULL, "%s", err.text);
+        return step_error(visit->findings, "server", &err, NULL);
     if (json_array_extend(visit->findings, json_object_get(answer, "steps")) < 0)
         return step_failed(visit->findings, "server", "check --server", "its answer has no steps");
     return !findings_failed(visit->findings);
@@ -429,7 +425,7 @@ static int run(const struct command *command, int argc, char **argv)
         return usage_error(command, "--platform must be one, like linux/amd64 or linux/arm/v7");
     if (!image_parse(argv[first], &visit.repo, &visit.reference, &err)) {
         finding_add(visit.findings, VERDICT_FAILED, "reference", NULL, "%s",
-                    make_printable(err.text));
+                    make_printable(error_message(&err).text));
         if (as_json)
             print_result(&visit, argv[first], true);
         return report(EXIT_USAGE, &err);

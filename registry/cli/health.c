@@ -50,8 +50,9 @@ static int run(const struct command *command, int argc, char **argv)
     }
     if (!client.status)
         error_set(&err, err.kind,
-                  "no answer from %s; if the server listens elsewhere, give this command the same "
-                  "--config or --listen, or set STOWAGE_CONFIG or STOWAGE_LISTEN for both",
+                  "no answer from %s" FIX
+                  "if the server listens elsewhere, give this command the same --config or "
+                  "--listen, or set STOWAGE_CONFIG or STOWAGE_LISTEN for both",
                   address);
     return report(EXIT_FAILED, &err);
 }

@@ -28,7 +28,7 @@ static bool fetch_images(struct client *client, const char *name, json_t *images
         json_t *more = json_object_get(page, "images");
         json_array_extend(images, more);
         if (json_array_size(images) > MAX_IMAGES)
-            return fail(err, ERR_TOO_LARGE, "there are more than %d images; name a repository",
+            return fail(err, ERR_TOO_LARGE, "there are more than %d images" FIX "name a repository",
                         MAX_IMAGES);
         drop_str(&after);
         after = json_array_size(more) ? xstrdup(json_member(page, "next")) : NULL;
@@ -129,9 +129,9 @@ static int run(const struct command *command, int argc, char **argv)
 
     for (int i = first; i < argc; i++)
         if (!image_parse(argv[i], &repo, &reference, &err))
-            return usage_error(command, "%s", make_printable(err.text));
+            return usage_error(command, "%s", make_printable(error_message(&err).text));
     if (!client_open(&client, &err))
-        return usage_error(command, "%s", err.text);
+        return usage_error(command, "%s", error_message(&err).text);
     return list(&client, argv + first, as_json);
 }
 

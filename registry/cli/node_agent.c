@@ -86,8 +86,7 @@ static bool refresh(struct node_agent *agent)
         return false;
     job->client.timeout = REQUEST_TIMEOUT;
     if (!node_job_ask_server(job, &agent->server_error)) {
-        log_event(LOG_WARN, "cannot get the server's settings",
-                  LOG_STR("error", agent->server_error.text));
+        log_event(LOG_WARN, "cannot get the server's settings", LOG_ERR(&agent->server_error));
         return false;
     }
     node_job_drop(&agent->job);
@@ -113,7 +112,7 @@ static void check_server(struct node_agent *agent)
 
     /* A server that has just come back may have other upstreams, or another CA. */
     bool is_due = clock_ms() >= agent->refresh_at || was_silent != agent->is_silent;
-    if (agent->is_silent && fault != HTTP_FAULT_UNTRUSTED)
+    if (agent->is_silent && !http_fault_is_certificate(fault))
         agent->server_error = err;
     else if (is_due && refresh(agent))
         agent->answered_at = clock_ms();
@@ -229,7 +228,7 @@ static void renew_or_release_lease(struct node_agent *agent)
         return;
     agent->renew_at = clock_ms() + LEASE_INTERVAL;
     if (!(keeps ? kubernetes_take_lease : kubernetes_release_lease)(agent->lease, &err))
-        log_event(LOG_WARN, "cannot update the lease", LOG_STR("error", err.text));
+        log_event(LOG_WARN, "cannot update the lease", LOG_ERR(&err));
     else if (!keeps)
         agent->lease = NULL;
 }
@@ -255,7 +254,7 @@ static bool restart_and_wait(struct node_agent *agent, struct error *err)
             return ok;
         if (clock_ms() > deadline)
             return fail(err, ERR_TIMEOUT, "a minute after the restart, %s",
-                        agent->running_detail.text);
+                        error_message(&agent->running_detail).text);
     }
 }
 
@@ -277,9 +276,9 @@ static void restart(struct node_agent *agent)
     error_prefix(&agent->restart_error, "%s did not come back, so the changes were undone",
                  agent->runtime->name);
     if (!remove_files(agent, true, &err))
-        log_event(LOG_ERROR, "cannot undo", LOG_STR("error", err.text));
+        log_event(LOG_ERROR, "cannot undo", LOG_ERR(&err));
     if (!runtime_restart(agent->runtime, agent->job->root, &err))
-        log_event(LOG_ERROR, "cannot restart the runtime", LOG_STR("error", err.text));
+        log_event(LOG_ERROR, "cannot restart the runtime", LOG_ERR(&err));
 }
 
 static bool needs_restart(const struct node_agent *agent)
@@ -290,14 +289,15 @@ static bool needs_restart(const struct node_agent *agent)
 
 static void check_runtime(struct node_agent *agent)
 {
-    const char *name = agent->runtime->name, *detail = agent->running_detail.text;
+    struct error_message message = error_message(&agent->running_detail);
+    const char *name = agent->runtime->name, *detail = message.text;
     struct error err;
 
     ask_runtime(agent);
     if (needs_restart(agent) && agent->options->restarts && !agent->restart_error.kind) {
         if (!take_lease(agent, &err)) {
             set_report(agent, false, "restart_waiting", "%s waits for its turn to restart: %s",
-                       name, err.text);
+                       name, error_message(&err).text);
             return;
         }
         restart(agent);
@@ -308,7 +308,7 @@ static void check_runtime(struct node_agent *agent)
         agent->restart_error = (struct error){ 0 };
 
     if (agent->restart_error.kind)
-        set_report(agent, false, "restart_failed", "%s", agent->restart_error.text);
+        set_report(agent, false, "restart_failed", "%s", error_message(&agent->restart_error).text);
     else if (agent->running == RUNNING_STALE)
         set_report(agent, false, "restart_needed", "%s; run `%s`", detail, agent->runtime->restart);
     else if (is_down(agent))
@@ -335,16 +335,16 @@ static void check_node(struct node_agent *agent)
     bool suspends = is_dead && agent->runtime->suspend;
 
     if (suspends ? !remove_files(agent, false, &err) : job->mirror.url && !write_files(agent, &err))
-        set_report(agent, false, "files_wrong", "%s", err.text);
+        set_report(agent, false, "files_wrong", "%s", error_message(&err).text);
     else if (is_dead)
         set_report(agent, false, "cache_down", "the cache does not answer%s: %s",
                    suspends ? ", so the mirror is taken out until it does" : "",
-                   agent->server_error.text);
+                   error_message(&agent->server_error).text);
     else if (!job->mirror.url)
         set_report(agent, false, "no_settings", "the server's settings are not known yet: %s",
-                   agent->server_error.text);
+                   error_message(&agent->server_error).text);
     else if (!check_routes(agent, &err))
-        set_report(agent, false, "files_wrong", "%s", err.text);
+        set_report(agent, false, "files_wrong", "%s", error_message(&err).text);
     else
         check_runtime(agent);
 }
@@ -357,12 +357,11 @@ static int finish(struct node_agent *agent)
     struct error err;
 
     if (daemonset && !kubernetes_check_daemonset(daemonset, &is_deleted, &err))
-        log_event(LOG_WARN, "cannot tell whether the DaemonSet is deleted",
-                  LOG_STR("error", err.text));
+        log_event(LOG_WARN, "cannot tell whether the DaemonSet is deleted", LOG_ERR(&err));
     log_event(LOG_INFO, "stopping", LOG_STR("files", is_deleted ? "undone" : "kept"));
     if (!is_deleted || remove_files(agent, true, &err))
         return EXIT_DONE;
-    log_event(LOG_ERROR, "cannot undo", LOG_STR("error", err.text));
+    log_event(LOG_ERROR, "cannot undo", LOG_ERR(&err));
     return EXIT_FAILED;
 }
 

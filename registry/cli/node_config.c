@@ -146,16 +146,18 @@ static int run_once(struct node_job *job, bool is_undo, bool as_json)
     struct error err;
 
     if ((!is_undo && !node_job_ask_server(job, &err)) || !change_files(&outcome, is_undo, &err)) {
-        make_printable(err.text);
+        make_printable(err.cause);
+        make_printable(err.fix);
         return report(EXIT_FAILED, &err);
     }
     if (outcome.is_applied && !is_undo) {
         if (!node_job_check_routes(job, &err))
-            setup_note(&outcome.setup, "Pulls may still bypass the cache: %s", err.text);
+            setup_note(&outcome.setup, "Pulls may still bypass the cache: %s",
+                       error_message(&err).text);
         outcome.running = node_job_ask_runtime(job, &err);
     }
     if (outcome.running == RUNNING_STALE)
-        setup_note(&outcome.setup, "Until the restart, %s", err.text);
+        setup_note(&outcome.setup, "Until the restart, %s", error_message(&err).text);
     (as_json ? print_json : print_text)(&outcome);
     return finish_output(setup_is_refused(&outcome.setup) ? report_refusals(&outcome.setup)
                                                           : EXIT_DONE);

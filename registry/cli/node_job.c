@@ -100,8 +100,8 @@ static bool download_ca(struct node_job *job, struct buf *pem, struct error *err
     client->skip_verify = *job->expected.text || !client->url.secure;
     bool ok = client_get(client, "/ca.crt", MAX_CA_SIZE, pem, err) || client->status == 404;
     client->skip_verify = false;
-    if (!ok && client->fault == HTTP_FAULT_UNTRUSTED)
-        return fail(err, err->kind, "%s; or pass the CA's --fingerprint", err->text);
+    if (!ok && http_fault_is_certificate(client->fault))
+        return fail_wrapped(err, err->kind, "%s" FIX "or pass the CA's --fingerprint", err->cause);
     return ok;
 }
 
@@ -116,8 +116,8 @@ static bool fetch_ca(struct node_job *job, struct error *err)
     if (!file && !pem.length)
         return !*job->expected.text ||
                fail(err, ERR_INVALID,
-                    "the server has no CA of its own to check --fingerprint "
-                    "against; pass the CA of its certificate with --ca FILE");
+                    "the server has no CA of its own to check --fingerprint against" FIX
+                    "pass the CA of its certificate with --ca FILE");
     if (!trust_read(pem.data ? pem.data : "", &job->ca, &job->fingerprint, &count, err))
         return fail_context(err, "%s", file ? file : "the server's /ca.crt");
     if (*job->expected.text && !text_equal(job->expected.text, job->fingerprint.text))
@@ -126,8 +126,8 @@ static bool fetch_ca(struct node_job *job, struct error *err)
                     job->fingerprint.text, job->expected.text);
     if (*job->expected.text && !file && count > 1)
         return fail(err, ERR_DENIED,
-                    "the server sent %u certificates, and a fingerprint vouches for one; pass them "
-                    "with --ca FILE",
+                    "the server sent %u certificates, and a fingerprint vouches for one" FIX
+                    "pass them with --ca FILE",
                     count);
     job->client.ca_file = job->ca_path = trust_as_file(job->ca.data, &job->ca_fd, err);
     return job->ca_path;
@@ -171,16 +171,19 @@ static bool read_upstreams(struct node_job *job, struct error *err)
     return true;
 }
 
-static bool explain_untrusted_certificate(const struct node_job *job, struct error *err)
+static bool explain_untrusted_certificate(const struct node_job *job, enum http_fault fault,
+                                          struct error *err)
 {
-    if (trust_lacks_name(err))
+    if (fault == HTTP_FAULT_WRONG_NAME)
         return fail(err, ERR_MISCONFIGURED,
-                    "the server's certificate does not cover %s; %s, or choose another --address",
+                    "the server's certificate does not cover %s" FIX
+                    "%s, or choose another --address",
                     job->address.host,
                     member_flag(job->info, "own_ca")
                         ? "add it to `tls.names` in the server's config and restart it"
                         : "get a `tls.cert` that does");
-    return fail(err, ERR_MISCONFIGURED, "%s; pass the CA that issued it with --ca FILE", err->text);
+    return fail_wrapped(err, ERR_MISCONFIGURED,
+                        "%s" FIX "pass the CA that issued it with --ca FILE", err->cause);
 }
 
 static bool check_address(struct node_job *job, struct error *err)
@@ -190,15 +193,16 @@ static bool check_address(struct node_job *job, struct error *err)
 
     if (!job->address.secure && member_flag(job->info, "tls_required"))
         return fail(err, ERR_MISCONFIGURED,
-                    "the server takes only TLS (tls.required); leave http:// out of --address");
+                    "the server takes only TLS (tls.required)" FIX
+                    "leave http:// out of --address");
     if (trust_try(trial, &fault, err))
         return true;
 
     /* Only nodes may be able to reach it. The certificate is the same by any way. */
-    if (fault == HTTP_FAULT_OTHER) {
+    if (fault == HTTP_FAULT_OTHER || fault == HTTP_FAULT_DNS) {
         AUTO(drop_str)
         char *note = xformat("Check that nodes can reach %s, for this machine cannot: %s",
-                             job->address.authority, err->text);
+                             job->address.authority, error_message(err).text);
 
         strings_add(&job->notes, note);
         trial.through = &job->client.url;
@@ -206,9 +210,10 @@ static bool check_address(struct node_job *job, struct error *err)
             return true;
     }
     if (fault == HTTP_FAULT_NOT_TLS)
-        return fail(err, ERR_MISCONFIGURED, "%s; to do without TLS, pass --address http://%s",
-                    err->text, url_endpoint(job->address.host, job->address.port).text);
-    return fault == HTTP_FAULT_UNTRUSTED ? explain_untrusted_certificate(job, err) : false;
+        return fail_wrapped(err, ERR_MISCONFIGURED,
+                            "%s" FIX "to do without TLS, pass --address http://%s", err->cause,
+                            url_endpoint(job->address.host, job->address.port).text);
+    return http_fault_is_certificate(fault) && explain_untrusted_certificate(job, fault, err);
 }
 
 bool node_job_ask_server(struct node_job *job, struct error *err)
@@ -264,15 +269,16 @@ static bool check_route(const struct node_job *job, const char *host, struct err
     AUTO(inspection_drop) struct inspection inspection = { .root = job->root, .repo = &repo };
 
     TEXT_COPY(repo.host, host);
-    if (!job->runtime->inspect(job->runtime, &inspection))
-        return fail(err, ERR_MISCONFIGURED, "%s%s%s", inspection.problem.text,
-                    *inspection.fix.text ? "; " : "", inspection.fix.text);
+    if (!job->runtime->inspect(job->runtime, &inspection)) {
+        *err = inspection.problem;
+        return false;
+    }
     for (size_t i = 0; i < inspection.count; i++)
         if (text_equal(inspection.endpoints[i].url.authority, job->address.authority) &&
             !inspection.endpoints[i].digests_only)
             return true;
     return fail(err, ERR_MISCONFIGURED,
-                "%s does not ask Stowage for tags of %s; `stowage doctor` says why",
+                "%s does not ask Stowage for tags of %s" FIX "`stowage doctor` says why",
                 job->runtime->name, host);
 }
 
@@ -282,7 +288,8 @@ bool node_job_check_routes(const struct node_job *job, struct error *err)
 
     if (proxy_file)
         return fail(err, ERR_MISCONFIGURED,
-                    "by %s, %s sends its requests for Stowage to a proxy; add %s to NO_PROXY there",
+                    "by %s, %s sends its requests for Stowage to a proxy" FIX
+                    "add %s to NO_PROXY there",
                     proxy_file, job->runtime->name, job->address.host);
     if (job->runtime == &docker_runtime)
         return check_route(job, DOCKER_HUB, err);

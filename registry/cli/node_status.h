@@ -10,7 +10,7 @@ struct node_report {
     const char *runtime;
     const char *reason; /* one word, for a label; static */
     bool uses_cache;
-    struct error detail;
+    struct error_message detail;
     uint64_t repairs, restarts;
 };
 

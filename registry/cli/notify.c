@@ -39,7 +39,7 @@ static void notify(const char *state)
     struct error err;
 
     if (path && *path && !send_state(path, state, &err))
-        log_event(LOG_WARN, "cannot notify the service manager", LOG_STR("error", err.text));
+        log_event(LOG_WARN, "cannot notify the service manager", LOG_ERR(&err));
 }
 
 void notify_ready(void)

@@ -23,7 +23,7 @@ int usage_error(const struct command *command, const char *fmt, ...)
 
 int report(int status, const struct error *err)
 {
-    fprintf(stderr, "stowage: %s\n", err->text);
+    fprintf(stderr, "stowage: %s\n", error_message(err).text);
     return status;
 }
 

@@ -93,7 +93,7 @@ static void reload(const struct config_source *source, const struct config *runn
     AUTO(config_drop) struct config *config = config_load(source, &err);
 
     if (!config || !api_reconfigure(api, config, &err)) {
-        log_event(LOG_ERROR, "reload failed; the old config stays", LOG_STR("error", err.text));
+        log_event(LOG_ERROR, "reload failed; the old config stays", LOG_ERR(&err));
         return;
     }
     cache_reconfigure(cache, config);
@@ -182,7 +182,7 @@ static int run(const struct command *command, int argc, char **argv)
     apply_logging(config);
     if (serve(&source, config, &err))
         return EXIT_DONE;
-    log_event(LOG_ERROR, "cannot start", LOG_STR("error", err.text));
+    log_event(LOG_ERROR, "cannot start", LOG_ERR(&err));
     return EXIT_FAILED;
 }
 

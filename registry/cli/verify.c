@@ -72,7 +72,7 @@ static int run(const struct command *command, int argc, char **argv)
     if (first < argc)
         return usage_error(command, "verify checks the whole store, and takes no image");
     if (!client_open(&client, &err))
-        return usage_error(command, "%s", err.text);
+        return usage_error(command, "%s", error_message(&err).text);
     return verify(&client, as_json);
 }
 

@@ -4,7 +4,6 @@
 #include <openssl/ssl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "common/file.h"
 #include "registry/client/address.h"
@@ -24,16 +23,12 @@ struct http_pool {
     size_t idle_count;
     bool reaping, closing;
     pthread_t reaper;
-    _Atomic bool prefer_bundle;
 };
-
-static const curl_version_info_data *libcurl;
 
 void http_global_init(void)
 {
     if (curl_global_init(CURL_GLOBAL_DEFAULT) != CURLE_OK)
         abort();
-    libcurl = curl_version_info(CURLVERSION_NOW); /* it writes to static storage */
 }
 
 struct http_pool *http_pool_new(void)
@@ -41,13 +36,7 @@ struct http_pool *http_pool_new(void)
     struct http_pool *pool = xalloc(sizeof *pool);
 
     TAILQ_INIT(&pool->idle);
-    pool->prefer_bundle = getenv("SSL_CERT_FILE") != NULL;
     return pool;
-}
-
-void connection_prefer_bundle(struct http_pool *pool)
-{
-    pool->prefer_bundle = true;
 }
 
 void connection_drop(struct connection **connection)
@@ -153,24 +142,16 @@ static struct digest identity_of(const struct http_request *request)
     return hasher_result(hasher);
 }
 
-/* A location of the system's roots: the environment's, or else the one libcurl was built with. */
-static const char *system_roots(const char *variable, const char *built_in)
-{
-    const char *chosen = getenv(variable);
+static STACK_OF(X509) * system_roots;
 
-    if (chosen && *chosen)
-        return chosen;
-    return built_in && access(built_in, R_OK) == 0 ? built_in : NULL;
-}
-
-static bool add_roots(const char *path, struct buf *roots, struct error *err)
+/* Parsing the system's bundle takes about a megabyte, so all connections share one copy. */
+static void load_system_roots(void)
 {
-    if (!path)
-        return true;
-    if (!file_read_text(path, ROOTS_MAX_SIZE, roots, err))
-        return fail(err, ERR_MISCONFIGURED, "cannot load the CA certificates: %s", err->text);
-    buf_add_str(roots, "\n");
-    return true;
+    X509_STORE *store = must(X509_STORE_new());
+
+    X509_STORE_set_default_paths(store);
+    system_roots = must(X509_STORE_get1_all_certs(store));
+    X509_STORE_free(store);
 }
 
 /* libcurl has one code for most TLS failures, so OpenSSL's own is taken as they happen. */
@@ -184,32 +165,35 @@ static void note_tls_failure(const SSL *ssl, int where, int value)
         self->tls_failure = ERR_GET_REASON(ERR_peek_error());
 }
 
-static CURLcode watch_tls(UNUSED CURL *easy, void *context, void *connection)
+static CURLcode prepare_tls(UNUSED CURL *easy, void *context, void *connection)
 {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    pthread_once(&once, load_system_roots);
+    for (int i = 0; i < sk_X509_num(system_roots); i++)
+        X509_STORE_add_cert(SSL_CTX_get_cert_store(context), sk_X509_value(system_roots, i));
+    SSL_CTX_set_default_verify_dir(context);
     SSL_CTX_set_app_data(context, connection);
     SSL_CTX_set_info_callback(context, note_tls_failure);
     return CURLE_OK;
 }
 
-/* From the system's folder OpenSSL reads the one root that it needs. The bundle holds the same
- * roots as a rule, and all of it is parsed and kept for each connection: it is the last resort. */
 static bool set_trust(struct connection *self, const struct http_route *route, struct error *err)
 {
-    const char *folder = system_roots("SSL_CERT_DIR", libcurl->capath);
-    const char *bundle = self->has_bundle ? system_roots("SSL_CERT_FILE", libcurl->cainfo) : NULL;
     AUTO(buf_drop) struct buf roots = { 0 };
 
-    if (!add_roots(route->ca_file, &roots, err) || !add_roots(bundle, &roots, err))
-        return false;
+    if (route->ca_file && !file_read_text(route->ca_file, ROOTS_MAX_SIZE, &roots, err))
+        return fail_wrapped(err, ERR_MISCONFIGURED, "cannot load the CA certificates: %s",
+                            err->cause);
 
     struct curl_blob blob = { roots.data, roots.length, CURL_BLOB_COPY };
     curl_easy_setopt(self->easy, CURLOPT_CAINFO, NULL);
-    curl_easy_setopt(self->easy, CURLOPT_CAPATH, folder);
+    curl_easy_setopt(self->easy, CURLOPT_CAPATH, NULL);
     curl_easy_setopt(self->easy, CURLOPT_CAINFO_BLOB, roots.length ? &blob : NULL);
     curl_easy_setopt(self->easy, CURLOPT_PROXY_CAINFO, NULL);
-    curl_easy_setopt(self->easy, CURLOPT_PROXY_CAPATH, folder);
+    curl_easy_setopt(self->easy, CURLOPT_PROXY_CAPATH, NULL);
     curl_easy_setopt(self->easy, CURLOPT_PROXY_CAINFO_BLOB, roots.length ? &blob : NULL);
-    curl_easy_setopt(self->easy, CURLOPT_SSL_CTX_FUNCTION, watch_tls);
+    curl_easy_setopt(self->easy, CURLOPT_SSL_CTX_FUNCTION, prepare_tls);
     curl_easy_setopt(self->easy, CURLOPT_SSL_CTX_DATA, self);
     curl_easy_setopt(self->easy, CURLOPT_SSLVERSION, (long)CURL_SSLVERSION_TLSv1_2);
     curl_easy_setopt(self->easy, CURLOPT_SSL_VERIFYPEER, route->skip_verify ? 0L : 1L);
@@ -238,15 +222,13 @@ static void set_proxy(CURL *easy, const struct proxy *proxy)
     curl_easy_setopt(easy, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
 }
 
-static struct connection *connection_new(const struct http_request *request, bool with_bundle,
-                                         struct error *err)
+static struct connection *connection_new(const struct http_request *request, struct error *err)
 {
     const struct http_route *route = &request->route;
     AUTO(connection_drop) struct connection *self = xalloc(sizeof *self);
 
     self->multi = must(curl_multi_init());
     self->easy = must(curl_easy_init());
-    self->has_bundle = with_bundle;
     curl_multi_setopt(self->multi, CURLMOPT_MAXCONNECTS, 1L);
     curl_easy_setopt(self->easy, CURLOPT_NOSIGNAL, 1L);
     curl_easy_setopt(self->easy, CURLOPT_ERRORBUFFER, self->detail);
@@ -319,8 +301,12 @@ static bool aim(struct connection *self, const struct http_request *request, int
     const struct url *url = request->url;
     bool fixed = route->addresses && route->addresses->count;
 
-    if (!route->proxy.kind && !fixed)
-        return look_up(self, url->host, url->port, max_wait, request->deadline, err);
+    if (!route->proxy.kind && !fixed) {
+        if (look_up(self, url->host, url->port, max_wait, request->deadline, err))
+            return true;
+        *fault = HTTP_FAULT_DNS;
+        return false;
+    }
     if (!route->proxy.kind) {
         set_addresses(self, url->host, url->port, route->addresses);
         return true;
@@ -341,15 +327,15 @@ static bool aim(struct connection *self, const struct http_request *request, int
 }
 
 struct connection *connection_take(struct http_pool *pool, const struct http_request *request,
-                                   bool with_bundle, enum http_fault *fault, struct error *err)
+                                   enum http_fault *fault, struct error *err)
 {
     struct digest identity = identity_of(request);
-    AUTO(connection_drop) struct connection *self = with_bundle ? NULL : take_idle(pool, &identity);
+    AUTO(connection_drop) struct connection *self = take_idle(pool, &identity);
     /* An open connection needs addresses only if it turns out to be closed: not worth a wait. */
     int64_t max_wait = self ? 0 : DNS_MAX_WAIT;
 
     if (!self)
-        self = connection_new(request, with_bundle || pool->prefer_bundle, err);
+        self = connection_new(request, err);
     if (!self || !aim(self, request, max_wait, fault, err))
         return NULL;
     self->identity = identity;

@@ -19,7 +19,6 @@ struct connection {
     CURLM *multi;
     CURL *easy;
     struct curl_slist *addresses, *connect_to;
-    bool has_bundle; /* trusts the system's bundle besides its folder of roots */
     struct dial dial;
     int tls_failure; /* OpenSSL's SSL_R_ code, or 0 */
     char detail[CURL_ERROR_SIZE];
@@ -29,13 +28,9 @@ struct connection {
     TAILQ_ENTRY(connection) link;
 };
 
-/* An idle connection that suits the request or a new one, told which addresses it may dial.
- * `with_bundle` asks for a new one that trusts the system's bundle. */
+/* An idle connection that suits the request or a new one, told which addresses it may dial. */
 struct connection *connection_take(struct http_pool *pool, const struct http_request *request,
-                                   bool with_bundle, enum http_fault *fault, struct error *err);
+                                   enum http_fault *fault, struct error *err);
 
 void connection_keep(struct http_pool *pool, struct connection *connection);
 void connection_drop(struct connection **connection); /* accepts NULL; suits AUTO */
-
-/* Makes every later connection trust the bundle, once one has needed it. */
-void connection_prefer_bundle(struct http_pool *pool);

@@ -136,6 +136,8 @@ static enum http_fault classify(const struct http_stream *stream)
     case SSL_R_WRONG_VERSION_NUMBER:
     case SSL_R_PACKET_LENGTH_TOO_LONG:
         return HTTP_FAULT_NOT_TLS;
+    case SSL_R_CERTIFICATE_VERIFY_FAILED:
+        return HTTP_FAULT_UNTRUSTED;
     case SSL_R_TLSV13_ALERT_CERTIFICATE_REQUIRED:
     case SSL_R_SSLV3_ALERT_BAD_CERTIFICATE:
     case SSL_R_SSLV3_ALERT_CERTIFICATE_EXPIRED:
@@ -149,7 +151,8 @@ static enum http_fault classify(const struct http_stream *stream)
     switch (stream->result) {
     case CURLE_COULDNT_CONNECT:
         return stream->connection->dial.refused_address ? HTTP_FAULT_NOT_PUBLIC : HTTP_FAULT_OTHER;
-    case CURLE_PEER_FAILED_VERIFICATION:
+    case CURLE_PEER_FAILED_VERIFICATION: /* libcurl checks the name after OpenSSL's handshake */
+        return HTTP_FAULT_WRONG_NAME;
     case CURLE_SSL_CACERT_BADFILE:
         return HTTP_FAULT_UNTRUSTED;
     case CURLE_SSL_CERTPROBLEM:
@@ -201,7 +204,8 @@ static const char *proxy_refusal(const struct http_stream *stream, const struct 
     enum http_fault fault = classify(stream);
     if (fault == HTTP_FAULT_NOT_TLS)
         return "speaks plain HTTP, but its URL says https";
-    return fault == HTTP_FAULT_UNTRUSTED ? "has a certificate that no `ca_file` vouches for" : NULL;
+    return http_fault_is_certificate(fault) ? "has a certificate that no `ca_file` vouches for"
+                                            : NULL;
 }
 
 static bool check_proxy(const struct http_stream *stream, const struct http_request *request,
@@ -240,6 +244,7 @@ static bool explain(const struct http_stream *stream, enum http_fault *fault, st
     case HTTP_FAULT_NOT_TLS:
         return fail(err, ERR_MISCONFIGURED, "%s answered HTTPS in plain HTTP", peer);
     case HTTP_FAULT_UNTRUSTED:
+    case HTTP_FAULT_WRONG_NAME:
         return fail(err, ERR_MISCONFIGURED, "the certificate of %s is not trusted (%s)", peer,
                     detail);
     case HTTP_FAULT_CLIENT_CERT:
@@ -318,10 +323,10 @@ static bool start(struct http_stream *stream, const struct http_request *request
 }
 
 static bool exchange(struct http_stream *stream, const struct http_request *request,
-                     bool with_bundle, enum http_fault *fault, struct error *err)
+                     enum http_fault *fault, struct error *err)
 {
     *fault = HTTP_FAULT_OTHER;
-    stream->connection = connection_take(stream->pool, request, with_bundle, fault, err);
+    stream->connection = connection_take(stream->pool, request, fault, err);
     if (!stream->connection || !start(stream, request, err))
         return false;
     for (advance(stream); !stream->has_headers && !stream->done; advance(stream)) {
@@ -337,33 +342,14 @@ static bool exchange(struct http_stream *stream, const struct http_request *requ
     return stream->has_headers ? read_length(stream, err) : explain(stream, fault, err);
 }
 
-static struct http_stream *stream_new(struct http_pool *pool)
-{
-    struct http_stream *stream = xalloc(sizeof *stream);
-
-    stream->pool = pool;
-    return stream;
-}
-
 struct http_stream *http_open(struct http_pool *pool, const struct http_request *request,
                               enum http_fault *fault, struct error *err)
 {
-    AUTO(http_close) struct http_stream *stream = stream_new(pool);
+    AUTO(http_close) struct http_stream *stream = xalloc(sizeof *stream);
     enum http_fault unwanted;
 
-    if (!fault)
-        fault = &unwanted;
-    if (exchange(stream, request, false, fault, err))
-        return TAKE(stream);
-    if (stream->result != CURLE_PEER_FAILED_VERIFICATION || stream->connection->has_bundle)
-        return NULL;
-
-    /* The root may be in the system's bundle alone, as when one is mounted into a container. */
-    AUTO(http_close) struct http_stream *second = stream_new(pool);
-    if (!exchange(second, request, true, fault, err))
-        return NULL;
-    connection_prefer_bundle(pool);
-    return TAKE(second);
+    stream->pool = pool;
+    return exchange(stream, request, fault ?: &unwanted, err) ? TAKE(stream) : NULL;
 }
 
 int http_status(const struct http_stream *stream)

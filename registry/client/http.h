@@ -47,13 +47,20 @@ struct http_request {
 /* The failures for which a caller can name a setting to change. */
 enum http_fault {
     HTTP_FAULT_OTHER,
-    HTTP_FAULT_NOT_TLS,     /* an https URL's server speaks plain HTTP */
-    HTTP_FAULT_NOT_HTTP,    /* the server hung up or sent something else, as a TLS port would */
-    HTTP_FAULT_UNTRUSTED,   /* the server's certificate */
+    HTTP_FAULT_NOT_TLS,    /* an https URL's server speaks plain HTTP */
+    HTTP_FAULT_NOT_HTTP,   /* the server hung up or sent something else, as a TLS port would */
+    HTTP_FAULT_UNTRUSTED,  /* the issuer of the server's certificate, or its dates */
+    HTTP_FAULT_WRONG_NAME, /* a trusted certificate that is for other names */
+    HTTP_FAULT_DNS,
     HTTP_FAULT_CLIENT_CERT, /* ours is missing, unusable or refused */
     HTTP_FAULT_PROXY,       /* the proxy refuses us, or we do not trust it */
     HTTP_FAULT_NOT_PUBLIC,
 };
+
+static inline bool http_fault_is_certificate(enum http_fault fault)
+{
+    return fault == HTTP_FAULT_UNTRUSTED || fault == HTTP_FAULT_WRONG_NAME;
+}
 
 struct http_stream;
 

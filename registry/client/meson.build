@@ -1,4 +1,4 @@
-client_needs = [config, dependency('libcurl', version: '>=7.81'), dependency('libssl')]
+client_needs = [common, dependency('libcurl', version: '>=7.81'), dependency('libssl')]
 
 client = declare_dependency(
   dependencies: client_needs,

@@ -109,10 +109,9 @@ const char *proxy_choose(const struct proxy_environment *environment, bool secur
     return proxy && !is_exempt(environment->no_proxy, host, port) ? proxy : NULL;
 }
 
-bool proxy_parse(const char *text, struct proxy *out, struct error *err)
+static bool parse(CURLU *handle, const char *text, struct proxy *out, struct error *err)
 {
     AUTO(drop_secret) char *full = xformat("%s%s", strstr(text, "://") ? "" : "http://", text);
-    AUTO(url_handle_drop) CURLU *handle = must(curl_url());
     bool parsed = !curl_url_set(handle, CURLUPART_URL, text_trim(full), CURLU_NON_SUPPORT_SCHEME);
     AUTO(drop_str) char *scheme = parsed ? url_part(handle, CURLUPART_SCHEME, 0) : NULL;
 
@@ -126,8 +125,41 @@ bool proxy_parse(const char *text, struct proxy *out, struct error *err)
         return true;
     }
     return fail(err, ERR_MISCONFIGURED,
-                "the proxy's URL is malformed; write it like http://USER:PASSWORD@proxy.lan:3128 "
-                "(or https://, socks5://), with special characters percent-encoded");
+                "the proxy's URL is malformed" FIX
+                "write it like http://USER:PASSWORD@proxy.lan:3128 (or https, socks5 or socks5h), "
+                "with special characters percent-encoded, like %%40 for @");
+}
+
+bool proxy_parse(const char *text, struct proxy *out, struct error *err)
+{
+    AUTO(url_handle_drop) CURLU *handle = must(curl_url());
+
+    return parse(handle, text, out, err);
+}
+
+char *proxy_normalize(const char *text, struct error *err)
+{
+    AUTO(url_handle_drop) CURLU *handle = must(curl_url());
+    AUTO(proxy_drop) struct proxy proxy = { 0 };
+
+    if (!parse(handle, text, &proxy, err)) {
+        err->kind = ERR_INVALID;
+        return NULL;
+    }
+
+    AUTO(drop_str) char *host = url_part(handle, CURLUPART_HOST, 0);
+    AUTO(drop_str) char *path = url_part(handle, CURLUPART_PATH, 0);
+    if (!text_equal(path, "/") || strpbrk(text, "?#") || !strpbrk(text, ".:")) {
+        error_set(err, ERR_INVALID,
+                  "that is not a proxy's URL" FIX "write it like http://proxy.lan:3128, or none");
+        return NULL;
+    }
+    text_lower(host);
+    curl_url_set(handle, CURLUPART_HOST, host, 0);
+
+    char *url = must(url_part(handle, CURLUPART_URL, 0));
+    *strrchr(url, '/') = '\0';
+    return url;
 }
 
 void proxy_drop(struct proxy *proxy)

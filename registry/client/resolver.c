@@ -94,7 +94,7 @@ static void save(void)
         pthread_mutex_lock(&lock);
         saving = false;
         if (!saved && !save_failed)
-            log_event(LOG_WARN, "DNS answers not saved", LOG_STR("error", err.text));
+            log_event(LOG_WARN, "DNS answers not saved", LOG_ERR(&err));
         save_failed = !saved;
     }
 }

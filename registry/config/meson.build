@@ -1,4 +1,4 @@
-config_needs = [common, dependency('yaml-0.1')]
+config_needs = [client, dependency('yaml-0.1')]
 
 config = declare_dependency(
   dependencies: config_needs,

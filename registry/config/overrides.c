@@ -174,7 +174,7 @@ static bool apply_remote(struct config_reader *reader)
 
     if (!url && (username || password || helper))
         return fail_at(reader->err, username ?: password ?: helper,
-                       "there is no upstream for this login; set REGISTRY_PROXY_REMOTEURL");
+                       "there is no upstream for this login" FIX "set REGISTRY_PROXY_REMOTEURL");
     if (!url)
         return true;
 
@@ -279,9 +279,9 @@ static bool check_other(struct config_reader *reader, const char *name, char *va
 
     /* In registry:2 this value turns the catalog off. */
     if (text_equal(name, "REGISTRY_CATALOG_MAXENTRIES") && text_equal(between_bars, "|0|"))
-        return fail_at(
-            reader->err, &place,
-            "Stowage cannot turn the catalog off; limit it with auth.rules, and unset this");
+        return fail_at(reader->err, &place,
+                       "Stowage cannot turn the catalog off" FIX
+                       "limit it with auth.rules, and unset this");
     if (!guard || !guard->refusal) {
         reader_warn(reader, &place, "Stowage has no such variable, and ignores it");
         return true;

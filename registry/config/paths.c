@@ -44,19 +44,20 @@ static bool check_folder(char *path, struct error *err)
     for (size_t n = strlen(path); n > 1 && path[n - 1] == '/'; n--)
         path[n - 1] = '\0';
     if (access(path, F_OK) == 0 && !is_folder(path))
-        return fail(err, ERR_INVALID, "%s is a file; name a folder", path);
+        return fail(err, ERR_INVALID, "%s is a file" FIX "name a folder", path);
     return true;
 }
 
 static bool check_file(const char *path, int mode, struct error *err)
 {
     if (is_folder(path))
-        return fail(err, ERR_INVALID, "%s is a folder; name a file", path);
+        return fail(err, ERR_INVALID, "%s is a folder" FIX "name a file", path);
     if (access(path, mode) == 0)
         return true;
     if (errno == ENOENT)
-        return fail(err, ERR_INVALID, "%s does not exist; create it or correct the path", path);
-    return fail(err, ERR_INVALID, "user %u cannot %s %s (%s); check its path, owner and mode",
+        return fail(err, ERR_INVALID, "%s does not exist" FIX "create it or correct the path",
+                    path);
+    return fail(err, ERR_INVALID, "user %u cannot %s %s (%s)" FIX "check its path, owner and mode",
                 getuid(), mode == X_OK ? "run" : "read", path, strerrordesc_np(errno));
 }
 
@@ -78,9 +79,9 @@ static bool check_written(const char *text, struct error *err)
 {
     if (looks_like_content(text))
         return fail(err, ERR_INVALID,
-                    "this looks like a file's content; save it and give the path");
+                    "this looks like a file's content" FIX "save it and give the path");
     if (strstr(text, "://"))
-        return fail(err, ERR_INVALID, "this looks like a URL; give a path on this machine");
+        return fail(err, ERR_INVALID, "this looks like a URL" FIX "give a path on this machine");
     return true;
 }
 
@@ -90,8 +91,8 @@ static bool check_usable(char *path, const char *text, enum path_type type, stru
         return check_folder(path, err);
     if (type == PATH_PASSWORD && *text != '/' && access(path, F_OK) < 0)
         return fail(err, ERR_INVALID,
-                    "no such file beside the config file; correct the path, or use the key "
-                    "password for the password itself");
+                    "no such file beside the config file" FIX
+                    "correct the path, or use the key password for the password itself");
     return check_file(path, type == PATH_HELPER ? X_OK : R_OK, err);
 }
 
@@ -128,6 +129,6 @@ char *path_default_data_dir(struct error *err)
     if (home)
         return xformat("%s/.local/share/stowage", home);
     error_set(err, ERR_INVALID,
-              "there is no data folder, as HOME is unset; set data_dir or STOWAGE_DATA_DIR");
+              "there is no data folder, as HOME is unset" FIX "set data_dir or STOWAGE_DATA_DIR");
     return NULL;
 }

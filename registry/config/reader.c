@@ -29,7 +29,7 @@ static bool parse_number(const struct setting *setting, const char *text, void *
         !parse(setting->most, &most, err))
         return false;
     if (value < least || value > most)
-        return fail(err, ERR_INVALID, "%s is too %s; use a value from %s to %s",
+        return fail(err, ERR_INVALID, "%s is too %s" FIX "use a value from %s to %s",
                     value_shown(text).text, value < least ? "small" : "large", setting->least,
                     setting->most);
 
@@ -54,8 +54,8 @@ static bool parse_choice(const struct choice *choices, const char *text, unsigne
         if (!choice->unlisted)
             buf_printf(&words, "%s%s", words.length ? ", " : "", choice->word);
     }
-    return fail(err, ERR_INVALID, "\"%s\" is not a choice; use one of %s", value_shown(text).text,
-                words.data);
+    return fail(err, ERR_INVALID, "\"%s\" is not a choice" FIX "use one of %s",
+                value_shown(text).text, words.data);
 }
 
 static bool parse_item(const struct setting *setting, const char *text, struct strings *list,
@@ -103,15 +103,15 @@ static bool read_scalar(struct config_reader *reader, const struct setting *sett
                         struct node *node, void *field)
 {
     if (node->kind == NODE_EMPTY)
-        return fail_at(reader->err, node, "%s has an empty item; remove it", setting->key);
+        return fail_at(reader->err, node, "%s has an empty item" FIX "remove it", setting->key);
     if (node->kind != NODE_TEXT)
         return fail_at(reader->err, node,
-                       "%s takes plain text here, not %s; write it on the same line, in quotes if "
-                       "it has brackets, braces or colons",
+                       "%s takes plain text here, not %s" FIX
+                       "write it on the same line, in quotes if it has brackets, braces or colons",
                        setting->key, node->kind == NODE_LIST ? "a list" : "keys of its own");
     if (parse_text(reader, setting, node, field))
         return true;
-    return fail_at(reader->err, node, "%s: %s%s", setting->key, reader->err->text,
+    return fail_at(reader->err, node, "%s: %s%s", setting->key, error_message(reader->err).text,
                    setting->type == SETTING_PATH ? "" : text_non_ascii_note(node->text));
 }
 
@@ -120,11 +120,11 @@ static bool read_list(struct config_reader *reader, const struct setting *settin
 {
     node_split(reader->tree, node);
     if (node->kind != NODE_LIST)
-        return fail_at(reader->err, node, "%s takes a list; write it like [one, two]",
+        return fail_at(reader->err, node, "%s takes a list" FIX "write it like [one, two]",
                        setting->key);
     if (!node->first && setting->needs_items)
-        return fail_at(reader->err, node, "%s is empty; list some, or remove the key to mean all",
-                       setting->key);
+        return fail_at(reader->err, node,
+                       "%s is empty" FIX "list some, or remove the key to mean all", setting->key);
 
     for (struct node *item = node->first; item; item = item->next)
         if (!read_scalar(reader, setting, item, field))
@@ -147,8 +147,8 @@ static bool check_has_keys(struct config_reader *reader, const struct section *s
 {
     if (node->kind != NODE_MAP && !is_unset(node))
         return fail_at(reader->err, node,
-                       "expected keys %s, not %s; write them like \"%s: ...\", with a space "
-                       "after the colon",
+                       "expected keys %s, not %s" FIX
+                       "write them like \"%s: ...\", with a space after the colon",
                        section->name, node->kind == NODE_LIST ? "a list" : "plain text",
                        section->settings->key);
     return true;
@@ -167,9 +167,11 @@ static bool read_rules(struct config_reader *reader, const struct section *secti
                        struct node *node, struct config_auth *auth)
 {
     if (node->kind != NODE_LIST)
-        return fail_at(reader->err, node, "rules takes a list; start each rule with \"- users:\"");
+        return fail_at(reader->err, node,
+                       "rules takes a list" FIX "start each rule with \"- users:\"");
     if (count_children(node) > CONFIG_MAX_RULES)
-        return fail_at(reader->err, node, "there are more than the limit of %d rules; use patterns",
+        return fail_at(reader->err, node,
+                       "there are more than the limit of %d rules" FIX "use patterns",
                        CONFIG_MAX_RULES);
 
     auth->rules = xalloc(count_children(node) * sizeof *auth->rules);
@@ -184,7 +186,8 @@ static bool read_preload(struct config_reader *reader, const struct section *sec
 {
     node_split(reader->tree, node);
     if (node->kind != NODE_LIST)
-        return fail_at(reader->err, node, "preload takes a list; start each image with \"- \"");
+        return fail_at(reader->err, node,
+                       "preload takes a list" FIX "start each image with \"- \"");
     if (count_children(node) > CONFIG_MAX_PRELOAD)
         return fail_at(reader->err, node, "there are more than the limit of %d images to preload",
                        CONFIG_MAX_PRELOAD);
@@ -228,8 +231,9 @@ bool reader_map_hosts(struct config_reader *reader, struct node *upstreams)
     for (struct node *item = upstreams->first; item; item = item->next) {
         if (item->kind != NODE_TEXT)
             return fail_at(reader->err, item,
-                           "a list of upstreams holds only hosts; to give settings, drop the "
-                           "dashes and make each host a key, like \"ghcr.io: {tag_ttl: 5m}\"");
+                           "a list of upstreams holds only hosts" FIX
+                           "to give settings, drop the dashes and make each host a key, like "
+                           "\"ghcr.io: {tag_ttl: 5m}\"");
         item->key = text_trim(item->text);
         item->kind = NODE_EMPTY;
     }
@@ -243,17 +247,17 @@ static bool read_upstream(struct config_reader *reader, struct node *node)
 
     if (node->kind != NODE_MAP && node->kind != NODE_EMPTY &&
         schema_find(&schema_upstream, node->key))
-        return fail_at(reader->err, node, "%s is a setting, not a host; indent it under its host",
-                       node->key);
+        return fail_at(reader->err, node,
+                       "%s is a setting, not a host" FIX "indent it under its host", node->key);
 
     AUTO(drop_str) char *name = value_host_pattern(node->key, reader->err);
     if (!name)
         return fail_at(reader->err, node, "upstream \"%s\": %s%s", value_shown(node->key).text,
-                       reader->err->text, text_non_ascii_note(node->key));
+                       error_message(reader->err).text, text_non_ascii_note(node->key));
     for (size_t i = 0; i < config->upstream_count; i++)
         if (text_equal(config->upstreams[i].name, name))
             return fail_at(reader->err, node,
-                           "upstream \"%s\" is %s, which is already listed; merge the two",
+                           "upstream \"%s\" is %s, which is already listed" FIX "merge the two",
                            value_shown(node->key).text, name);
 
     struct config_upstream *upstream = &config->upstreams[config->upstream_count++];
@@ -265,7 +269,8 @@ static bool read_upstream(struct config_reader *reader, struct node *node)
 static bool check_upstream_count(struct config_reader *reader, const struct node *node)
 {
     return count_children(node) <= CONFIG_MAX_UPSTREAMS ||
-           fail_at(reader->err, node, "there are more than the limit of %d upstreams; use patterns",
+           fail_at(reader->err, node,
+                   "there are more than the limit of %d upstreams" FIX "use patterns",
                    CONFIG_MAX_UPSTREAMS);
 }
 

@@ -19,8 +19,8 @@ static bool check_needs(struct config_reader *reader, const struct node *node, s
                         struct given_key needed)
 {
     if (key.set && !needed.set)
-        return fail_at(reader->err, node_get(node, key.name), "%s needs %s; add it, or remove %s",
-                       key.name, needed.name, key.name);
+        return fail_at(reader->err, node_get(node, key.name),
+                       "%s needs %s" FIX "add it, or remove %s", key.name, needed.name, key.name);
     return true;
 }
 
@@ -35,7 +35,7 @@ static bool check_apart(struct config_reader *reader, const struct node *node, s
 {
     if (a.set && b.set)
         return fail_at(reader->err, node_get(node, b.name),
-                       "%s cannot be used with %s (%s); keep one of the two", b.name, a.name,
+                       "%s cannot be used with %s (%s)" FIX "keep one of the two", b.name, a.name,
                        node_place(node_get(node, a.name)).text);
     return true;
 }
@@ -54,9 +54,10 @@ bool finish_rule(struct config_reader *reader, const struct node *node, void *ta
     const struct config_rule *rule = target;
 
     if (rule->users.count == 0)
-        return fail_at(reader->err, node, "the rule has no users; list them, or \"*\" for all");
+        return fail_at(reader->err, node,
+                       "the rule has no users" FIX "list them, or \"*\" for all");
     if (rule->allow == 0)
-        return fail_at(reader->err, node, "the rule allows nothing; add, say, allow: [pull]");
+        return fail_at(reader->err, node, "the rule allows nothing" FIX "add, say, allow: [pull]");
     return true;
 }
 
@@ -66,7 +67,7 @@ bool finish_auth(struct config_reader *reader, const struct node *node, void *ta
 
     if (auth->anonymous == ANONYMOUS_NONE && !auth->htpasswd)
         return fail_at(reader->err, node_get(node, "anonymous"),
-                       "anonymous: none would lock everyone out; add htpasswd, or use pull");
+                       "anonymous: none would lock everyone out" FIX "add htpasswd, or use pull");
     if (node_get(node, "htpasswd") && !auth->htpasswd)
         reader_warn(reader, node_get(node, "htpasswd"),
                     "htpasswd is empty, so anyone may pull; give it a path, or remove the key");
@@ -118,13 +119,14 @@ static bool check_open_pattern(struct config_reader *reader, const struct node *
 
     if (unsafe)
         return fail_at(reader->err, node_get(node, unsafe),
-                       "the pattern \"%s\" cannot take %s; give it a url, or list the host itself",
+                       "the pattern \"%s\" cannot take %s" FIX
+                       "give it a url, or list the host itself",
                        upstream->name, unsafe);
     if ((upstream->username || upstream->docker_config || upstream->credential_helper) &&
         !ends_in_domain(upstream->name))
         return fail_at(reader->err, node,
-                       "the login of \"%s\" would go to any host that a client names; give it a "
-                       "url, or end the pattern in a domain, like \"*.pkg.dev\"",
+                       "the login of \"%s\" would go to any host that a client names" FIX
+                       "give it a url, or end the pattern in a domain, like \"*.pkg.dev\"",
                        upstream->name);
     return true;
 }
@@ -175,7 +177,7 @@ bool finish_preload(struct config_reader *reader, const struct node *node, void 
 
     if (!item->image)
         return fail_at(reader->err, node,
-                       "an item of preload has no image; name one, or remove it");
+                       "an item of preload has no image" FIX "name one, or remove it");
     if (item->platforms.count > PLATFORM_MAX_COUNT)
         return fail_at(reader->err, node, "name at most %d platforms, or all", PLATFORM_MAX_COUNT);
     if (!image_parse(item->image, &repo, &reference, reader->err))
@@ -198,7 +200,7 @@ bool finish_root(struct config_reader *reader, const struct node *node, void *ta
 
     if (config->default_upstream && !config_find_upstream(config, config->default_upstream))
         return fail_at(reader->err, node_get(node, "default_upstream"),
-                       "default_upstream %s is not among the upstreams; add it there",
+                       "default_upstream %s is not among the upstreams" FIX "add it there",
                        config->default_upstream);
     if (!config->data_dir)
         config->data_dir = path_default_data_dir(reader->err);

@@ -107,23 +107,23 @@ bool suggest_key(const struct section *section, const struct node *map, const st
     AUTO(buf_drop) struct buf valid = { 0 };
 
     if (may_be_secret(map, member))
-        return fail_at(err, member, "a comma cuts a value short; put the value in quotes");
+        return fail_at(err, member, "a comma cuts a value short" FIX "put the value in quotes");
 
     if (schema_find(section, word))
         return fail_at(err, member, "%s needs a colon and then a space before its value", word);
 
     search(&guess, &schema_root, "");
     if (guess.section != section)
-        return fail_at(err, member, "unknown key \"%s\" %s; \"%s\" belongs %s", key.text,
+        return fail_at(err, member, "unknown key \"%s\" %s" FIX "\"%s\" belongs %s", key.text,
                        section->name, guess.setting->key, guess.section->name);
     if (guess.score > 0 && strchr(word, '.') && member->kind != NODE_TEXT)
         return fail_at(err, member,
-                       "unknown key \"%s\" %s; a host belongs directly under upstreams", key.text,
-                       section->name);
+                       "unknown key \"%s\" %s" FIX "a host belongs directly under upstreams",
+                       key.text, section->name);
 
     for (const struct setting *setting = section->settings; setting->key; setting++)
         buf_printf(&valid, "%s%s", valid.length ? ", " : "", setting->key);
-    return fail_at(err, member, "unknown key \"%s\" %s; the nearest is \"%s\" (valid: %s)%s",
+    return fail_at(err, member, "unknown key \"%s\" %s" FIX "the nearest is \"%s\" (valid: %s)%s",
                    key.text, section->name, guess.setting->key, valid.data,
                    text_non_ascii_note(word));
 }
@@ -136,8 +136,8 @@ bool suggest_check_product(const struct node *root, struct error *err)
         !(node_get(root, "storage") || node_get(root, "http") || node_get(root, "proxy")))
         return true;
     return fail_at(err, version,
-                   "this is a config.yml of distribution (registry:2); Stowage has listen for "
-                   "http.addr, tls for http.tls, data_dir for storage.filesystem.rootdirectory, "
-                   "auth.htpasswd for auth.htpasswd.path, and upstreams with default_upstream for "
-                   "proxy; start from config.example");
+                   "this is a config.yml of distribution (registry:2)" FIX
+                   "Stowage has listen for http.addr, tls for http.tls, data_dir for "
+                   "storage.filesystem.rootdirectory, auth.htpasswd for auth.htpasswd.path, and "
+                   "upstreams with default_upstream for proxy; start from config.example");
 }

@@ -67,7 +67,7 @@ bool syntax_explain(const yaml_parser_t *parser, const char *origin, const char 
     const char *problem = parser->problem ? parser->problem : "out of memory";
 
     if (parser->error == YAML_READER_ERROR)
-        return fail(err, ERR_INVALID, "%s:%zu: %s; save the file as plain UTF-8 text", origin,
+        return fail(err, ERR_INVALID, "%s:%zu: %s" FIX "save the file as plain UTF-8 text", origin,
                     count_lines(bytes, MIN(parser->problem_offset, length)) + 1, problem);
 
     /* An open quote or a missing colon is noticed lines after the mistake. */
@@ -78,6 +78,6 @@ bool syntax_explain(const yaml_parser_t *parser, const char *origin, const char 
     size_t number = noticed_late ? parser->context_mark.line : parser->problem_mark.line;
     AUTO(drop_secret) char *line = copy_line(bytes, length, number);
 
-    return fail(err, ERR_INVALID, "%s:%zu: not valid YAML (%s); %s", origin, number + 1, problem,
-                advice(line, problem));
+    return fail(err, ERR_INVALID, "%s:%zu: not valid YAML (%s)" FIX "%s", origin, number + 1,
+                problem, advice(line, problem));
 }

@@ -136,13 +136,14 @@ static bool add_node(struct tree_builder *b, const char *text, unsigned depth, s
     b->text_size += text ? strlen(text) : 0;
     if (depth > TREE_MAX_DEPTH)
         return fail(b->err, ERR_INVALID,
-                    "%s:%u: nested deeper than the limit of %d levels; check the indentation",
+                    "%s:%u: nested deeper than the limit of %d levels" FIX "check the indentation",
                     b->origin, current_line(b), TREE_MAX_DEPTH);
     if (++b->nodes > TREE_MAX_NODES || b->text_size > TREE_MAX_SIZE)
-        return fail(b->err, ERR_TOO_LARGE,
-                    "%s:%u: past the limit of %d keys and values or %s of text, with aliases "
-                    "expanded; use patterns to shorten the file",
-                    b->origin, current_line(b), TREE_MAX_NODES, human_size(TREE_MAX_SIZE).text);
+        return fail(
+            b->err, ERR_TOO_LARGE,
+            "%s:%u: past the limit of %d keys and values or %s of text, with aliases expanded" FIX
+            "use patterns to shorten the file",
+            b->origin, current_line(b), TREE_MAX_NODES, human_size(TREE_MAX_SIZE).text);
     *out = node_new(b->tree, b->origin, text);
     (*out)->line = current_line(b);
     return true;
@@ -218,7 +219,7 @@ static bool build_list(struct tree_builder *b, unsigned depth, struct node **out
 static bool merge(struct tree_builder *b, struct node *map, const struct node *from, unsigned depth)
 {
     if (from->kind != NODE_MAP && from->kind != NODE_LIST)
-        return fail_at(b->err, from, "<< merges keys; give it an alias of a section");
+        return fail_at(b->err, from, "<< merges keys" FIX "give it an alias of a section");
 
     for (const struct node *child = from->first; child; child = child->next) {
         struct node *copy;
@@ -244,13 +245,13 @@ static bool build_member(struct tree_builder *b, struct node *map, unsigned dept
         return false;
     if (key->kind != NODE_TEXT)
         return fail_at(b->err, key,
-                       "a key must be text; put one with brackets or braces in "
-                       "quotes, and fill in any {{ template }}");
+                       "a key must be text" FIX
+                       "put one with brackets or braces in quotes, and fill in any {{ template }}");
 
     bool merges = text_equal(key->text, "<<");
     const struct node *earlier = merges ? *merged : node_get(map, key->text);
     if (earlier)
-        return fail_at(b->err, key, "\"%s\" is already set on line %u; keep one of the two",
+        return fail_at(b->err, key, "\"%s\" is already set on line %u" FIX "keep one of the two",
                        value_shown(key->text).text, earlier->line);
     if (!advance(b) || !build(b, depth, &value))
         return false;
@@ -317,8 +318,8 @@ static bool build_stream(struct tree_builder *b)
             return false;
         if (root->kind != NODE_EMPTY && b->tree->root->kind != NODE_EMPTY)
             return fail_at(b->err, root,
-                           "a second YAML document starts here; remove the --- "
-                           "before it, and give each key once");
+                           "a second YAML document starts here" FIX
+                           "remove the --- before it, and give each key once");
         if (root->kind != NODE_EMPTY)
             b->tree->root = root;
     }

@@ -9,6 +9,8 @@
 #include "common/oci/platform.h"
 #include "common/oci/reference.h"
 #include "common/text.h"
+#include "registry/client/proxy.h"
+#include "registry/client/url.h"
 
 #define LOWER "abcdefghijklmnopqrstuvwxyz"
 #define UPPER "ABCDEFGHIJKLMNOPQRSTUVWXYZ"
@@ -58,14 +60,14 @@ bool value_bool(const char *text, bool *out, struct error *err)
             return true;
         }
     }
-    return fail(err, ERR_INVALID, "\"%s\" is neither true nor false; write one of those",
+    return fail(err, ERR_INVALID, "\"%s\" is neither true nor false" FIX "write one of those",
                 value_shown(text).text);
 }
 
 bool value_count(const char *text, uint64_t *out, struct error *err)
 {
     return text_to_number(text, out) ||
-           fail(err, ERR_INVALID, "\"%s\" is not a count; write digits only, like 16",
+           fail(err, ERR_INVALID, "\"%s\" is not a count" FIX "write digits only, like 16",
                 value_shown(text).text);
 }
 
@@ -141,7 +143,8 @@ bool value_size(const char *text, uint64_t *bytes, struct error *err)
     uint64_t total = 0;
 
     if (!scan_quantity(&rest, size_units, &total) || *rest)
-        return fail(err, ERR_INVALID, "\"%s\" is not a size; write it like 200GiB, 500MB or 1.5TiB",
+        return fail(err, ERR_INVALID,
+                    "\"%s\" is not a size" FIX "write it like 200GiB, 500MB or 1.5TiB",
                     value_shown(text).text);
     *bytes = total;
     return true;
@@ -153,12 +156,12 @@ bool value_duration(const char *text, uint64_t *ms, struct error *err)
     uint64_t total = 0;
 
     if (text_to_number(rest, &total))
-        return fail(err, ERR_INVALID, "%.20s has no unit; write %.20ss for seconds, or ms, m, h, d",
-                    text, text);
+        return fail(err, ERR_INVALID,
+                    "%.20s has no unit" FIX "write %.20ss for seconds, or ms, m, h, d", text, text);
     do {
         if (!scan_quantity(&rest, time_units, &total))
             return fail(err, ERR_INVALID,
-                        "\"%s\" is not a duration; write it like 500ms, 90s, 5m or 1h30m",
+                        "\"%s\" is not a duration" FIX "write it like 500ms, 90s, 5m or 1h30m",
                         value_shown(text).text);
     } while (*rest);
     *ms = total;
@@ -174,7 +177,8 @@ char *value_address(const char *text, struct error *err)
     struct in6_addr address;
 
     if (inet_pton(family, bare, &address) != 1)
-        return refuse(err, "\"%s\" is not an IP address; write it like 192.0.2.7 or 2001:db8::7",
+        return refuse(err,
+                      "\"%s\" is not an IP address" FIX "write it like 192.0.2.7 or 2001:db8::7",
                       value_shown(text).text);
     return xstrdup(inet_ntop(family, &address, canonical, sizeof canonical));
 }
@@ -205,8 +209,8 @@ char *value_server_name(const char *text, struct error *err)
     text_lower(name);
     if (!is_dns_name(text_after(name, "*.") ? name + 2 : name))
         return refuse(err,
-                      "\"%s\" is not a host name or an IP address; write it like registry.lan, "
-                      "without a scheme or a port",
+                      "\"%s\" is not a host name or an IP address" FIX
+                      "write it like registry.lan, without a scheme or a port",
                       value_shown(text).text);
     return TAKE(name);
 }
@@ -223,54 +227,14 @@ bool value_listen(const char *text, char **host, uint16_t *port, struct error *e
     if ((!everywhere && (!name || *name == '*')) || unbracketed ||
         !text_to_number(colon ? colon + 1 : text, &number))
         return fail(err, ERR_INVALID,
-                    "\"%s\" is not an address with a port; write it like \":5000\", "
-                    "\"127.0.0.1:5000\" or \"[::1]:5000\"",
+                    "\"%s\" is not an address with a port" FIX
+                    "write it like \":5000\", \"127.0.0.1:5000\" or \"[::1]:5000\"",
                     value_shown(text).text);
     if (number > UINT16_MAX)
-        return fail(err, ERR_INVALID, "the port is too high; use one from 0 to 65535");
+        return fail(err, ERR_INVALID, "the port is too high" FIX "use one from 0 to 65535");
     *host = TAKE(name);
     *port = (uint16_t)number;
     return true;
-}
-
-/* A URL cut into parts, which all point into `copy`. */
-struct url {
-    char *copy;
-    const char *scheme, *login, *authority;
-    char *path; /* without its first slash */
-};
-
-static void url_drop(struct url *url)
-{
-    drop_secret(&url->copy);
-}
-
-/* Splits at the last @, so that no piece of a password is ever taken for the host. */
-static struct url url_split(const char *text, const char *default_scheme)
-{
-    struct url url = { .copy = xstrdup(text), .scheme = default_scheme };
-    char *rest = url.copy, *scheme_end = rest + strspn(rest, LOWER UPPER DIGITS);
-
-    if (text_after(scheme_end, "://")) {
-        *scheme_end = '\0';
-        text_lower(rest);
-        url.scheme = rest;
-        rest = scheme_end + 3;
-    }
-
-    char *at = strrchr(rest, '@');
-    if (at) {
-        *at = '\0';
-        url.login = rest;
-        rest = at + 1;
-    }
-
-    url.path = rest + strcspn(rest, "/");
-    if (*url.path)
-        *url.path++ = '\0';
-    text_lower(rest);
-    url.authority = rest;
-    return url;
 }
 
 static void cut_slashes(char *path)
@@ -279,96 +243,92 @@ static void cut_slashes(char *path)
         path[n - 1] = '\0';
 }
 
-static bool check_authority(const char *authority, char host[NAME_MAX_LENGTH + 1],
-                            struct error *err)
+/* Returns the path, without its slashes and the API's own part, for the caller to free. */
+static char *parse_registry_url(const char *text, struct url *url, struct error *err)
 {
-    return host_normalize(authority, host, err) ||
-           fail(err, ERR_INVALID,
-                "the host or port is malformed; write it like ghcr.io or registry.lan:5000");
-}
+    AUTO(drop_secret) char *full = xformat("%s%s", strstr(text, "://") ? "" : "https://", text);
+    char host[NAME_MAX_LENGTH + 1];
 
-/* Checks what is common to all registry URLs, and cuts the API's own part off the path. */
-static bool trim_registry_url(struct url *url, struct error *err)
-{
-    if (url->login)
-        return fail(err, ERR_INVALID, "a login cannot be part of it; use username and password");
-    if (!text_equal(url->scheme, "https") && !text_equal(url->scheme, "http"))
-        return fail(err, ERR_INVALID, "the scheme is not supported; use https:// or http://");
+    /* Anywhere, so that no piece of a password is ever taken for the host. */
+    if (strchr(text, '@'))
+        return refuse(err, "a login cannot be part of it" FIX "use username and password");
+    if (!text_after_nocase(full, "https://") && !text_after_nocase(full, "http://"))
+        return refuse(err, "the scheme is not supported" FIX "use https:// or http://");
+    if (!url_parse(NULL, full, url, err) || !host_normalize(url->authority, host, err))
+        return refuse(err, "the host or port is malformed" FIX
+                           "write it like ghcr.io or registry.lan:5000");
 
-    cut_slashes(url->path);
-    if (text_equal(url->path, "v2") || text_ends_with(url->path, "/v2"))
-        url->path[strlen(url->path) - 2] = '\0';
-    cut_slashes(url->path);
+    AUTO(drop_str) char *path = xstrdup(url_target(url) + 1);
+    if (strchr(text, '#') || !made_of(path, LOWER UPPER DIGITS "/-._~%+=:,"))
+        return refuse(err, "the path holds a query, a space or the like" FIX "remove or escape it");
+    cut_slashes(path);
+    if (text_equal(path, "v2") || text_ends_with(path, "/v2"))
+        path[strlen(path) - 2] = '\0';
+    cut_slashes(path);
     /* What `docker login` calls Docker Hub. */
-    if (text_equal(url->authority, "index.docker.io") && text_equal(url->path, "v1"))
-        *url->path = '\0';
-    return true;
+    if (text_equal(url->authority, "index.docker.io") && text_equal(path, "v1"))
+        *path = '\0';
+    return TAKE(path);
 }
 
 char *value_url(const char *text, struct error *err)
 {
-    AUTO(url_drop) struct url url = url_split(text, "https");
+    AUTO(url_drop) struct url url = { 0 };
+    AUTO(drop_str) char *path = parse_registry_url(text, &url, err);
     char host[NAME_MAX_LENGTH + 1];
 
-    if (!trim_registry_url(&url, err) || !check_authority(url.authority, host, err))
+    if (!path || !host_normalize(url.authority, host, err))
         return NULL;
-    if (!made_of(url.path, LOWER UPPER DIGITS "/-._~%+=:,"))
-        return refuse(err, "the path holds a query, a space or the like; remove or escape it");
-
-    bool secure = text_equal(url.scheme, "https");
-    if (secure && text_equal(host, DOCKER_HUB) && !*url.path)
+    if (url.secure && text_equal(host, DOCKER_HUB) && !*path)
         return xstrdup(DOCKER_HUB_URL);
-    return xformat("%s://%s%s%s", url.scheme, url.authority, *url.path ? "/" : "", url.path);
+    return xformat("%s://%s%s%s", url.secure ? "https" : "http", url.authority, *path ? "/" : "",
+                   path);
 }
 
 char *value_proxy(const char *text, struct error *err)
 {
-    AUTO(url_drop) struct url url = url_split(text, "http");
-    AUTO(drop_str) char *barred = xformat("|%s|", url.scheme);
-    char host[NAME_MAX_LENGTH + 1];
     bool wanted = true;
 
     if (strcasecmp(text, "none") == 0 || (value_bool(text, &wanted, err) && !wanted))
         return xstrdup("none");
-    if (!strstr("|http|https|socks5|socks5h|", barred))
-        return refuse(err, "the scheme is not supported; use http, https, socks5 or socks5h");
-    if (url.login && !made_of(url.login, LOWER UPPER DIGITS "-._~%!$&'()*+,;=:"))
-        return refuse(err, "the login holds a character that URLs reserve; percent-encode it, "
-                           "like %%40 for @");
-    if (!check_authority(url.authority, host, err))
-        return NULL;
-    if (*url.path || !(strstr(text, "://") || strpbrk(url.authority, ".:")))
-        return refuse(err, "that is not a proxy's URL; write it like http://proxy.lan:3128, "
-                           "or none");
-    return xformat("%s://%s%s%s", url.scheme, url.login ? url.login : "", url.login ? "@" : "",
-                   url.authority);
+    return proxy_normalize(text, err);
 }
 
 char *value_host_pattern(const char *text, struct error *err)
 {
-    AUTO(url_drop) struct url url = url_split(text, "https");
-    AUTO(drop_str) char *sample = xstrdup(url.authority);
+    AUTO(drop_secret) char *sample = xstrdup(text);
+    AUTO(url_drop) struct url url = { 0 };
     char host[NAME_MAX_LENGTH + 1];
 
     /* A digit can stand wherever a star can: in a name or in a port. */
     for (char *star = sample; (star = strchr(star, '*'));)
         *star = '1';
-    if (!trim_registry_url(&url, err) || !check_authority(sample, host, err))
+
+    AUTO(drop_str) char *path = parse_registry_url(sample, &url, err);
+    if (!path)
         return NULL;
-    if (*url.path)
-        return refuse(err, "a host has no path; write only %s, and use its url or repositories",
-                      url.authority);
-    if (!strchr(url.authority, '*'))
-        return xstrdup(host);
-    if (text_equal(url.scheme, "http"))
-        return refuse(err, "a pattern is reached by HTTPS only; list plain HTTP hosts one by one");
-    return must(strndup(url.authority, strlen(host))); /* less a :443 */
+
+    /* A registry's name is what its images are written with, so `http://name:80` keeps its port. */
+    const char *start = strstr(text, "://") ? strstr(text, "://") + strlen("://") : text;
+    AUTO(drop_str) char *name = must(strndup(start, strcspn(start, "/")));
+    text_lower(name);
+    if (*path)
+        return refuse(
+            err, "a host has no path" FIX "write only %s, and use its url or repositories", name);
+    if (!strchr(name, '*'))
+        return host_normalize(name, host, err) ? xstrdup(host) : NULL;
+    if (!url.secure)
+        return refuse(err,
+                      "a pattern is reached by HTTPS only" FIX "list plain HTTP hosts one by one");
+    if (text_ends_with(name, ":443"))
+        *strrchr(name, ':') = '\0';
+    return TAKE(name);
 }
 
 char *value_host(const char *text, struct error *err)
 {
     if (strchr(text, '*'))
-        return refuse(err, "a pattern will not do here; name one host, like docker.io");
+        return refuse(err, "a pattern will not do here" FIX "name one host, like docker.io");
     return value_host_pattern(text, err);
 }
 
@@ -377,8 +337,8 @@ char *value_repositories(const char *text, struct error *err)
     if (!*text || strlen(text) > NAME_MAX_LENGTH || !made_of(text, LOWER DIGITS "._-/:*?[]!") ||
         *text == '/' || text_ends_with(text, "/") || strstr(text, "//"))
         return refuse(err,
-                      "\"%s\" can match no repository; write it in lowercase, like team/app "
-                      "or \"team/*\"",
+                      "\"%s\" can match no repository" FIX
+                      "write it in lowercase, like team/app or \"team/*\"",
                       value_shown(text).text);
     return xstrdup(text);
 }
@@ -390,8 +350,8 @@ char *value_prefix(const char *text, struct error *err)
     cut_slashes(prefix);
     if (!name_check(prefix, err))
         return refuse(err,
-                      "\"%s\" cannot start a repository name; write lowercase path parts, like "
-                      "hub or mirrors/docker",
+                      "\"%s\" cannot start a repository name" FIX
+                      "write lowercase path parts, like hub or mirrors/docker",
                       value_shown(text).text);
     return TAKE(prefix);
 }
@@ -404,9 +364,9 @@ char *value_path_prefix(const char *text, struct error *err)
 
     if (strlen(path) > NAME_MAX_LENGTH + 1 || !made_of(path, LOWER UPPER DIGITS "-._~/") ||
         strstr(path, "//") || strstr(path, "/./") || strstr(path, "/../"))
-        return refuse(err,
-                      "\"%s\" is not a plain path of at most %d bytes; write it like /registry",
-                      value_shown(text).text, NAME_MAX_LENGTH);
+        return refuse(
+            err, "\"%s\" is not a plain path of at most %d bytes" FIX "write it like /registry",
+            value_shown(text).text, NAME_MAX_LENGTH);
     cut_slashes(path);
     return TAKE(path);
 }
@@ -419,7 +379,7 @@ char *value_image(const char *text, struct error *err)
 
     /* image_parse() quotes its text, so what may hold a password must not reach it. */
     if ((at && !text_after(at, "@sha")) || !made_of(text, LOWER UPPER DIGITS "._-/:@[]"))
-        return refuse(err, "\"%s\" is not one image's name; write it like ghcr.io/team/app:v2",
+        return refuse(err, "\"%s\" is not one image's name" FIX "write it like ghcr.io/team/app:v2",
                       value_shown(text).text);
     return image_parse(text, &repo, &reference, err) ? xstrdup(text) : NULL;
 }
@@ -434,7 +394,7 @@ char *value_platform(const char *text, struct error *err)
 char *value_user(const char *text, struct error *err)
 {
     if (!*text || strchr(text, ':') || has_control(text))
-        return refuse(err, "a user name cannot be empty or hold a colon or a line break; "
+        return refuse(err, "a user name cannot be empty or hold a colon or a line break" FIX
                            "write the name alone");
     return xstrdup(text);
 }

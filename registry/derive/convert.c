@@ -60,7 +60,7 @@ static bool check_room(const struct walk *walk, uint64_t needed, struct error *e
     return fixed + needed <= usage.limit ||
            fail(err, ERR_NO_SPACE,
                 "the variant needs about %s beside its source, and the data folder may hold %s in "
-                "all; raise max_size",
+                "all" FIX "raise max_size",
                 human_size(needed).text, human_size(usage.limit).text);
 }
 
@@ -124,7 +124,7 @@ static bool refuse(struct walk *walk, const char *key, const char *message,
         table_clear(refusals, NULL);
     if (!table_put(refusals, key, refusals))
         log_event(LOG_WARN, message, LOG_STR("repository", repo_text(walk->repo).text),
-                  LOG_STR("digest", digest_text(digest).text), LOG_STR("error", err->text));
+                  LOG_STR("digest", digest_text(digest).text), LOG_ERR(err));
     return true;
 }
 

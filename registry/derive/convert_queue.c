@@ -134,7 +134,7 @@ static void work_on(struct convert_queue *queue, struct queued_image *image, boo
                                      : "zstd has nothing to do",
               LOG_STR("repository", repo_text(&conversion.repo).text),
               LOG_STR("digest", digest_text(&conversion.source).text),
-              LOG_STR("error", failed ? err.text : NULL));
+              LOG_STR("error", failed ? error_message(&err).text : NULL));
 }
 
 static void worker_main(void *arg)

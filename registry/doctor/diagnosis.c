@@ -57,12 +57,12 @@ static bool load(struct diagnosis *d, const struct reference *reference, struct 
     }
     if (err.kind != ERR_NOT_FOUND)
         return step_failed(d->findings, "manifest", "try again, or push the image again", "%s",
-                           err.text);
+                           error_message(&err).text);
     return step_failed(d->findings, "manifest",
                        d->target.upstream ? "check the spelling of the name and the tag"
                                           : "check the spelling, or push the image",
                        "%s has no %s: %s", repo_text(&d->target.repo).text,
-                       reference_text(reference).text, err.text);
+                       reference_text(reference).text, error_message(&err).text);
 }
 
 /* A config has the same fields as an index's entry. */
@@ -293,7 +293,7 @@ void cache_diagnose(struct cache *cache, const struct target *target,
     if (!store_probe(cache->store, &err)) {
         finding_add(findings, VERDICT_FAILED, "disk",
                     "mend or remount the volume under `data_dir`, or move it to a local disk", "%s",
-                    err.text);
+                    error_message(&err).text);
         return;
     }
 

@@ -67,13 +67,14 @@ static bool check_dns(struct probe *probe)
                                   "[ADDRESS]` for \"%s\" under `upstreams`; " PROXY_FIX,
                                   probe->upstream->host, entry_name(probe->upstream));
 
-        return step_failed(probe->findings, "dns", fix, "%s", err.text);
+        return step_failed(probe->findings, "dns", fix, "%s", error_message(&err).text);
     }
     for (size_t i = 0; i < probe->addresses.count; i++)
         buf_printf(&list, "%s%s", i ? ", " : "", probe->addresses.items[i]);
     if (err.kind)
         return step_warned(probe->findings, "dns", "mend the server's DNS before it restarts",
-                           "%s, so the last known addresses are used: %s", err.text, list.data);
+                           "%s, so the last known addresses are used: %s", error_message(&err).text,
+                           list.data);
     return step_passed(probe->findings, "dns", "%s is %s%s", probe->host, list.data,
                        is_fixed ? " (from `resolve`)" : "");
 }
@@ -228,22 +229,22 @@ static bool explain_ping(const struct probe *probe, const struct http_request *p
                                        : NULL;
 
     if (fault == HTTP_FAULT_PROXY)
-        return step_failed(probe->findings, "proxy", NULL, "%s", err->text);
+        return step_error(probe->findings, "proxy", err, NULL);
     if (probe->route.proxy.kind && err->kind != ERR_MISCONFIGURED)
         return step_failed(probe->findings, "proxy",
                            "let the proxy reach that host, or set `proxy: none` for this upstream",
-                           "%s", err->text);
+                           "%s", error_message(err).text);
     pass_proxy(probe);
-    if (fault == HTTP_FAULT_UNTRUSTED || fault == HTTP_FAULT_CLIENT_CERT) {
+    if (http_fault_is_certificate(fault) || fault == HTTP_FAULT_CLIENT_CERT) {
         pass_protocol(probe);
-        return step_failed(probe->findings, "certificate", NULL, "%s", err->text);
+        return step_error(probe->findings, "certificate", err, NULL);
     }
     return step_failed(probe->findings, "protocol",
                        err->kind == ERR_MISCONFIGURED
                            ? NULL
                            : "the port is open, but no registry answers: restart the upstream, or "
                              "look for a firewall or a wrong MTU on the way",
-                       "%s", err->text);
+                       "%s", error_message(err).text);
 }
 
 static bool check_ping(const struct probe *probe)
@@ -266,7 +267,7 @@ static bool check_ping(const struct probe *probe)
     /* That is how many TLS ports answer plain HTTP. */
     if (http_status(reply) == 400 && !fail_with_status(&call, &url, "the registry", reply, &err) &&
         err.kind == ERR_MISCONFIGURED)
-        return step_failed(probe->findings, "protocol", NULL, "%s", err.text);
+        return step_error(probe->findings, "protocol", &err, NULL);
     pass_protocol(probe);
     if (!url.secure)
         return true;
@@ -285,7 +286,7 @@ bool probe_route(struct upstream *upstream, json_t *findings)
     if (!route_for_url(upstream, &upstream->url, &probe.route, &err))
         return step_failed(findings, "proxy",
                            "correct the upstream's `proxy`, or the server's HTTPS_PROXY", "%s",
-                           err.text);
+                           error_message(&err).text);
     probe.host = proxy->kind ? proxy->host : upstream->url.host;
     probe.port = proxy->kind ? proxy->port : upstream->url.port;
     return check_dns(&probe) && check_public(&probe) && check_connect(&probe) && check_ping(&probe);
@@ -298,7 +299,7 @@ static bool fail_rate_limit(struct upstream *upstream, const struct error *err, 
                         "for \"%s\" under `upstreams`",
                         entry_name(upstream));
 
-    return step_failed(findings, "rate-limit", fix, "%s", err->text);
+    return step_failed(findings, "rate-limit", fix, "%s", error_message(err).text);
 }
 
 static bool pass_rate_limit(struct upstream *upstream, json_t *findings)
@@ -313,18 +314,6 @@ static bool pass_rate_limit(struct upstream *upstream, json_t *findings)
     return finding_add(findings, is_low ? VERDICT_WARNING : VERDICT_OK, "rate-limit",
                        is_low ? "a login for this upstream may raise it" : NULL,
                        "%lld pulls are left", (long long)health.rate_limit_remaining);
-}
-
-static bool fail_login(const struct error *err, json_t *findings)
-{
-    /* The advice is what follows the last semicolon; an upstream's own words may hold others. */
-    const char *advice = strrchr(err->text, ';');
-
-    if (!advice)
-        return step_failed(findings, "login", "check this upstream's login settings", "%s",
-                           err->text);
-    return step_failed(findings, "login", advice + 1 + (advice[1] == ' '), "%.*s",
-                       (int)(advice - err->text), err->text);
 }
 
 bool explain_access(struct upstream *upstream, bool asked, json_t *findings)
@@ -345,13 +334,13 @@ bool explain_manifest_failure(struct upstream *upstream, const struct error *err
         return fail_rate_limit(upstream, err, findings);
     if (err->kind == ERR_UNAUTHORIZED || err->kind == ERR_MISCONFIGURED ||
         err->upstream_status == 403)
-        return fail_login(err, findings);
+        return step_error(findings, "login", err, "check this upstream's login settings");
     return step_failed(findings, "manifest",
                        err->kind == ERR_LOOP ? "the `url` of this upstream must not lead back here"
                        : err->kind == ERR_DENIED
                            ? "ask the upstream's operator to allow this image"
                            : "try again later, and check that the server may reach the host named",
-                       "%s", err->text);
+                       "%s", error_message(err).text);
 }
 
 bool explain_blob_failure(struct upstream *upstream, const struct error *err, json_t *findings)
@@ -360,12 +349,12 @@ bool explain_blob_failure(struct upstream *upstream, const struct error *err, js
         return fail_rate_limit(upstream, err, findings);
     if (err->kind == ERR_BUSY)
         return step_warned(findings, "layers", "raise limits.upstream_connections", "%s",
-                           err->text);
+                           error_message(err).text);
     return step_failed(findings, "layers",
                        err->kind == ERR_MISCONFIGURED ? NULL
                        : err->kind == ERR_NOT_FOUND
                            ? "the upstream has lost a layer; push the image there again"
                            : "layers often come from another host than the registry; let the "
                              "server, or its proxy, reach the one named",
-                       "%s", err->text);
+                       "%s", error_message(err).text);
 }

@@ -121,8 +121,7 @@ static void completion_main(void *arg)
         if (!done)
             log_event(LOG_WARN, again ? "image not completed yet" : "image not completed",
                       LOG_STR("repository", repo_text(&job->repo).text),
-                      LOG_STR("digest", digest_text(&job->manifest).text),
-                      LOG_STR("error", err.text));
+                      LOG_STR("digest", digest_text(&job->manifest).text), LOG_ERR(&err));
 
         LOCKED(&completion->lock);
         if (again)
@@ -176,7 +175,7 @@ static void observe(void *arg, const struct target *target, const struct documen
         clock_ms() < completion->next_warning)
         return;
     completion->next_warning = clock_ms() + MINUTE;
-    log_event(LOG_WARN, "images are not being completed", LOG_STR("error", err.text));
+    log_event(LOG_WARN, "images are not being completed", LOG_ERR(&err));
 }
 
 struct completion *completion_new(struct cache *cache)

@@ -124,8 +124,8 @@ static bool enqueue_children(struct image_fetch *fetch, const struct manifest *m
 static bool fail_for_space(const struct image_fetch *fetch, struct error *err)
 {
     return fail(err, ERR_NO_SPACE,
-                "its %s do not fit in the cache at once; raise max_size, or unpin or remove other "
-                "images",
+                "its %s do not fit in the cache at once" FIX
+                "raise max_size, or unpin or remove other images",
                 human_size(fetch->status.size).text);
 }
 
@@ -137,7 +137,7 @@ static bool check_platforms(const struct image_fetch *fetch, struct error *err)
         buf_printf(&offered, "%s%s", i ? ", " : "", fetch->offered.items[i]);
     for (size_t i = 0; i < fetch->request.platform_count && offered.length; i++)
         if (!fetch->matched[i])
-            return fail(err, ERR_NOT_FOUND, "it has no %s; choose with --platform among %s",
+            return fail(err, ERR_NOT_FOUND, "it has no %s" FIX "choose with --platform among %s",
                         fetch->request.platforms[i].text, offered.data);
     return true;
 }

@@ -51,7 +51,7 @@ static void release_all(struct pin_task *task)
 
     if (!pins_release_others(cache_store(task->cache), task->kind->owner, &(struct table){ 0 },
                              &err))
-        log_event(LOG_WARN, "pins not released", LOG_STR("error", err.text));
+        log_event(LOG_WARN, "pins not released", LOG_ERR(&err));
 }
 
 /* NULL ends the thread. */
@@ -101,7 +101,7 @@ void pin_task_configure(struct pin_task *task, struct config *config)
     task->joinable = thread_start(&task->thread, task->kind->name, pin_task_main, task, &err);
     task->running = task->joinable;
     if (!task->running)
-        log_event(LOG_ERROR, "images are not kept until a reload", LOG_STR("error", err.text));
+        log_event(LOG_ERROR, "images are not kept until a reload", LOG_ERR(&err));
 }
 
 bool pin_task_sleep(struct pin_task *task, int64_t until)

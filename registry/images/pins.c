@@ -90,8 +90,9 @@ bool pins_release(struct store *store, const struct repo *repo, const struct ref
             return false;
         released = true;
     }
-    return released || (pins_check_unpinned(store, repo, reference, err) &&
-                        fail(err, ERR_NOT_FOUND, "it is not pinned; stowage ls shows what is"));
+    return released ||
+           (pins_check_unpinned(store, repo, reference, err) &&
+            fail(err, ERR_NOT_FOUND, "it is not pinned" FIX "stowage ls shows what is"));
 }
 
 struct pin_key pin_key(const struct repo *repo, const char *name)

@@ -37,9 +37,10 @@ static bool read_token(struct pod_listing *listing, const char *path, struct err
     AUTO(buf_drop) struct buf bytes = { 0 };
 
     if (!file_read_text(path, MAX_TOKEN_SIZE, &bytes, err))
-        return fail(err, err->kind,
-                    "%s; set automountServiceAccountToken for the pod, or kubernetes.token_file",
-                    err->text);
+        return fail_wrapped(
+            err, err->kind,
+            "%s" FIX "set automountServiceAccountToken for the pod, or kubernetes.token_file",
+            err->cause);
 
     AUTO(drop_secret) char *text = buf_take(&bytes);
     const char *token = text_trim(text);
@@ -63,7 +64,8 @@ static bool find_server(struct pod_listing *listing, const struct config_kuberne
     }
     if (!host || !port)
         return fail(err, ERR_MISCONFIGURED,
-                    "this is not a pod, as KUBERNETES_SERVICE_HOST is not set; set kubernetes.url");
+                    "this is not a pod, as KUBERNETES_SERVICE_HOST is not set" FIX
+                    "set kubernetes.url");
     listing->base_url =
         xformat(strchr(host, ':') ? "https://[%s]:%s" : "https://%s:%s", host, port);
     listing->ca_file = config->ca_file ?: SERVICE_ACCOUNT "ca.crt";
@@ -74,11 +76,11 @@ static bool check_status(int status, struct error *err)
 {
     if (status == 401)
         return fail(err, ERR_UNAUTHORIZED,
-                    "the API server refuses the token (401); check kubernetes.token_file");
+                    "the API server refuses the token (401)" FIX "check kubernetes.token_file");
     if (status == 403)
         return fail(err, ERR_DENIED,
-                    "the API server forbids it (403); bind the service account to a ClusterRole "
-                    "that may list pods");
+                    "the API server forbids it (403)" FIX
+                    "bind the service account to a ClusterRole that may list pods");
     return status == 200 || fail(err, ERR_UPSTREAM, "the API server answered %d", status);
 }
 

@@ -89,7 +89,7 @@ static void pin(struct pod_pins *pins, const struct repo *repo, const char *name
         return;
     *hash = (struct digest){ 0 };
     log_event(LOG_WARN, "a pod's image was not pinned", LOG_STR("repository", repo_text(repo).text),
-              LOG_STR("error", err.text));
+              LOG_ERR(&err));
 }
 
 static bool pin_image(void *arg, const char *image)
@@ -150,7 +150,7 @@ static void run(struct pin_task *task, struct cache *cache, const struct config 
     do {
         failures = refresh(&pins, &err) ? 0 : failures + 1;
         if (failures && pin_task_may_continue(task))
-            log_event(LOG_WARN, "listing pods failed; their pins stay", LOG_STR("error", err.text));
+            log_event(LOG_WARN, "listing pods failed; their pins stay", LOG_ERR(&err));
         if (!failures && logged != pins.previous.count)
             log_event(LOG_INFO, "keeping the images of pods", LOG_NUM("pins", pins.previous.count));
         logged = failures ? SIZE_MAX : pins.previous.count;

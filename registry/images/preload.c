@@ -87,7 +87,7 @@ static void retry_later(const struct preload_list *list, struct preload_image *i
     if (err->kind == ERR_NO_SPACE)
         pause = list->interval;
     image->due = clock_ms() + pause;
-    log_event(LOG_WARN, message, LOG_STR("image", image->name), LOG_STR("error", err->text),
+    log_event(LOG_WARN, message, LOG_STR("image", image->name), LOG_ERR(err),
               LOG_NUM("retry_ms", pause));
 }
 
@@ -157,7 +157,7 @@ static void release_unlisted(struct preload_list *list)
     list->has_released =
         pins_release_others(cache_store(list->cache), PIN_PRELOAD, &list->by_pin, &err);
     if (!list->has_released)
-        log_event(LOG_WARN, "pins not released", LOG_STR("error", err.text));
+        log_event(LOG_WARN, "pins not released", LOG_ERR(&err));
 }
 
 static void run(struct pin_task *task, struct cache *cache, const struct config *config)

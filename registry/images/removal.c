@@ -22,7 +22,7 @@ static bool find_manifest(struct store *store, const struct repo *repo,
 
     *out = tag.digest;
     if (!found && err->kind == ERR_NOT_FOUND)
-        return fail(err, ERR_NOT_FOUND, "no such image is stored; stowage ls shows what is");
+        return fail(err, ERR_NOT_FOUND, "no such image is stored" FIX "stowage ls shows what is");
     return found;
 }
 

@@ -22,7 +22,7 @@ static bool on_progress(void *arg, const struct scrub_report *so_far, const stru
     LOCKED(&job->lock);
     job->report = *so_far;
     if (problem)
-        strings_add(&job->problems, problem->text);
+        strings_add(&job->problems, error_message(problem).text);
     return !job->abandoned && !job->cache->stopping.raised;
 }
 

@@ -132,9 +132,10 @@ bool authority_open(const char *folder, int64_t now, struct certificate *out, st
     if (authority_load(cert_path, key_path, now, out, &cause))
         return true;
     return fail(err, cause.kind,
-                "the certificate authority is unusable: %s; restore it from a backup, or remove "
-                "%s to make a new one, which every client must then be given",
-                cause.text, folder);
+                "the certificate authority is unusable: %s" FIX
+                "restore it from a backup, or remove %s to make a new one, which every client must "
+                "then be given",
+                error_message(&cause).text, folder);
 }
 
 bool authority_load(const char *cert_path, const char *key_path, int64_t now,

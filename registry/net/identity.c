@@ -114,8 +114,7 @@ static bool adopt(struct identity *identity, struct certificate *source, struct 
     AUTO(strings_drop) struct strings names = { 0 };
 
     if (!gather_names(identity, source, &names, err))
-        log_event(LOG_WARN, "own addresses are unknown; list them in tls.names",
-                  LOG_STR("error", err->text));
+        log_event(LOG_WARN, "own addresses are unknown; list them in tls.names", LOG_ERR(err));
     if (!present(identity, source, &names, err))
         return false;
     if (identity->expiry <= seconds_now())
@@ -179,8 +178,8 @@ static void keep_current(void *arg)
         bool followed = follow_names(identity, &of_names);
         const struct error *err = !loaded ? &of_files : !followed ? &of_names : &none;
 
-        if (err->kind && !text_equal(err->text, identity->last_logged.text))
-            log_event(LOG_WARN, "keeping the current certificate", LOG_STR("error", err->text));
+        if (err->kind && !text_equal(err->cause, identity->last_logged.cause))
+            log_event(LOG_WARN, "keeping the current certificate", LOG_ERR(err));
         identity->last_logged = *err;
     }
 }

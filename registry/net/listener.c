@@ -58,17 +58,18 @@ static bool explain(const char *host, unsigned port, struct error *err)
 {
     if (errno == EADDRINUSE)
         return fail(err, ERR_IO,
-                    "port %u is already in use; stop the program that holds it (`ss -ltnp` names "
-                    "it), or choose another port with --listen",
+                    "port %u is already in use" FIX
+                    "stop the program that holds it (`ss -ltnp` names it), or choose another port "
+                    "with --listen",
                     port);
     if (errno == EACCES)
         return fail(err, ERR_IO,
-                    "not allowed to listen on port %u; choose one from 1024 up with --listen",
+                    "not allowed to listen on port %u" FIX "choose one from 1024 up with --listen",
                     port);
     if (errno == EADDRNOTAVAIL)
         return fail(err, ERR_IO,
-                    "%s is not an address of this machine; listen on one that is, or on :%u", host,
-                    port);
+                    "%s is not an address of this machine" FIX "listen on one that is, or on :%u",
+                    host, port);
     return fail_errno(err, "listening on %s port %u", host, port);
 }
 
@@ -103,7 +104,7 @@ static bool open_host(struct listener *listener, const char *host, struct error 
     int status = getaddrinfo(host, NULL, &(struct addrinfo){ .ai_socktype = SOCK_STREAM }, &list);
 
     if (status != 0)
-        return fail(err, ERR_IO, "cannot listen on %s: %s; give an IP address", host,
+        return fail(err, ERR_IO, "cannot listen on %s: %s" FIX "give an IP address", host,
                     gai_strerror(status));
 
     for (struct addrinfo *at = list; at && listener->count < LENGTH(listener->fds);

@@ -274,7 +274,7 @@ static bool inspect(UNUSED const struct runtime *runtime, struct inspection *ins
 
     if (!containerd_config_read(inspection->root, &config, &err))
         return inspection_fail(inspection, "correct that file", "containerd cannot load %s: %s",
-                               config.file, err.text);
+                               config.file, error_message(&err).text);
     if (!containerd_config_check(&config, inspection))
         return false;
 

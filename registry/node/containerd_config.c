@@ -267,7 +267,7 @@ bool containerd_config_check(const struct containerd_config *config, struct insp
     if (config->setting && !containerd_config_allows_path(config, &why, &fix)) {
         AUTO(drop_str) char *steps = xformat("%s, then restart containerd", fix);
 
-        return inspection_fail(inspection, steps, "%s", why.text);
+        return inspection_fail(inspection, steps, "%s", error_message(&why).text);
     }
     if (config->lacks_version && config->misplaced_file)
         return inspection_fail(inspection, "put `version = 2` at its top, and restart containerd",

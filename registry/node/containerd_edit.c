@@ -149,7 +149,7 @@ static void refuse_if_unsafe(const struct containerd_config *config, struct file
     const char *fix;
 
     if (!containerd_config_allows_path(config, &why, &fix))
-        change_refuse(change, "%s; %s", why.text, fix);
+        change_refuse(change, "%s; %s", error_message(&why).text, fix);
     if (config->lacks_version)
         change_refuse(change, "it names plugins as version 2 does, but has no `version`, so "
                               "containerd 1.x ignores those tables; put `version = 2` at its top");
@@ -183,7 +183,7 @@ void containerd_config_plan(const struct containerd_config *config, const struct
         keys.path = NULL;
 
     if (problem) {
-        change_refuse(change, "%s", problem->text);
+        change_refuse(change, "%s", error_message(problem).text);
     } else if (keys.path || keys.pulls_locally || keys.new_table_path) {
         if (config->file_is_generated)
             plan_drop_in(config, keys, change, setup);

@@ -34,8 +34,8 @@ static enum running try_pull(const char *root, const char *socket, struct error 
         &reply, why);
     if (state == RUNNING_WITHOUT_CRI)
         error_set(why, ERR_MISCONFIGURED,
-                  "containerd is running without its CRI plugin, which Kubernetes needs; its log "
-                  "says whether the plugin is disabled or failed to load");
+                  "containerd is running without its CRI plugin, which Kubernetes needs" FIX
+                  "its log says whether the plugin is disabled or failed to load");
     if (state != RUNNING_CURRENT || strstr(reply.data, PROOF))
         return state;
     if (strstr(reply.data, "failed to resolve"))

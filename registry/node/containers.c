@@ -167,7 +167,7 @@ static bool plan(const struct runtime *runtime, const struct mirror *mirror, str
 
     if (*mirror->address == '[' || !strpbrk(mirror->address, ".:"))
         return fail(err, ERR_INVALID,
-                    "%s takes a mirror only by an IPv4 address, or a name with a dot or a port; "
+                    "%s takes a mirror only by an IPv4 address, or a name with a dot or a port" FIX
                     "give one with --address",
                     runtime->name);
     plan_certs_folder(mirror, setup, CERTS_FOLDER);

@@ -179,12 +179,13 @@ static void plan_daemon_file(const struct mirror *mirror, const char *root, cons
     change->lines = settings_text(ours);
     change->needs_restart = true;
     if (!before) {
-        change_refuse(change, "%s", err.text);
+        change_refuse(change, "%s", error_message(&err).text);
         return;
     }
     add_mirror(after, mirror, old_url);
     if (!check_flags(root, after, &err))
-        change_refuse(change, "%s; move the flag's values into daemon.json", err.text);
+        change_refuse(change, "%s; move the flag's values into daemon.json",
+                      error_message(&err).text);
     change->is_ours = old_url && is_all_ours(before, old_url);
     if (!json_equal(before, after))
         change_set(change, settings_text(after));
@@ -236,8 +237,8 @@ static bool plan(UNUSED const struct runtime *runtime, const struct mirror *mirr
 
     if (!text_equal(mirror->default_upstream, DOCKER_HUB))
         return fail(err, ERR_MISCONFIGURED,
-                    "dockerd does not tell a mirror that it means Docker Hub; set "
-                    "`default_upstream: docker.io` in the server's config, and run this again");
+                    "dockerd does not tell a mirror that it means Docker Hub" FIX
+                    "set `default_upstream: docker.io` in the server's config, and run this again");
     if (!root_read(setup->root, RECORD_FILE, &old_url, err))
         return false;
     plan_certs_folder(mirror, setup, CERTS_FOLDER);
@@ -264,7 +265,7 @@ static void undo_daemon_file(struct file_change *change, const char *url)
 
     change->needs_restart = true;
     if (!before) {
-        change_refuse(change, "%s", err.text);
+        change_refuse(change, "%s", error_message(&err).text);
         return;
     }
     change_read_backups(change, &backups);
@@ -380,10 +381,10 @@ static bool inspect(UNUSED const struct runtime *runtime, struct inspection *ins
 
     if (!settings)
         return inspection_fail(inspection, "correct that file",
-                               "dockerd cannot load " DAEMON_FILE ": %s", err.text);
+                               "dockerd cannot load " DAEMON_FILE ": %s", error_message(&err).text);
     if (!check_flags(inspection->root, settings, &err))
         return inspection_fail(inspection, "move the flag's values into daemon.json", "%s",
-                               err.text);
+                               error_message(&err).text);
 
     const char *host = inspection->repo->host;
     bool reads_hosts_files = uses_containerd_store(inspection->root, settings);

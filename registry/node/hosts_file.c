@@ -205,7 +205,7 @@ void hosts_plan_removal(struct setup *setup, const char *file)
 
     struct file_change *change = setup_open(setup, file);
     if (change && !theirs) {
-        change_refuse(change, "%s", err.text);
+        change_refuse(change, "%s", error_message(&err).text);
     } else if (change) {
         char *replaced =
             text_equal(theirs, text) ? NULL : replaced_text(setup->root, change, theirs);

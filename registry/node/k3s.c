@@ -181,7 +181,7 @@ static bool plan(const struct runtime *runtime, const struct mirror *mirror, str
     change->lines = merge(mirror, setup, "", ca_file, &why);
     change_set(change, merge(mirror, setup, change->before ? change->before : "", ca_file, &why));
     if (!change->after)
-        change_refuse(change, "%s", why.text);
+        change_refuse(change, "%s", error_message(&why).text);
     return true;
 }
 
@@ -262,7 +262,7 @@ static bool inspect(const struct runtime *runtime, struct inspection *inspection
     if (!inspection_read(inspection, file, &text))
         return false;
     if (!tree_parse(&tree, file, text, strlen(text), &err))
-        return inspection_fail(inspection, "correct that line", "%s", err.text);
+        return inspection_fail(inspection, "correct that line", "%s", error_message(&err).text);
 
     const struct node *entry =
         node_get(node_get(tree.root, "mirrors"), has_own_file(&tree, host) ? host : ANY_HOST);

@@ -1,4 +1,4 @@
-node_needs = [client, dependency('yaml-0.1')]
+node_needs = [config, dependency('yaml-0.1')]
 
 node = declare_dependency(
   dependencies: node_needs,

@@ -53,9 +53,9 @@ bool runtime_restart(const struct runtime *runtime, const char *root, struct err
     if (WEXITSTATUS(status) == EXIT_NO_CHROOT)
         return fail(err, ERR_DENIED, "entering %s takes root with the capability SYS_CHROOT", root);
     if (WEXITSTATUS(status) == EXIT_NOT_FOUND)
-        return fail(err, ERR_NOT_FOUND,
-                    "%s has no /bin/sh or no systemctl; it must be the node's whole filesystem",
-                    root);
+        return fail(
+            err, ERR_NOT_FOUND,
+            "%s has no /bin/sh or no systemctl" FIX "it must be the node's whole filesystem", root);
     return WEXITSTATUS(status) == 0 ||
            fail(err, ERR_IO, "`%s` exited with %d", runtime->restart, WEXITSTATUS(status));
 }

@@ -132,14 +132,13 @@ char *runtime_proxy_file(const struct runtime *runtime, const char *root, const 
 
 bool inspection_fail(struct inspection *inspection, const char *fix, const char *fmt, ...)
 {
-    char problem[sizeof inspection->problem.text];
     va_list args;
 
     va_start(args, fmt);
-    vsnprintf(problem, sizeof problem, fmt, args);
+    error_vset(&inspection->problem, ERR_MISCONFIGURED, fmt, args);
     va_end(args);
-    TEXT_COPY(inspection->fix.text, fix ? fix : "");
-    return fail(&inspection->problem, ERR_MISCONFIGURED, "%s", problem);
+    TEXT_COPY(inspection->problem.fix, fix ?: "");
+    return false;
 }
 
 struct endpoint *inspection_add(struct inspection *inspection, const char *file,
@@ -151,7 +150,7 @@ struct endpoint *inspection_add(struct inspection *inspection, const char *file,
 
     if (!url_parse(NULL, text, &endpoint.url, &err)) {
         inspection_fail(inspection, "correct that address", "%s has a malformed address: %s", file,
-                        err.text);
+                        error_message(&err).text);
         return NULL;
     }
     endpoint.file = xstrdup(file);
@@ -172,7 +171,8 @@ bool inspection_trust(struct inspection *inspection, struct endpoint *endpoint, 
         trust_read(pem, &endpoint->ca, &ignored, &count, &err))
         return true;
     return inspection_fail(inspection, endpoint->is_ours ? NULL : "put the CA's certificate there",
-                           "%s is the CA for %s, but %s", path, endpoint->url.authority, err.text);
+                           "%s is the CA for %s, but %s", path, endpoint->url.authority,
+                           error_message(&err).text);
 }
 
 bool inspection_trust_folder(struct inspection *inspection, struct endpoint *endpoint,
@@ -203,7 +203,7 @@ bool inspection_read(struct inspection *inspection, const char *path, char **tex
 
     if (!root_read(inspection->root, path, text, &err))
         return inspection_fail(inspection, "make it a readable text file, or run this as root",
-                               "%s", err.text);
+                               "%s", error_message(&err).text);
     if (!*text)
         *text = xstrdup("");
     return true;
@@ -217,7 +217,8 @@ bool inspection_read_toml(struct inspection *inspection, const char *path, struc
     return inspection_read(inspection, path, &text) &&
            (toml_parse(text, out, &err) ||
             inspection_fail(inspection, "correct that line",
-                            "%s is not valid TOML, so none of it applies: %s", path, err.text));
+                            "%s is not valid TOML, so none of it applies: %s", path,
+                            error_message(&err).text));
 }
 
 void inspection_drop(struct inspection *inspection)
@@ -286,7 +287,7 @@ void undo_blocks(struct setup *setup, const char *path)
     if (theirs)
         change_restore(change, theirs);
     else
-        change_refuse(change, "%s", err.text);
+        change_refuse(change, "%s", error_message(&err).text);
 }
 
 struct repo_text host_as_prefix(const char *host)

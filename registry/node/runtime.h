@@ -41,7 +41,7 @@ struct inspection {
     const struct repo *repo;
     struct endpoint *endpoints; /* in the order tried; none if nothing is configured for the host */
     size_t count;
-    struct error problem, fix; /* if the config is broken */
+    struct error problem; /* if the config is broken */
 };
 
 /* What is known of the runtime's process, as opposed to its files. */

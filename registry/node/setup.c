@@ -30,7 +30,7 @@ struct file_change *setup_open(struct setup *setup, const char *path)
     setup->changes = xresize(setup->changes, setup->count + 1, sizeof(struct file_change *));
     setup->changes[setup->count++] = change;
     if (!root_read(setup->root, path, &change->before, &err)) {
-        change_refuse(change, "%s", err.text);
+        change_refuse(change, "%s", error_message(&err).text);
         return NULL;
     }
     change->after = xstrdup(change->before);
@@ -52,7 +52,7 @@ struct file_change *setup_put(struct setup *setup, const char *path, const char 
 
 void setup_note(struct setup *setup, const char *fmt, ...)
 {
-    struct error note;
+    struct error_message note;
     va_list args;
 
     va_start(args, fmt);
@@ -81,7 +81,7 @@ bool change_read_toml(struct file_change *change, struct toml *out)
         return true;
     if (theirs)
         toml_parse(text, out, &err);
-    change_refuse(change, "%s", err.text);
+    change_refuse(change, "%s", error_message(&err).text);
     return false;
 }
 
@@ -161,14 +161,12 @@ void change_set(struct file_change *change, char *after)
 
 void change_refuse(struct file_change *change, const char *fmt, ...)
 {
-    struct error why;
     va_list args;
 
     va_start(args, fmt);
-    vsnprintf(why.text, sizeof why.text, fmt, args);
-    va_end(args);
     if (!change->refusal)
-        change->refusal = xstrdup(why.text);
+        change->refusal = xvformat(fmt, args);
+    va_end(args);
 }
 
 bool change_is_needed(const struct file_change *change)

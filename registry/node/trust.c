@@ -100,8 +100,3 @@ bool trust_try(struct tls_check trial, enum http_fault *fault, struct error *err
                      fail(err, ERR_UPSTREAM, "%s answered /healthz with %d, unlike Stowage",
                           url.authority, http_status(reply)));
 }
-
-bool trust_lacks_name(const struct error *err)
-{
-    return strstr(err->text, "subject name");
-}

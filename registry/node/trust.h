@@ -32,6 +32,3 @@ struct tls_check {
 
 /* Asks a Stowage for /healthz as a node would, with no proxy. */
 bool trust_try(struct tls_check trial, enum http_fault *fault, struct error *err);
-
-/* Whether an HTTP_FAULT_UNTRUSTED is about the name, and not about the issuer. */
-bool trust_lacks_name(const struct error *err);

@@ -1,4 +1,4 @@
-origin_needs = [client]
+origin_needs = [config]
 
 origin = declare_dependency(
   dependencies: origin_needs,

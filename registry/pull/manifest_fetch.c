@@ -65,11 +65,12 @@ static bool settle_type(struct metadata_fetch *fetch, struct document *document,
 
     bool parsed = manifest_parse(document->body.data, document->body.length, &manifest, err);
     if (!parsed && err->kind == ERR_TOO_LARGE)
-        return fail(err, ERR_UPSTREAM, "%s sent a manifest that is over a limit: %s",
-                    fetch->session.repo.host, err->text);
+        return fail_wrapped(err, ERR_UPSTREAM, "%s sent a manifest that is over a limit: %s",
+                            fetch->session.repo.host, err->cause);
     if (!parsed && !verified)
-        return fail(err, ERR_UPSTREAM, "%s answered with something other than a manifest: %s",
-                    fetch->session.repo.host, err->text);
+        return fail_wrapped(err, ERR_UPSTREAM,
+                            "%s answered with something other than a manifest: %s",
+                            fetch->session.repo.host, err->cause);
     if (text_after(type, "application/vnd."))
         return true;
     if (!(parsed && media_type_parse(manifest.media_type, document->media_type)) && !*type)
@@ -97,7 +98,7 @@ static bool fetch_by_digest(struct metadata_fetch *fetch, const struct digest *d
     error_set(err, ERR_UPSTREAM, "%s sent wrong bytes for manifest %s: they hash to %s",
               fetch->session.repo.host, digest_text(digest).text, digest_text(&out->digest).text);
     log_event(LOG_WARN, "upstream failed", LOG_STR("upstream", fetch->session.repo.host),
-              LOG_STR("error", err->text));
+              LOG_ERR(err));
     return false;
 }
 

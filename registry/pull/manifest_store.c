@@ -186,7 +186,7 @@ static void writer_main(void *arg)
         if (began >= until)
             warn_unstored(write, "the server is stopping, and the disk is slow");
         else if (!perform(cache, write, &err) && err.kind != ERR_NOT_FOUND)
-            warn_unstored(write, err.text);
+            warn_unstored(write, error_message(&err).text);
         if (cache->stopping.raised)
             until = MIN(until, began + DRAIN_TIME);
         pthread_mutex_lock(&queue->lock);

@@ -399,11 +399,11 @@ static bool answer_stale(struct manifest_lookup *lookup, struct error *err)
     }
     lookup->outcome = lookup->have == HAVE_NOTHING ? OUTCOME_MISS : OUTCOME_STALE;
     if (lookup->have == HAVE_MISSING || lookup->have == HAVE_GUESS)
-        return fail(err, ERR_NOT_FOUND, "%s %s %s, and the upstream cannot be asked: %s",
-                    reference_text(lookup->reference).text,
-                    lookup->have == HAVE_MISSING ? "was last known to be missing from"
-                                                 : "is not cached for",
-                    repo_text(&lookup->target->repo).text, err->text);
+        return fail_wrapped(err, ERR_NOT_FOUND, "%s %s %s, and the upstream cannot be asked: %s",
+                            reference_text(lookup->reference).text,
+                            lookup->have == HAVE_MISSING ? "was last known to be missing from"
+                                                         : "is not cached for",
+                            repo_text(&lookup->target->repo).text, err->cause);
     return lookup->have != HAVE_NOTHING;
 }
 

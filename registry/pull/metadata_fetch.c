@@ -198,7 +198,7 @@ static struct metadata_fetch *join(struct cache *cache, const struct target *tar
     if (fetch != fresh)
         return fetch;
 
-    error_set(&err, ERR_BUSY, "more than %d manifests and lists are being fetched; try again",
+    error_set(&err, ERR_BUSY, "more than %d manifests and lists are being fetched" FIX "try again",
               MAX_FETCHES);
     if (crowded || !cache_spawn(cache, "metadata", metadata_fetch_main, fetch, &err))
         finish(fetch, false, &err);

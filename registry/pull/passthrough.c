@@ -116,8 +116,8 @@ static bool check(struct cache *cache, struct target *target, struct metadata_qu
 
     /* containerd sends a pod's secret only once it has been challenged. */
     if (target->may_log_in && !target->requester.login)
-        return fail(err, ERR_UNAUTHORIZED, "it may need a login, and the upstream cannot say: %s",
-                    err->text);
+        return fail_wrapped(err, ERR_UNAUTHORIZED,
+                            "it may need a login, and the upstream cannot say: %s", err->cause);
 
     /* With nothing to fall back on after all, the client waits for as long as it takes. */
     if (gave_up || (is_cached && err->kind == ERR_RATE_LIMITED))

@@ -24,7 +24,7 @@ static bool choose_type(const char *header, const struct manifest *manifest, cha
 
     if (names_index != manifest->is_index || (declared && *declared && !text_equal(declared, out)))
         return fail(err, ERR_INVALID,
-                    "Content-Type is %s, but the manifest is %.200s; make them agree", out,
+                    "Content-Type is %s, but the manifest is %.200s" FIX "make them agree", out,
                     manifest->media_type);
     return true;
 }

@@ -116,7 +116,7 @@ static bool try_register_upload(struct upload *upload, struct error *err)
     LOCKED(&cache->lock);
     if (cache->uploads.count >= cache->config->limits.uploads)
         return fail(err, ERR_BUSY,
-                    "%u uploads are open already; try again, or raise limits.uploads",
+                    "%u uploads are open already" FIX "try again, or raise limits.uploads",
                     cache->config->limits.uploads);
     table_put(&cache->uploads, upload->id, upload);
     return true;
@@ -203,7 +203,8 @@ static struct upload *acquire_upload(struct cache *cache, const struct repo *rep
         }
     } while (cond_wait_until(&cache->changed, &cache->lock, deadline));
 
-    error_set(err, ERR_BUSY, "another request is writing to upload %s; send one at a time", id);
+    error_set(err, ERR_BUSY, "another request is writing to upload %s" FIX "send one at a time",
+              id);
     return NULL;
 }
 
@@ -213,7 +214,7 @@ struct upload *upload_borrow(struct cache *cache, const struct repo *repo, const
     struct upload *upload = acquire_upload(cache, repo, owner, id, err);
 
     if (upload && !blob_writer_continue(upload->writer, err)) {
-        log_event(LOG_ERROR, "damaged upload", LOG_STR("error", err->text));
+        log_event(LOG_ERROR, "damaged upload", LOG_ERR(err));
         err->kind = ERR_NOT_FOUND;
         upload_cancel(upload);
         upload_release(&upload);
@@ -221,8 +222,8 @@ struct upload *upload_borrow(struct cache *cache, const struct repo *repo, const
         upload = resume(cache, repo, owner, id, err);
     }
     if (!upload && err->kind == ERR_NOT_FOUND)
-        error_set(err, ERR_NOT_FOUND, "%s has no upload %.64s: %s; start again", repo->name, id,
-                  err->text);
+        error_wrap(err, ERR_NOT_FOUND, "%s has no upload %.64s: %s" FIX "start again", repo->name,
+                   id, err->cause);
     return upload;
 }
 

@@ -22,7 +22,7 @@ char *next_line(char **input)
 
 bool explained(bool ok, struct error *err)
 {
-    assert(ok || (err->kind && *err->text));
+    assert(ok || (err->kind && *error_message(err).text));
     *err = (struct error){ 0 };
     return ok;
 }

@@ -7,7 +7,7 @@ targets = {
   'image_list': ['images/lists/compose.c', 'images/lists/image_list.c', 'images/lists/workload.c',
     'images/lists/yaml_json.c'],
   'manifest': [],
-  'path': ['api/path.c', 'api/params.c'],
+  'path': ['api/path.c'],
   'plan': ['pull/download/plan.c'],
   'proxy': ['client/proxy.c', 'client/address.c', 'client/url.c'],
   'range': ['api/v2/range.c', 'origin/upstream/reply.c'],
@@ -27,7 +27,7 @@ foreach name, parsers : targets
     sources += meson.project_source_root() / 'registry' / parser
   endforeach
   fuzzers += executable(name, sources,
-    dependencies: client_needs,
+    dependencies: config,
     link_whole: entry,
     link_args: '-fsanitize=fuzzer',
     build_by_default: false,

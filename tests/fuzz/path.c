@@ -1,7 +1,7 @@
 /* A request's path and query. What is accepted is safe in a header, and has one spelling. */
 #include "registry/api/path.h"
 
-#include "registry/api/params.h"
+#include "common/params.h"
 #include "tests/fuzz/fuzz.h"
 
 static void check_path(const char *text)

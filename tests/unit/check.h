@@ -39,9 +39,9 @@ static inline void check_outcome(const char *input, const char *result, const st
                                  const char *wanted)
 {
     if (*wanted == '!')
-        check_holds(input, result ? "(accepted)" : err->text, wanted + 1);
+        check_holds(input, result ? "(accepted)" : error_message(err).text, wanted + 1);
     else
-        check_text(input, result ? result : err->text, wanted);
+        check_text(input, result ? result : error_message(err).text, wanted);
 }
 
 struct text_case {

@@ -13,10 +13,7 @@ static bool find_target(struct request *request, const char *name, json_t *findi
     struct error err;
 
     if (!route_name(request, name, target, &err))
-        return step_failed(findings, "upstream",
-                           strstr(err.text, "; ") ? NULL
-                                                  : "correct the name, or the server's config",
-                           "%s", err.text);
+        return step_error(findings, "upstream", &err, "correct the name, or the server's config");
     if (!target->upstream && route_default_upstream(request, &target->repo, &default_target) &&
         !repository_exists(request_store(request), &target->repo)) {
         *target = default_target;

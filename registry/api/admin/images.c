@@ -103,8 +103,8 @@ static bool check_unambiguous(const struct request *request, const char *text, s
 
     return !has_pushed_repo_of_same_name(request, text, &local) ||
            fail(err, ERR_INVALID,
-                "a repository of that name was pushed here; write %s/%s for that one, or "
-                "docker.io/%s for Docker Hub's",
+                "a repository of that name was pushed here" FIX
+                "write %s/%s for that one, or docker.io/%s for Docker Hub's",
                 own_host(request), text, text);
 }
 

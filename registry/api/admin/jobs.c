@@ -43,7 +43,7 @@ static void write_line(struct admin_job *job)
     request_reset_idle_timer(job->request, since);
     json_object_set_new(line, "state", json_string(states[progress]));
     if (progress == PROGRESS_FAILED) {
-        json_object_set_new(line, "error", json_text(err.text));
+        json_object_set_new(line, "error", json_text(error_message(&err).text));
         job->request->error = err;
     }
 
@@ -100,7 +100,7 @@ static enum progress advance_warm_job(struct admin_job *job, json_t **line, stru
         "stored", (json_int_t)status->stored,
         "fetched", (json_int_t)status->fetched,
         "attachments", (json_int_t)attachments->count,
-        "attachments_error", attachments->error.kind ? json_text(attachments->error.text) : NULL);
+        "attachments_error", attachments->error.kind ? json_text(error_message(&attachments->error).text) : NULL);
     /* clang-format on */
     return progress;
 }

@@ -99,7 +99,7 @@ static json_t *describe_upstreams(const struct request *request)
             "failures", json_count(health->failures),
             "rate_limit_remaining", json_count((uint64_t)health->rate_limit_remaining),
             "last_error_time", json_time(health->last_error_time),
-            "last_error", json_text(may_read_error(request, health) ? health->last_error.text
+            "last_error", json_text(may_read_error(request, health) ? error_message(&health->last_error).text
                                                                     : NULL)));
         /* clang-format on */
     }

@@ -52,8 +52,8 @@ static bool add_name(struct image_list *list, const char *name, struct error *er
         return fail(err, ERR_INVALID, "\"%.300s\" is not an image's name%s", name,
                     text_non_ascii_note(name));
     if (text_after(name, "sha256:") || text_after(name, "sha512:"))
-        return fail(err, ERR_INVALID, "\"%.140s\" is an ID or a digest alone; write NAME@DIGEST",
-                    name);
+        return fail(err, ERR_INVALID,
+                    "\"%.140s\" is an ID or a digest alone" FIX "write NAME@DIGEST", name);
     if (!image_parse(name, &repo, &reference, err))
         return fail_context(err, "\"%.300s\"", name);
     if (!table_put(&list->seen, name, list))
@@ -70,7 +70,7 @@ static bool add_word(struct image_list *list, const char *word, struct error *er
     if (list->last_lacks_tag && looks_like_tag(word))
         return fail(err, ERR_INVALID,
                     "\"%.140s\" can be read two ways: as the tag of the name before it, or as "
-                    "another image; write each image as NAME:TAG, as " DOCKER_FORMAT " does",
+                    "another image" FIX "write each image as NAME:TAG, as " DOCKER_FORMAT " does",
                     word);
     list->last_lacks_tag = !has_tag_or_digest(word);
     return add_name(list, word, err);
@@ -83,8 +83,8 @@ static bool check_columns(const struct strings *words, struct error *err)
         if (!has_tag_or_digest(words->items[i]) && !has_host(words->items[i]))
             return fail(err, ERR_INVALID,
                         "\"%.300s\" can be read two ways: as an image, or as a column that "
-                        "describes another, such as its tag; write one NAME:TAG on each line, "
-                        "as " DOCKER_FORMAT " does",
+                        "describes another, such as its tag" FIX
+                        "write one NAME:TAG on each line, as " DOCKER_FORMAT " does",
                         words->items[i]);
     return true;
 }
@@ -115,8 +115,8 @@ static bool add_words(struct image_list *list, char *text, struct error *err)
         return false;
     if (words.count > 1 && is_heading(words.items[0]))
         return fail(err, ERR_INVALID,
-                    "this is a table, whose other columns would be taken for images; give the "
-                    "names alone, as " DOCKER_FORMAT " does, or JSON");
+                    "this is a table, whose other columns would be taken for images" FIX
+                    "give the names alone, as " DOCKER_FORMAT " does, or JSON");
     if (list->for_removal && !check_columns(&words, err))
         return false;
 
@@ -170,8 +170,8 @@ static bool check_comment(const char *line, struct error *err)
 
     return !mark || mark == line || strchr(SEPARATORS, mark[-1]) ||
            fail(err, ERR_INVALID,
-                "a # within a word can be read two ways; put a space before a comment, and a "
-                "colon before a tag");
+                "a # within a word can be read two ways" FIX
+                "put a space before a comment, and a colon before a tag");
 }
 
 static bool add_lines(struct image_list *list, const char *origin, char *text, struct error *err)
@@ -225,11 +225,11 @@ static bool add_found(void *arg, const char *image)
 
     search->found++;
     if (!*name)
-        return fail(search->err, ERR_INVALID, "an image is empty; a value may be missing");
+        return fail(search->err, ERR_INVALID, "an image is empty" FIX "a value may be missing");
     if (strpbrk(name, "${"))
         return fail(search->err, ERR_INVALID,
-                    "\"%.300s\" has a placeholder; render the file first, as helm template or "
-                    "envsubst does",
+                    "\"%.300s\" has a placeholder" FIX
+                    "render the file first, as helm template or envsubst does",
                     name);
     return add_name(search->list, text_trim(name), search->err);
 }
@@ -246,7 +246,8 @@ static bool add_service(struct list_search *search, const char *image)
         error_set(&why, ERR_INVALID, "its variables may be set elsewhere, as in a .env file");
     else if (compose_expand(image, search->file->lookup, &name, &why))
         return add_found(search, name.data);
-    return fail(err, ERR_INVALID, "\"%.300s\": %s; " COMPOSE_FIX, image, why.text);
+    return fail(err, ERR_INVALID, "\"%.300s\": %s" FIX COMPOSE_FIX, image,
+                error_message(&why).text);
 }
 
 /* A service that is only built has no image to fetch. */
@@ -260,7 +261,7 @@ static bool search_service(struct list_search *search, const json_t *service)
         (extends && !json_object_get(extends, "file")))
         return true;
     return fail(search->err, ERR_INVALID,
-                "it has no image here; if another file names it, " COMPOSE_FIX);
+                "it has no image here" FIX "if another file names it, " COMPOSE_FIX);
 }
 
 static bool search_compose(struct list_search *search, json_t *document)
@@ -269,7 +270,7 @@ static bool search_compose(struct list_search *search, json_t *document)
     json_t *service;
 
     if (json_object_get(document, "include"))
-        return fail(search->err, ERR_INVALID, "it includes other files; " COMPOSE_FIX);
+        return fail(search->err, ERR_INVALID, "it includes other files" FIX COMPOSE_FIX);
     json_object_foreach (json_object_get(document, "services"), name, service) {
         if (!search_service(search, service))
             return fail_context(search->err, "service %.100s", name);
@@ -334,7 +335,7 @@ static json_t *parse_documents(const char *origin, const char *text, struct erro
 
     if (!documents && strspn(start, "[{/") && !text_after(start, "{{"))
         error_set(err, ERR_INVALID,
-                  "%s:%d: not valid JSON (%s); look for a comment, or a part that is missing",
+                  "%s:%d: not valid JSON (%s)" FIX "look for a comment, or a part that is missing",
                   origin, why.line, why.text);
     return documents;
 }
@@ -351,9 +352,9 @@ static bool add_documents(struct image_list *list, const struct image_file *file
         return fail_context(err, "%s", file->origin);
     return search.found ||
            fail(err, ERR_INVALID,
-                "%s reads as YAML or JSON, and no container or service in it has an image; for a "
-                "chart, give the output of helm template, and in a plain list put no space after "
-                "a colon",
+                "%s reads as YAML or JSON, and no container or service in it has an image" FIX
+                "for a chart, give the output of helm template, and in a plain list put no space "
+                "after a colon",
                 file->origin);
 }
 
@@ -388,7 +389,7 @@ bool image_list_add_file(struct image_list *list, const struct image_file *file,
     AUTO(drop_str) char *text = text_decode(file->bytes, file->length);
 
     if (!text)
-        return fail(err, ERR_INVALID, "%s is not plain text; save it as UTF-8", file->origin);
+        return fail(err, ERR_INVALID, "%s is not plain text" FIX "save it as UTF-8", file->origin);
     replace_lookalikes(text);
     list->last_lacks_tag = false;
     return is_structured(text) ? add_documents(list, file, text, err)

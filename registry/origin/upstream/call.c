@@ -53,6 +53,6 @@ void call_assign_timeout(struct call *call, struct error *err)
 {
     if (err->kind != ERR_TIMEOUT || call->local || !call_is_out_of_time(call))
         return;
-    error_set(err, ERR_BUSY, "%s, after %d s in Stowage's own queues; try again", err->text,
-              (int)howmany(call->waited, SECOND));
+    error_wrap(err, ERR_BUSY, "%s, after %d s in Stowage's own queues" FIX "try again", err->cause,
+               (int)howmany(call->waited, SECOND));
 }

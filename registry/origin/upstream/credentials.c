@@ -86,7 +86,7 @@ static char *read_secret(const char *setting, const char *path, size_t limit, st
 
     if (file_read_text(path, limit, &text, err))
         return buf_take(&text);
-    error_set(err, ERR_MISCONFIGURED, "cannot read `%s`: %s", setting, err->text);
+    error_wrap(err, ERR_MISCONFIGURED, "cannot read `%s`: %s", setting, err->cause);
     return NULL;
 }
 
@@ -124,10 +124,10 @@ static bool run_helper(const char *helper, const char *host, struct deadline dea
     if (status != 0 && text_after(text, "credentials not found"))
         return true;
     if (status != 0)
-        return fail(
-            err, ERR_UPSTREAM,
-            "the credential helper exited with status %d; to see why, run: echo %s | %s get",
-            status, text_trim(input), program);
+        return fail(err, ERR_UPSTREAM,
+                    "the credential helper exited with status %d" FIX
+                    "to see why, run: echo %s | %s get",
+                    status, text_trim(input), program);
 
     json_auto_t *answer = json_decode(text, strlen(text), 0, NULL);
     const char *secret = json_member(answer, "Secret");

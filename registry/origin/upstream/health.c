@@ -33,8 +33,7 @@ void health_record_failure(struct upstream *upstream, const struct error *failur
 {
     struct upstream_state *state = upstream->state;
 
-    log_event(LOG_WARN, "upstream failed", LOG_STR("upstream", upstream->host),
-              LOG_STR("error", failure->text));
+    log_event(LOG_WARN, "upstream failed", LOG_STR("upstream", upstream->host), LOG_ERR(failure));
 
     LOCKED(&state->lock);
     state->health.failures++;
@@ -47,7 +46,7 @@ void health_record_failure(struct upstream *upstream, const struct error *failur
 static void record_local_failure(struct upstream *upstream, const struct error *failure)
 {
     log_event(LOG_WARN, "upstream request not sent", LOG_STR("upstream", upstream->host),
-              LOG_STR("error", failure->text));
+              LOG_ERR(failure));
 
     LOCKED(&upstream->state->lock);
     note_error(&upstream->state->health, failure);

@@ -160,7 +160,7 @@ static bool add_query(const struct challenge *challenge, struct url *url, struct
     AUTO(drop_str)
     char *text = xformat("%s%c%s", url->text, strchr(url->text, '?') ? '&' : '?', query.data);
     return url_parse(NULL, text, url, err) ||
-           fail(err, ERR_UPSTREAM, "the registry's challenge is unusable: %s", err->text);
+           fail_wrapped(err, ERR_UPSTREAM, "the registry's challenge is unusable: %s", err->cause);
 }
 
 static struct http_stream *ask_once(const struct token_exchange *exchange, const struct url *url,

@@ -105,8 +105,8 @@ static bool sleep_until(struct rate_limit *limit, const struct rate_request *req
         return false;
     if (!in_time || !request->may_wait)
         return fail(err, ERR_RATE_LIMITED,
-                    "it answered 429, and requests are queued to stay within its rate limit; try "
-                    "again, or configure a login that has a higher limit");
+                    "it answered 429, and requests are queued to stay within its rate limit" FIX
+                    "try again, or configure a login that has a higher limit");
     cond_wait_until(&self->is_first, &limit->lock,
                     MIN(until, clock_ms() + deadline_slice(request->deadline)));
     return is_open(limit, request, err);

@@ -349,6 +349,7 @@ struct http_stream *request_send(struct call *call, struct error *err)
     if (reply)
         fail_with_reply(call, reply, err);
     if (err->kind == ERR_UNAUTHORIZED)
-        error_set(err, ERR_UNAUTHORIZED, "%s; %s", err->text, login_advice(call->upstream->config));
+        error_wrap(err, ERR_UNAUTHORIZED, "%s" FIX "%s", err->cause,
+                   login_advice(call->upstream->config));
     return NULL;
 }

@@ -52,8 +52,9 @@ bool route_for_url(const struct upstream *upstream, const struct url *url, struc
 
 static bool advise(const struct upstream *upstream, const char *line, struct error *err)
 {
-    return fail(err, ERR_MISCONFIGURED, "%s; set `%s` for \"%s\" under `upstreams`", err->text,
-                line, upstream->guarded ? upstream->config->name : upstream->host);
+    return fail_wrapped(err, ERR_MISCONFIGURED, "%s" FIX "set `%s` for \"%s\" under `upstreams`",
+                        err->cause, line,
+                        upstream->guarded ? upstream->config->name : upstream->host);
 }
 
 /* The port is always named, since it is the one that answered. */
@@ -69,8 +70,9 @@ static bool advise_other_scheme(const struct upstream *upstream, struct error *e
 {
     AUTO(drop_str) char *url = other_scheme_url(&upstream->url);
 
-    return fail(err, ERR_MISCONFIGURED, "%s; set `url: %s` for \"%s\" under `upstreams`", err->text,
-                url, upstream->host);
+    return fail_wrapped(err, ERR_MISCONFIGURED,
+                        "%s" FIX "set `url: %s` for \"%s\" under `upstreams`", err->cause, url,
+                        upstream->host);
 }
 
 /* A TLS port meets plain HTTP with a 400, an alert or a hang-up, so the only way to be sure is to
@@ -125,6 +127,7 @@ static void advise_on_fault(struct call *call, const struct http_request *reques
             fail_as_tls_port(call, err);
         break;
     case HTTP_FAULT_UNTRUSTED:
+    case HTTP_FAULT_WRONG_NAME:
         advise(upstream, "ca_file: /path/to/ca.pem", err);
         break;
     case HTTP_FAULT_CLIENT_CERT:
@@ -134,10 +137,12 @@ static void advise_on_fault(struct call *call, const struct http_request *reques
         advise(upstream, "proxy: SCHEME://USER:PASSWORD@HOST:PORT` or `proxy: none", err);
         break;
     case HTTP_FAULT_NOT_PUBLIC:
-        error_set(err, ERR_MISCONFIGURED,
-                  "%s, which a pattern requires; to allow it, add `\"%s\": {}` under `upstreams`",
-                  err->text, upstream->host);
+        error_wrap(err, ERR_MISCONFIGURED,
+                   "%s, which a pattern requires" FIX
+                   "to allow it, add `\"%s\": {}` under `upstreams`",
+                   err->cause, upstream->host);
         break;
+    case HTTP_FAULT_DNS:
     case HTTP_FAULT_OTHER:
         break;
     }
@@ -272,19 +277,19 @@ bool resolve_location(struct call *call, const struct url *from, const char *tex
     AUTO(url_drop) struct url to = { 0 };
 
     if (!url_parse(from, text, &to, err))
-        return fail(err, ERR_UPSTREAM, "%s named a URL that cannot be followed: %s",
-                    from->authority, err->text);
+        return fail_wrapped(err, ERR_UPSTREAM, "%s named a URL that cannot be followed: %s",
+                            from->authority, err->cause);
     if (!to.secure && upstream->guarded)
         return fail(err, ERR_MISCONFIGURED,
-                    "%s leads to plain HTTP at %s, but a pattern requires HTTPS; to allow it, add "
-                    "`\"%s\": {}` under `upstreams`",
+                    "%s leads to plain HTTP at %s, but a pattern requires HTTPS" FIX
+                    "to allow it, add `\"%s\": {}` under `upstreams`",
                     from->authority, to.authority, upstream->host);
     if (!to.secure && (from->secure || upstream->url.secure)) {
         if (!may_downgrade)
             return fail(err, ERR_MISCONFIGURED,
                         "%s leads from HTTPS to plain HTTP at %s, where logins and tags would be "
-                        "unprotected; mend the registry's external URL, or write `url: http://...` "
-                        "for \"%s\" under `upstreams`",
+                        "unprotected" FIX "mend the registry's external URL, or write `url: "
+                        "http://...` for \"%s\" under `upstreams`",
                         from->authority, to.authority, upstream->host);
         if (is_time_to_warn(&upstream->state->next_downgrade_warning))
             log_event(LOG_WARN,

@@ -83,7 +83,7 @@ static bool set_url(struct upstream *upstream, struct error *err)
     char reached[NAME_MAX_LENGTH + 1];
 
     if (!url_parse(NULL, given ? given : implied, &upstream->url, err))
-        return fail(err, ERR_MISCONFIGURED, "upstream %s: %s", host, err->text);
+        return fail_wrapped(err, ERR_MISCONFIGURED, "upstream %s: %s", host, err->cause);
     if (!host_normalize(upstream->url.authority, reached, err))
         TEXT_COPY(reached, upstream->url.authority);
     upstream->sends_ns =
@@ -203,8 +203,7 @@ struct upstream_set *upstream_set_reload(struct upstream_set *previous, struct c
             log_event(LOG_WARN, "skip_verify is on: anyone on the path can pose as this upstream",
                       LOG_STR("upstream", entry->name));
         if (!entry->is_pattern && !upstream_new(set, entry, entry->name, &err))
-            log_event(LOG_WARN, "upstream failed", LOG_STR("upstream", entry->name),
-                      LOG_STR("error", err.text));
+            log_event(LOG_WARN, "upstream failed", LOG_STR("upstream", entry->name), LOG_ERR(&err));
     }
     if (previous) {
         LOCKED(&previous->lock);
@@ -263,7 +262,8 @@ static bool make_room(struct upstream_set *set, struct error *err)
         return true;
     table_filter(&set->admitted, find_least_worth, &least);
     if (!least)
-        return fail(err, ERR_BUSY, "%d hosts that patterns admit are in use at once; try again",
+        return fail(err, ERR_BUSY,
+                    "%d hosts that patterns admit are in use at once" FIX "try again",
                     MAX_PATTERN_HOSTS);
     upstream_free(table_remove(&set->admitted, least->host));
     return true;
@@ -274,10 +274,10 @@ struct upstream *upstream_for(struct upstream_set *set, const struct repo *repo,
     const struct config_upstream *config = config_find_upstream(set->config, repo->host);
 
     if (!config) {
-        error_set(
-            err, ERR_NOT_FOUND,
-            "%s is not a configured upstream; to cache it, add `\"%s\": {}` under `upstreams`",
-            repo->host, repo->host);
+        error_set(err, ERR_NOT_FOUND,
+                  "%s is not a configured upstream" FIX
+                  "to cache it, add `\"%s\": {}` under `upstreams`",
+                  repo->host, repo->host);
         return NULL;
     }
     if (config->repositories.count && !text_matches_any(&config->repositories, repo->name)) {

@@ -122,8 +122,7 @@ static void log_problem(const struct download *download, const char *message,
     if (!download->engine->cache->stopping.raised)
         log_event(LOG_WARN, message, LOG_STR("upstream", download->first_origin->name),
                   LOG_STR("repository", repo_text(&download->first_origin->repo).text),
-                  LOG_STR("digest", digest_text(&download->digest).text),
-                  LOG_STR("error", err->text));
+                  LOG_STR("digest", digest_text(&download->digest).text), LOG_ERR(err));
 }
 
 void download_stop_storing(struct download *download, enum storing storing, const struct error *why)
@@ -201,7 +200,7 @@ ssize_t download_copy(struct download *download, uint64_t offset, void *bytes, s
         return (ssize_t)window_copy(&download->window, offset, bytes, size);
     if (!download->blob_writer ||
         (offset >= download->forgotten_from && offset < download->forgotten_to)) {
-        error_set(err, ERR_IO, "the start of %s is no longer at hand; pull it again",
+        error_set(err, ERR_IO, "the start of %s is no longer at hand" FIX "pull it again",
                   digest_text(&download->digest).text);
         return -1;
     }
@@ -448,7 +447,7 @@ static void supervisor_main(void *arg)
     if (download->state == DOWNLOAD_COMPLETE)
         await_writer(download);
     else if (download->error.kind != ERR_NOT_FOUND && download->error.kind != ERR_BUSY &&
-             !text_equal(download->error.text, download->store_error.text))
+             !text_equal(download->error.cause, download->store_error.cause))
         log_problem(download, "download failed", &download->error);
     pthread_mutex_unlock(&download->lock);
     download_task_done(download);
@@ -465,8 +464,8 @@ void download_register(struct download *download)
     TAILQ_INSERT_TAIL(&engine->all, download, link);
     if (++engine->count > MAX_DOWNLOADS) {
         download->state = DOWNLOAD_FAILED;
-        error_set(&download->error, ERR_BUSY, "more than %d downloads are in flight; try again",
-                  MAX_DOWNLOADS);
+        error_set(&download->error, ERR_BUSY,
+                  "more than %d downloads are in flight" FIX "try again", MAX_DOWNLOADS);
     }
 }
 

@@ -2,7 +2,7 @@
 #include <stdio.h>
 
 #include "common/buf.h"
-#include "registry/api/params.h"
+#include "common/params.h"
 #include "registry/api/path.h"
 #include "registry/api/v2/range.h"
 #include "tests/unit/check.h"

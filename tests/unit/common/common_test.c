@@ -169,7 +169,7 @@ static void errors_gain_context(UNUSED void **state)
     assert_false(fail_errno(&err, "writing %s", "a"));
     assert_false(fail_context(&err, "storing"));
     assert_int_equal(err.kind, ERR_NO_SPACE);
-    assert_string_equal(err.text, "storing: writing a: No space left on device");
+    assert_string_equal(error_message(&err).text, "storing: writing a: No space left on device");
 }
 
 static void files_are_replaced_and_read_within_limits(UNUSED void **state)

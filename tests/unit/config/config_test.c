@@ -55,7 +55,7 @@ static struct config *load_valid(const char *yaml)
     struct config *config = load(yaml, &err);
 
     if (!config)
-        check_failed(yaml, err.text, "a config");
+        check_failed(yaml, error_message(&err).text, "a config");
     return config;
 }
 
@@ -136,7 +136,7 @@ static void check_case(const struct config_case *row)
 
     struct error err;
     AUTO(config_drop) struct config *config = load(row->yaml, &err);
-    AUTO(drop_str) char *got = config ? describe(config) : xformat("!%s", err.text);
+    AUTO(drop_str) char *got = config ? describe(config) : xformat("!%s", error_message(&err).text);
     bool fails = *row->wanted == '!';
 
     if (fails == (config != NULL))
@@ -505,9 +505,9 @@ static void flags_win_over_variables(UNUSED void **state)
     check_holds("flags", got, "listen=:3 max=1000000000 log=0,1 data=flag ");
 
     assert_null(config_load(&(struct config_source){ .listen = "x" }, &err));
-    check_holds("x", err.text, "--listen: ");
+    check_holds("x", error_message(&err).text, "--listen: ");
     assert_null(config_load(&(struct config_source){ .path = "gone.yaml" }, &err));
-    check_holds("gone.yaml", err.text, "gone.yaml does not exist");
+    check_holds("gone.yaml", error_message(&err).text, "gone.yaml does not exist");
     set_environment(NULL);
 }
 

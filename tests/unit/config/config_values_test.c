@@ -23,7 +23,7 @@ static void check_spelling(text_parser *parse, const struct text_case *row)
 
     check_outcome(row->input, got, &err, row->wanted);
     if (!got)
-        assert_null(strstr(err.text, "s3cret"));
+        assert_null(strstr(error_message(&err).text, "s3cret"));
 }
 
 static void sizes_are_decimal_or_binary(UNUSED void **state)

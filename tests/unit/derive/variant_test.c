@@ -36,7 +36,7 @@ static struct manifest parse(const char *text)
     struct error err;
 
     if (!manifest_parse(json, strlen(json), &manifest, &err))
-        check_failed(text, err.text, "a manifest");
+        check_failed(text, error_message(&err).text, "a manifest");
     return manifest;
 }
 

@@ -158,7 +158,7 @@ static void expired_authority_is_an_error(void **state)
     AUTO(certificate_drop) struct certificate again = { 0 };
 
     assert_false(authority_open(".", NOW + 21 * YEAR, &again, &f->err));
-    assert_non_null(strstr(f->err.text, "has expired"));
+    assert_non_null(strstr(error_message(&f->err).text, "has expired"));
 }
 
 static void crash_after_the_key_is_completed(void **state)

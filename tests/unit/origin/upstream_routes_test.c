@@ -116,7 +116,7 @@ static void locations_resolve_with_their_queries_intact(UNUSED void **state)
         bool parsed = url_parse(&base, cases[i].location, &url, &err);
 
         check_text(cases[i].location, url.text, cases[i].expected);
-        assert_true(parsed || !strstr(err.text, "secret"));
+        assert_true(parsed || !strstr(error_message(&err).text, "secret"));
     }
 }
 
@@ -211,7 +211,7 @@ static void proxy_urls_are_taken_apart(UNUSED void **state)
         if (proxy.kind)
             assert_string_equal(url_endpoint(proxy.host, proxy.port).text, cases[i].endpoint);
         else
-            assert_null(strstr(err.text, "secret"));
+            assert_null(strstr(error_message(&err).text, "secret"));
     }
 }
 

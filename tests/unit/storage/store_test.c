@@ -30,7 +30,7 @@ static struct error err;
 static void check_ok(const char *call, bool ok)
 {
     if (!ok)
-        check_failed(call, err.text, "success");
+        check_failed(call, error_message(&err).text, "success");
 }
 
 static bool reopen(uint64_t max_size)
@@ -175,7 +175,7 @@ static void pushed_pinned_and_leased_blobs_stay(UNUSED void **state)
     assert_ok(repository_pin(store, &cached, "v1", &pinned, 1, &err));
     blob_lease(store, &leased);
     assert_fails(try_add(&cached, 'd', USUAL, &extra), ERR_NO_SPACE);
-    check_holds("a full store", err.text, "raise max_size");
+    check_holds("a full store", error_message(&err).text, "raise max_size");
     assert_true(has_file(&pushed) && has_file(&pinned) && has_file(&leased));
 
     assert_ok(repository_unpin(store, &cached, "v1", &err));
@@ -383,7 +383,7 @@ static void a_damaged_pushed_blob_is_set_aside_and_a_push_mends_it(UNUSED void *
     assert_ok(push_image("v1", &digest, 100, &image));
     assert_int_equal(truncate(file_of(&digest).text, 99), 0);
     assert_fails(use(&local, &digest), ERR_NOT_FOUND);
-    check_holds("a short file", err.text, "push it again");
+    check_holds("a short file", error_message(&err).text, "push it again");
     assert_int_equal(access(in_folder(aside).text, F_OK), 0);
     assert_fails(push_image("v2", &digest, 100, &image), ERR_INCOMPLETE);
 
@@ -425,7 +425,7 @@ static void a_flipped_bit_in_a_record_stops_the_start(UNUSED void **state)
     flip_bit(in_folder("index/data.mdb").text, (uint64_t)(record - index.data) + 20);
 
     assert_fails(reopen(CAP), ERR_IO);
-    check_holds("a flipped count", err.text, "is damaged. Nothing was deleted");
+    check_holds("a flipped count", error_message(&err).text, "is damaged. Nothing was deleted");
     assert_true(has_file(&digest));
 }
 

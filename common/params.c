@@ -1,4 +1,4 @@
-#include "registry/api/params.h"
+#include "common/params.h"
 
 #include <string.h>
 
