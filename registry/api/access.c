@@ -4,7 +4,7 @@
 #define ALL_RIGHTS (RIGHT_PULL | RIGHT_PUSH | RIGHT_DELETE | RIGHT_ADMIN)
 
 /* Behind a proxy on this host every client has a loopback address, and so has a web page that the
- * operator's browser has open. Both give themselves away by a header. */
+ * operator's browser has open. Both can be recognised by a header. */
 static bool is_loopback(const struct request *request)
 {
     return net_conn_peer(request->conn)->is_loopback && !request_names_another_client(request) &&
@@ -18,7 +18,7 @@ static unsigned anonymous_rights(const struct request *request)
                       : auth->anonymous == ANONYMOUS_PUSH ? RIGHT_PULL | RIGHT_PUSH
                                                           : RIGHT_PULL;
 
-    /* Without users, somebody has to be able to look after the server. */
+    /* Without configured users, loopback clients may administer the server. */
     if (auth->htpasswd || !is_loopback(request))
         return rights;
     return auth->anonymous == ANONYMOUS_PULL ? rights | RIGHT_ADMIN : ALL_RIGHTS;
@@ -36,7 +36,7 @@ static unsigned user_rights(const struct config_auth *auth, const char *user,
                   : strings_contain(&rule->repositories, "*")))
             rights |= rule->allow;
 
-    /* No client can push without first asking what is there. */
+    /* Push implies pull, because every client checks what exists before it pushes. */
     return rights & RIGHT_PUSH ? rights | RIGHT_PULL : rights;
 }
 
@@ -65,7 +65,7 @@ bool access_is_in_scope(const struct request *request, const struct repo *repo, 
 
 bool access_allows(const struct request *request, const struct repo *repo, enum right right)
 {
-    /* What needs no token needs no scope. */
+    /* A right that anonymous clients have needs no scope. */
     return (anonymous_rights(request) & right) ||
            (access_is_granted(request, repo, right) && access_is_in_scope(request, repo, right));
 }
@@ -123,7 +123,7 @@ bool access_may_see(const struct repo *repo, const void *arg)
     const struct config_upstream *upstream =
         repo_is_local(repo) ? NULL : config_find_upstream(request->config, repo->host);
 
-    /* Who may pull from a passthrough upstream is for that upstream to say, one pull at a time. */
+    /* A passthrough upstream authorizes each pull itself. */
     if (upstream && upstream->passthrough)
         return access_allows(request, repo, RIGHT_ADMIN);
     return access_allows(request, repo, RIGHT_PULL);

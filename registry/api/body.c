@@ -40,7 +40,7 @@ void body_add_range(struct reply_body *body, struct byte_range range)
     add_part(body, (struct body_part){ false, range });
 }
 
-/* Reads on in the current part, which has at least `size` bytes left if its length is known. */
+/* Continues reading the current part, which has `size` bytes left or an unknown length. */
 static ssize_t read_part(struct reply_body *body, char *bytes, size_t size, struct error *err)
 {
     const struct body_part *part = &body->parts[body->current];
@@ -157,7 +157,7 @@ static void check_file(struct request *request)
     error_set(&request->error, ERR_IO,
               "the stored file of %s was truncated while it was being sent",
               digest_text(digest).text);
-    /* The store checks each file that it opens, and withdraws a damaged one. */
+    /* The store checks each file that it opens, and removes a damaged one. */
     blob_open(request_store(request), &request->target.repo, digest, &blob, &ignored);
 }
 

@@ -11,8 +11,8 @@ struct header_value {
     char text[NAME_MAX_LENGTH + 1];
 };
 
-/* Each proxy appends to these lists, so the first item is that of the one which faces the client.
- * It is "" if there is none, or if it is too long. */
+/* Each proxy appends to these lists, so the first item comes from the proxy nearest the client. It
+ * is "" if there is none, or if it is too long. */
 static struct header_value first_item(const char *list)
 {
     struct header_value item = { "" };

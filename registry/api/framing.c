@@ -38,7 +38,7 @@ static enum MHD_Result note_header(void *arg, UNUSED enum MHD_ValueKind kind, co
     summary->size += name_length + value_length + 4;
     summary->malformed |=
         !is_token(name, name_length) || (value && strcspn(value, "\r\n") != value_length);
-    /* A fold can even spell "Content-Length". To lengthen a name, 0.9.75 moves it past the rest. */
+    /* A folded line can even form "Content-Length". 0.9.75 moves such a name behind its value. */
     summary->malformed |= value_length > 0 && value < name;
     summary->hosts += strcasecmp(name, "Host") == 0;
     summary->authorizations += strcasecmp(name, "Authorization") == 0;

@@ -40,7 +40,7 @@ bool login_is_local_admin(const struct request *request)
     return admin_token_check(&api->admin_key, net_port(api->net), token);
 }
 
-/* `*version` is 0 for an unknown user. Fails while nobody can say who the users are. */
+/* `*version` is 0 for an unknown user. Fails while the htpasswd file cannot be read. */
 static bool user_version(const struct request *request, const char *user, uint64_t *version,
                          struct error *err)
 {
@@ -74,9 +74,9 @@ static bool check_password(struct request *request, const char *user, const char
     return right || fail(err, ERR_UNAUTHORIZED, "wrong user name or password");
 }
 
-/* With `allow_unknown_user`, a name that is none of our users' may be meant for an upstream: its
- * owner goes on as an anonymous client. A user's own password, right or wrong, never leaves here.
- */
+/* With `allow_unknown_user`, a login with an unknown name may be meant for an upstream, and the
+ * client continues as anonymous. A known user's password is never forwarded, even if it is
+ * wrong. */
 static bool log_in(struct request *request, const char *user, const char *password,
                    bool allow_unknown_user, struct error *err)
 {
@@ -183,7 +183,7 @@ void login_challenge(struct request *request)
         buf_printf(&challenge, ",scope=\"repository:%s:%s\"", request->path.name, action);
     if (request->path.kind == PATH_CATALOG)
         buf_add_str(&challenge, ",scope=\"registry:catalog:*\"");
-    /* Without an error to say that it is no use, containerd sends the same token six times. */
+    /* Unless the challenge has an error parameter, containerd sends the same token six times. */
     if (request->has_credentials)
         buf_printf(&challenge, ",error=\"%s\"",
                    request->bad_token ? "invalid_token" : "insufficient_scope");
@@ -215,7 +215,7 @@ static bool log_in_form(struct request *request, struct error *err)
     const char *user = params_get(&form, "username"), *password = params_get(&form, "password");
     const char *refresh_token = params_get(&form, "refresh_token");
 
-    /* An identity token is an upstream's; this is how credential helpers spell one as a login. */
+    /* An identity token belongs to an upstream. Credential helpers write it in this form. */
     if (refresh_token && text_equal(params_get(&form, "grant_type"), "refresh_token"))
         return log_in(request, "<token>", refresh_token, only_pulls(request), err);
     if (!user || !password || !text_equal(params_get(&form, "grant_type"), "password"))

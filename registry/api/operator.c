@@ -1,5 +1,5 @@
-/* Tells the operator's own tools from a web page that the operator's browser has open. The browser
- * lends a page its place on the loopback address, and any login that it remembers. */
+/* Distinguishes the operator's tools from a web page that is open in the operator's browser. Such a
+ * page also connects from the loopback address, with any login that the browser remembers. */
 #include <arpa/inet.h>
 #include <string.h>
 

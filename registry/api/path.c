@@ -14,8 +14,8 @@ static bool cut(char *text, const char *suffix)
     return true;
 }
 
-/* From the right, since a name may itself have a part such as "blobs". Leaves the name in `text`.
- */
+/* Parses from the right, since a name may have a part such as "blobs". Leaves the name in
+ * `text`. */
 static enum path_kind split(char *text, const char **last)
 {
     static const struct {
@@ -86,7 +86,7 @@ bool path_parse(const char *encoded, struct path *out, struct error *err)
     if (!rest || text_equal(rest, "token"))
         return true;
 
-    /* A proxy in front would see other parts in such a path than we do. */
+    /* A reverse proxy could split such a path differently than we do. */
     if (strcasestr(rest, "%2f") || strcasestr(rest, "%5c"))
         return fail(err, ERR_INVALID,
                     "the path has an encoded slash or backslash" FIX "write / as it is");

@@ -83,7 +83,7 @@ static enum MHD_Result write_header(void *reply, UNUSED enum MHD_ValueKind kind,
     return MHD_YES;
 }
 
-/* Writes the reply past libmicrohttpd, after which the connection must end. */
+/* Writes the reply directly to the socket, after which the connection must be closed. */
 static void send_directly(const struct request *request, const char *reason, const char *body)
 {
     AUTO(buf_drop) struct buf reply = { 0 };
@@ -92,7 +92,7 @@ static void send_directly(const struct request *request, const char *reason, con
     MHD_get_response_headers(request->response, write_header, &reply);
     buf_printf(&reply, "Content-Length: %" PRIu64 "\r\nConnection: close\r\n\r\n%s",
                request->length, body);
-    /* Nothing else is on its way out, so this fits the socket's buffer. */
+    /* No other data is queued, so this fits the socket's buffer. */
     send(request_socket(request), reply.data, reply.length, MSG_NOSIGNAL);
 }
 
@@ -142,7 +142,7 @@ bool reply_send(struct request *request)
     for (size_t i = 0; i + 1 < headers->count; i += 2)
         add_header(request, headers->items[i], headers->items[i + 1]);
     MHD_add_response_header(request->response, "Docker-Distribution-API-Version", "registry/2.0");
-    /* A browser must never take pushed content for a page of ours. */
+    /* A browser must never render pushed content as one of our pages. */
     MHD_add_response_header(request->response, "X-Content-Type-Options", "nosniff");
     if (needs_reason_in_status_line(request)) {
         send_with_reason(request);
@@ -206,7 +206,7 @@ static const char *code_of(const struct request *request, enum error_kind kind)
     return kind == ERR_INVALID && name_refused ? "NAME_INVALID" : codes[path->kind].invalid;
 }
 
-/* What an upstream's failure means for our own client, which is not always the same. */
+/* Translates an upstream's failure into the error that our own client should get. */
 static void reinterpret(struct request *request, struct error *err)
 {
     const struct target *target = &request->target;
@@ -215,11 +215,11 @@ static void reinterpret(struct request *request, struct error *err)
     bool wants_secret = upstream->passthrough && err->kind == ERR_UNAUTHORIZED &&
                         request->path.kind == PATH_MANIFEST && !request->has_credentials;
 
-    /* This may be the check before a push, which any answer but yes or no would end. */
+    /* This may be the check before a push, and any status but 200 or 404 would abort it. */
     if (target->by_default && request->method == HEAD && !wants_secret)
         err->kind = ERR_NOT_FOUND;
-    /* A challenge would draw a secret that we do not use. To strangers, Docker Hub says this of a
-     * mistyped name too. */
+    /* A challenge would make the client send a secret that we do not use. Docker Hub also gives
+     * anonymous clients this error for a mistyped name. */
     else if (err->kind == ERR_UNAUTHORIZED && !upstream->passthrough)
         err->kind = has_login ? ERR_DENIED : ERR_NOT_FOUND;
     else if (err->kind == ERR_UNSUPPORTED)

@@ -92,7 +92,7 @@ static bool check_body_size(const struct request *request, uint64_t size, struct
                 human_size(limit).text);
 }
 
-/* All at once, so that no two requests each hold a part and wait for the rest. */
+/* Reserves the whole size at once, so that two requests cannot deadlock holding a part each. */
 static bool reserve_body(struct request *request, struct error *err)
 {
     size_t limit = request->route->body_limit;
@@ -155,7 +155,7 @@ static bool on_complete(struct request *request)
     if (!request->response && !request->route->serve(request, &err))
         reply_error(request, &err);
 
-    /* Before the client can have the reply, and come back for the upload on another connection. */
+    /* Release the upload before the reply, since the client may resume on another connection. */
     upload_release(&request->upload);
     return reply_send(request);
 }
@@ -197,7 +197,7 @@ static void log_request(const struct request *request, uint64_t bytes, bool sent
          request->route->serve == serve_status);
     char path[1024];
 
-    /* Never the query, where some clients put secrets. Probes would drown everything else. */
+    /* The query is never logged, since it may hold secrets. Probes would flood the log. */
     TEXT_COPY(path, request->url);
     log_event(routine                  ? LOG_DEBUG
               : request->status >= 500 ? LOG_WARN
@@ -215,7 +215,7 @@ static void account(const struct request *request, bool sent)
 {
     bool has_body = request->method != HEAD && request->status != MHD_HTTP_NOT_MODIFIED;
     bool is_content = request->path.kind == PATH_BLOB || request->path.kind == PATH_MANIFEST;
-    /* How far sendfile got on a connection that was cut is libmicrohttpd's secret. */
+    /* libmicrohttpd does not report how much sendfile sent on an interrupted connection. */
     uint64_t bytes = !has_body                                 ? 0
                      : sent && request->length != SIZE_UNKNOWN ? request->length
                                                                : request->streamed;
@@ -230,7 +230,7 @@ static void account(const struct request *request, bool sent)
 
 void request_end(struct request *request, bool sent)
 {
-    /* A wait that ended for this reason has failed with an error that is nobody's fault. */
+    /* The error only means that the client disconnected during a wait. */
     if (request->error.kind && request->abandoned) {
         request->error.kind = 0;
         request->status = request->status < MHD_HTTP_BAD_REQUEST ? request->status : 0;
@@ -238,7 +238,7 @@ void request_end(struct request *request, bool sent)
     }
     thread_set_client(-1);
 
-    /* Only a PATCH can be taken up where it broke off; nobody knows the id of a POST's upload. */
+    /* Only a PATCH can be resumed, because the client never learned the id of a POST's upload. */
     if (request->upload && request->method == POST)
         upload_cancel(request->upload);
     else if (request->upload && request->body_pending)

@@ -21,7 +21,7 @@ struct api {
     struct cache *cache;
     struct net *net;
     struct MHD_Daemon *daemon;
-    char via[32];    /* how this process signs the Via header */
+    char via[32];    /* this process's name in the Via header */
     int64_t started; /* clock_wall_ms() */
     struct htpasswd users;
     struct throttle guesses;
@@ -36,7 +36,7 @@ enum method { GET = 1, HEAD = 2, POST = 4, PUT = 8, PATCH = 16, DELETE = 32 };
 
 struct request;
 
-/* Sets the reply with one of the reply_ functions, or fails and leaves that to the boundary. */
+/* Sets the reply with one of the reply_ functions, or fails, and request.c sends the error. */
 typedef bool handler(struct request *request, struct error *err);
 
 /* What a route asks of the client. Where the path has a repository, it is the right to that. */
@@ -143,7 +143,7 @@ bool route_is_own_host(const struct request *request, const char *ns);
 bool route_name(const struct request *request, const char *name, struct target *out,
                 struct error *err);
 
-/* default_upstream's stand-in for a local repository, if the caller may pull it. */
+/* The repository in default_upstream that has a local one's name, if the caller may pull it. */
 bool route_default_upstream(const struct request *request, const struct repo *local,
                             struct target *out);
 
@@ -166,18 +166,18 @@ bool access_require_viewer(const struct request *request, struct error *err);
 bool access_is_granted(const struct request *request, const struct repo *repo, enum right right);
 bool access_is_in_scope(const struct request *request, const struct repo *repo, enum right right);
 
-/* For ACCESS_VIEW routes, which a token for some repositories does not open. */
+/* For ACCESS_VIEW routes. A token that is limited to some repositories is refused. */
 bool access_require_overview(const struct request *request, struct error *err);
 
 /* Whether a list may reveal `repo` to the caller; `request` is a const struct request. */
 bool access_may_see(const struct repo *repo, const void *request);
 
-/* operator.c: the admin right, which a web page cannot borrow from the operator's browser. */
+/* operator.c: requires the admin right, and refuses web pages in the operator's browser. */
 
 bool operator_require(const struct request *request, struct error *err); /* for ACCESS_ADMIN */
 bool operator_is_caller(const struct request *request); /* for what a reply may reveal */
 
-/* metrics.c */
+/* admin/metrics.c */
 
 void metrics_count_request(const struct request *request); /* once it has ended */
 
@@ -186,13 +186,13 @@ void metrics_count_request(const struct request *request); /* once it has ended 
 
 void reply_header(struct request *request, const char *name, const char *fmt, ...) PRINTF(3, 4);
 bool reply_with(struct request *request, unsigned status, struct MHD_Response *response,
-                uint64_t length); /* takes the response; these all return true */
+                uint64_t length); /* takes ownership; these all return true */
 bool reply_empty(struct request *request, unsigned status);
 bool reply_buf(struct request *request, unsigned status, const char *type,
-               struct buf *body); /* takes */
+               struct buf *body); /* takes ownership */
 bool reply_text(struct request *request, unsigned status, const char *text);
 bool reply_json(struct request *request, unsigned status, const char *type,
-                json_t *value); /* takes */
+                json_t *value); /* takes ownership */
 void reply_error(struct request *request, const struct error *err);
 bool reply_send(struct request *request); /* false if the connection must end */
 
@@ -201,7 +201,7 @@ void reply_interrupt(struct request *request, const struct error *err);
 
 #define TYPE_JSON "application/json"
 
-/* The handlers. */
+/* The handlers. Their files are in v2/ and admin/, except for login.c. */
 
 handler serve_ping, serve_token;                     /* login.c */
 handler serve_manifest, serve_blob, serve_blob_head; /* pull.c */

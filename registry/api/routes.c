@@ -1,4 +1,4 @@
-/* The routes, and everything that is settled before a handler runs. */
+/* The route table, and the checks that run before a handler. */
 #include <string.h>
 
 #include "registry/api/request.h"
@@ -266,7 +266,7 @@ static bool admit(struct request *request, struct error *err)
     if (access == ACCESS_ADMIN)
         return operator_require(request, err);
 
-    /* A stranger learns nothing, not even which upstreams there are. */
+    /* An unauthenticated client must not learn which upstreams are configured. */
     if (access == ACCESS_VIEW || request->config->auth.anonymous == ANONYMOUS_NONE)
         if (!access_require_viewer(request, err))
             return false;

@@ -38,7 +38,7 @@ static void on_accept(void *arg, int fd, struct net_conn *conn)
      * slowness, so it neither counts against the header timeout nor makes the connection idle. */
     net_conn_enter(conn, NET_BUSY);
 
-    /* Whatever still waits under this number was dropped by libmicrohttpd without a word. */
+    /* A connection still stored under this descriptor was silently dropped by libmicrohttpd. */
     release(swap_arriving(api, fd, conn));
     if (MHD_add_connection(api->daemon, fd, (struct sockaddr *)&peer.address,
                            peer.address_length) != MHD_YES)

@@ -61,7 +61,7 @@ char *url_absolute(const struct request *request, const char *path)
 char *url_for_reply(const struct request *request, const char *path)
 {
     const char *agent = request_header(request, "User-Agent");
-    /* A relative URL is right behind any proxy, but ollama cannot follow one in an upload. */
+    /* A relative URL works behind any proxy, but ollama cannot follow one in an upload. */
     bool is_absolute = request->config->external_url || (agent && text_after(agent, "ollama/"));
     char *url = is_absolute ? url_absolute(request, path) : NULL;
 

@@ -80,7 +80,7 @@ uint64_t htpasswd_version(struct htpasswd *file, const char *name)
     return user ? user->version : 0;
 }
 
-/* Needs the lock. */
+/* The caller holds the lock. */
 static struct digest proof_of(const struct htpasswd *file, const char *password)
 {
     AUTO(hasher_drop) struct hasher *hasher = hasher_new(DIGEST_SHA256);
@@ -96,7 +96,7 @@ static bool copy_hash(UNUSED const char *name, void *user, void *copy)
     return true;
 }
 
-/* Copies the user; for an unknown one, someone else's hash, which takes as long to try. */
+/* Copies the user. An unknown user gets another's hash, so that the check takes as long. */
 static bool is_proven(struct htpasswd *file, const char *name, const char *password,
                       struct user *copy)
 {
@@ -138,8 +138,8 @@ bool htpasswd_verify(struct htpasswd *file, const char *name, const char *passwo
     if (is_proven(file, name, password, &user))
         return true;
 
-    /* Fifty nodes that arrive together pay once: the others find it proven when their turn comes.
-     */
+    /* Concurrent logins with one password cost one bcrypt, because the later ones find the cached
+     * result once they have the lock. */
     LOCKED(&file->hashing);
     return is_proven(file, name, password, &user) ||
            (!client_is_gone() && bcrypt_matches(user.hash, password) &&

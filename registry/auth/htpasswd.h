@@ -1,4 +1,4 @@
-/* The users of an htpasswd file, which is read again whenever it changes. Only bcrypt counts.
+/* The users of an htpasswd file, which is read again whenever it changes. Hashes must be bcrypt.
  *
  * Ownership: start from { 0 }. Threads: any function, any thread. */
 #pragma once

@@ -42,7 +42,7 @@ static unsigned parse_actions(char *actions)
     return rights;
 }
 
-/* Cuts the next scope off `*rest`. A malformed one asks for no rights. */
+/* Removes the next scope from `*rest`. A malformed one asks for no rights. */
 static bool next_scope(char **rest, struct scope *out)
 {
     char *text = strtok_r(NULL, " ", rest);

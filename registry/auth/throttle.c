@@ -2,11 +2,11 @@
 
 #include <stdlib.h>
 
-/* A key stays for as long as it is in debt, and each failure costs a bcrypt: this is far off. */
+/* A key is kept until its delay ends and each failure costs a bcrypt, so this is hard to reach. */
 #define MAX_KEYS 16384
 
 struct login_penalty {
-    int64_t paid_off; /* when the failures so far will have been waited out */
+    int64_t paid_off; /* when the delay for the failures so far ends */
     bool trying;
 };
 

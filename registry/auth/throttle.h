@@ -16,8 +16,8 @@ struct throttle {
     struct table keys;
 };
 
-/* Starts an attempt, or says no. Attempts on one key take turns, so that many at once gain
- * nothing. */
+/* Starts an attempt, or returns false if the key is throttled. Attempts on one key run one at a
+ * time, so parallel guesses gain nothing. */
 bool throttle_enter(struct throttle *throttle, const char *key);
 void throttle_leave(struct throttle *throttle, const char *key, bool succeeded);
 void throttle_drop(struct throttle *throttle);

@@ -19,7 +19,7 @@
 #define KEY_FILE_LEAST 16
 #define KEY_FILE_MOST (4 * KIB)
 
-/* Without the file, tokens still work until the next restart: no reason to refuse to serve. */
+/* A failure is not fatal, because without the file tokens still work until the next restart. */
 static void make_key_file(const char *path, struct buf *text)
 {
     struct token_key random;
@@ -70,7 +70,7 @@ bool admin_key_load(const struct config *config, bool create, struct token_key *
     return load_key(path, create, out, err);
 }
 
-/* The port keeps whatever listens on another one from using the token against the server. */
+/* The token names the port, so that a process on another port cannot replay it to the server. */
 char *admin_token_seal(const struct token_key *key, uint16_t port)
 {
     return token_seal(key,
@@ -85,7 +85,7 @@ bool admin_token_check(const struct token_key *key, uint16_t port, const char *t
            clock_wall_ms() < claims.expires;
 }
 
-/* In place, in either direction. */
+/* Encrypts or decrypts in place. */
 static bool transform(const struct token_key *key, struct buf *token, bool sealing)
 {
     uint8_t *nonce = (uint8_t *)token->data, *tag = nonce + NONCE_SIZE, *body = tag + TAG_SIZE;

@@ -122,7 +122,7 @@ static struct connection *take_idle(struct http_pool *pool, const struct digest 
     return NULL;
 }
 
-/* Covers everything that decided whom a connection leads to, and why it was trusted. */
+/* Hashes every setting that affects which server a connection reaches and how it is verified. */
 static struct digest identity_of(const struct http_request *request)
 {
     const struct http_route *route = &request->route;
@@ -277,8 +277,8 @@ static bool look_up(struct connection *self, const char *host, uint16_t port, in
     return true;
 }
 
-/* A proxy dials for us, so the most that we can do is to refuse what looks private from here. A
- * name that does not resolve passes: behind a proxy, often none does. */
+/* A proxy connects for us, so we can only refuse names that resolve to private addresses here. A
+ * name that does not resolve is allowed, because behind a proxy often none does. */
 static bool looks_public(const char *host, int64_t max_wait, struct deadline deadline)
 {
     AUTO(strings_drop) struct strings found = { 0 };
@@ -331,7 +331,7 @@ struct connection *connection_take(struct http_pool *pool, const struct http_req
 {
     struct digest identity = identity_of(request);
     AUTO(connection_drop) struct connection *self = take_idle(pool, &identity);
-    /* An open connection needs addresses only if it turns out to be closed: not worth a wait. */
+    /* An open connection needs addresses only if it turns out to be closed, so do not wait. */
     int64_t max_wait = self ? 0 : DNS_MAX_WAIT;
 
     if (!self)

@@ -28,7 +28,7 @@ struct connection {
     TAILQ_ENTRY(connection) link;
 };
 
-/* An idle connection that suits the request or a new one, told which addresses it may dial. */
+/* Returns a matching idle connection or a new one, set up with the addresses it may dial. */
 struct connection *connection_take(struct http_pool *pool, const struct http_request *request,
                                    enum http_fault *fault, struct error *err);
 

@@ -8,12 +8,12 @@
 #include "common/clock.h"
 #include "registry/client/address.h"
 
-#define FIRST_MAX_WAIT 250    /* doubled for each further address, in case the path is just long */
+#define FIRST_MAX_WAIT 250    /* doubled for each further address, in case latency is high */
 #define FAMILY_HEAD_START 200 /* before the other address family is dialled as well */
 #define KEEPALIVE_INTERVAL (15 * SECOND)
 #define DEAD_PATH_TIMEOUT MINUTE /* without an acknowledgement of data or of a keep-alive probe */
 
-/* The guard sits on the dial itself, where no trick of DNS or URL syntax can get round it. */
+/* The address is checked when the socket is opened, so DNS or URL syntax cannot bypass it. */
 static curl_socket_t open_socket(void *arg, UNUSED curlsocktype purpose,
                                  struct curl_sockaddr *target)
 {
@@ -78,7 +78,7 @@ void dial_plan(struct dial *dial, const struct strings *addresses, struct string
     }
     for (size_t i = 0; i < LENGTH(dial->families); i++) {
         dial->families[i].max_wait = FIRST_MAX_WAIT;
-        /* The first may have been given up for one lost packet, so it gets another try. */
+        /* The first address may have timed out over one lost packet, so it gets another try. */
         if (dial->families[i].untried > 1) {
             dial->families[i].untried++;
             strings_add(out, first[i]);

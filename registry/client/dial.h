@@ -30,6 +30,6 @@ void dial_attach(struct dial *dial, CURL *easy, bool public_only);
 /* Prepares for one request, and adds the addresses to `out` in the order in which to try them. */
 void dial_plan(struct dial *dial, const struct strings *addresses, struct strings *out);
 
-/* Gives up any address that has had its time. Returns the milliseconds until the next call is
+/* Abandons any address whose attempt has timed out. Returns the milliseconds until the next call is
  * due, or `longest` if that is sooner. */
 int dial_advance(struct dial *dial, int longest);

@@ -76,7 +76,7 @@ static size_t on_body(char *bytes, UNUSED size_t one, size_t size, void *arg)
     }
     if (fits < size)
         buf_add(&stream->spill, bytes + fits, size - fits);
-    /* Pausing before the buffer is full, rather than after, spares the overflow a second copy. */
+    /* Pausing before the buffer is full avoids copying the overflow a second time. */
     if (stream->room < RECEIVE_SIZE && !stream->paused) {
         stream->paused = true;
         curl_easy_pause(stream->connection->easy, CURLPAUSE_RECV);
@@ -168,7 +168,7 @@ static enum http_fault classify(const struct http_stream *stream)
 }
 
 /* The status that an HTTP proxy itself gave, or 0. Outside a tunnel only 407 is sure to be its own,
- * but tinyproxy answers a wrong password with 401, which would pass for a missing image. */
+ * but tinyproxy answers a wrong password with 401, which would look like a missing image. */
 static long proxy_status(const struct http_stream *stream)
 {
     const char *server = http_header(stream, "Server");
@@ -309,7 +309,7 @@ static bool start(struct http_stream *stream, const struct http_request *request
     if (request->body)
         curl_easy_setopt(easy, CURLOPT_COPYPOSTFIELDS, request->body);
     curl_easy_setopt(easy, CURLOPT_CUSTOMREQUEST, request->method);
-    /* libcurl shares this time out among a host's addresses, so that a dead one is passed over. */
+    /* libcurl divides this time among a host's addresses, so that a dead one is skipped. */
     curl_easy_setopt(easy, CURLOPT_CONNECTTIMEOUT_MS, (long)MIN(left, MINUTE));
     curl_easy_setopt(easy, CURLOPT_PREREQFUNCTION, on_connected);
     curl_easy_setopt(easy, CURLOPT_PREREQDATA, stream);
@@ -451,7 +451,7 @@ static void release_connection(struct http_stream *stream)
 {
     AUTO(connection_drop) struct connection *connection = stream->connection;
 
-    /* A reader that stops at the last byte leaves libcurl one step short of noticing the end. */
+    /* If the reader stopped at the last byte, libcurl needs one more step to see the end. */
     if (stream->has_headers && !stream->done)
         advance(stream);
     curl_multi_remove_handle(connection->multi, connection->easy);

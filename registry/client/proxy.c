@@ -36,7 +36,7 @@ struct proxy_environment proxy_environment(void)
     };
 }
 
-/* Cuts "host", "host:port", "[address]:port" or a bare IPv6 address. The port is "" if absent. */
+/* Splits "host", "host:port", "[address]:port" or a bare IPv6 address. A missing port is "". */
 static const char *split_port(char *entry, const char **port)
 {
     char *colon = strrchr(entry, ':');

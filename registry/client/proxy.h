@@ -32,6 +32,6 @@ struct proxy {
 bool proxy_parse(const char *text, struct proxy *out, struct error *err);
 void proxy_drop(struct proxy *proxy);
 
-/* The one spelling of a proxy that a config names, for the caller to wipe and free; or NULL. It is
+/* The canonical form of a configured proxy, for the caller to wipe and free; or NULL. It is
  * stricter than proxy_parse, which must take whatever Go takes. */
 char *proxy_normalize(const char *text, struct error *err);

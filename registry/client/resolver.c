@@ -131,7 +131,7 @@ static void look_up(void *arg)
     save();
 }
 
-/* Names that never resolved go first, so that a flood of them displaces nothing of worth. */
+/* Names that never resolved are evicted first, so a flood of them displaces no useful entry. */
 static int64_t worth(const struct resolved_name *name)
 {
     return name->addresses.count ? name->started_at : 0;
@@ -175,7 +175,7 @@ static void load_line(char *line)
         return;
 
     struct resolved_name *name = name_get(host);
-    name->started_at = 1; /* worth more than a name that never resolved */
+    name->started_at = 1; /* ranks above a name that never resolved */
     while (line && name->addresses.count < 2 * (size_t)MAX_ADDRESSES_PER_FAMILY) {
         const char *address = strsep(&line, " ");
 
@@ -195,7 +195,7 @@ void resolver_keep_in(const char *path)
     file = xstrdup(path);
     if (!file_read(path, FILE_MAX_SIZE, &text, &ignored))
         return;
-    /* A last line without its end may have been cut in the middle of an address. */
+    /* A last line without a newline may have been truncated in the middle of an address. */
     for (char *rest = text.data; rest && strchr(rest, '\n');)
         load_line(strsep(&rest, "\n"));
 }
@@ -206,7 +206,7 @@ static bool is_current(const struct resolved_name *name)
            (name->addresses.count && clock_ms() < name->finished_at + ANSWER_LIFETIME);
 }
 
-/* Waits for half of the time at most, so that the server is not blamed for having too little. */
+/* Waits for at most half of the time, so that the server still has enough to answer. */
 static bool await_free_lookup(struct resolved_name *name, struct deadline deadline,
                               struct error *err)
 {

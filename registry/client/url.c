@@ -36,7 +36,7 @@ bool url_host_and_port(CURLU *handle, uint16_t default_port, char host[NAME_MAX_
     text_lower(name);
     name[strcspn(name, "]")] = '\0';
 
-    /* ASCII only: libcurl would dial an international name under a spelling that we never saw. */
+    /* Only ASCII is allowed, because libcurl would convert other names after our checks. */
     const char *bare = name + (*name == '[');
     return *bare && !bare[strspn(bare, "abcdefghijklmnopqrstuvwxyz0123456789-._:")] &&
            text_copy(host, NAME_MAX_LENGTH + 1, bare);

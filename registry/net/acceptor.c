@@ -16,8 +16,7 @@
 #define TLS_HANDSHAKE_RECORD 0x16
 #define ACCEPTS_PER_TURN 64
 
-/* How long a client over the limit waits for an idle connection to make room, and how often it
- * looks. */
+/* How long a client over the limit waits for a free slot, and how often that is checked. */
 #define ROOM_WAIT 600
 #define ROOM_INTERVAL 50
 
@@ -30,9 +29,9 @@ struct acceptor {
     bool running;
     _Atomic bool stopping;
 
-    /* The thread's own. */
+    /* Only the acceptor thread uses these. */
     struct conn_list silent; /* waiting for their first byte */
-    struct conn_list queued; /* they have spoken, and are waiting for room */
+    struct conn_list queued; /* they have sent data, and wait for a free slot */
     bool paused;
     struct log_limit refusals, failures;
 };
@@ -53,7 +52,8 @@ static void send_unavailable(int socket, const char *reason)
 static void refuse(struct acceptor *acceptor, struct net_conn *conn, int first_byte,
                    const char *reason)
 {
-    /* A fatal internal_error alert: a handshake just to say more would add to the overload. */
+    /* A fatal internal_error alert. A handshake to explain the refusal would add to the
+     * overload. */
     static const uint8_t alert[] = { 0x15, 3, 3, 0, 2, 2, 80 };
     uint64_t count = log_limit_pass(&acceptor->refusals);
     char unread[16 * KIB];
@@ -73,7 +73,7 @@ static void refuse(struct acceptor *acceptor, struct net_conn *conn, int first_b
         send_unavailable(conn->socket, reason);
 }
 
-/* The HTTP server closes what it is given before it says so; it gets a duplicate. */
+/* The HTTP server closes a socket before it notifies us, so it gets a duplicate. */
 static bool start_plain(struct net_conn *conn)
 {
     int fd = fcntl(conn->socket, F_DUPFD_CLOEXEC, 0);
@@ -90,7 +90,7 @@ static bool start(struct acceptor *acceptor, struct net_conn *conn, int first_by
     return start_plain(conn);
 }
 
-/* The first byte, left unread; or -1, with errno EAGAIN if it may yet come. */
+/* Returns the first byte without consuming it, or -1. errno is EAGAIN if it may still arrive. */
 static int peek(const struct net_conn *conn)
 {
     uint8_t byte = 0;
@@ -99,7 +99,7 @@ static int peek(const struct net_conn *conn)
     return recv(conn->socket, &byte, 1, MSG_PEEK) == 1 ? byte : -1;
 }
 
-/* kubelet kills a pod that fails its probe, which is no way to relieve a busy one. */
+/* kubelet restarts a pod that fails its probe, so probes are answered even under overload. */
 static bool is_probe(const struct net_conn *conn)
 {
     char start[sizeof "GET /healthz "] = "";
@@ -108,7 +108,7 @@ static bool is_probe(const struct net_conn *conn)
     return text_after(start, "GET /healthz ") || text_after(start, "GET /readyz ");
 }
 
-/* Gives up the acceptor's reference. */
+/* Releases the acceptor's reference. */
 static void dispatch(struct acceptor *acceptor, struct net_conn *conn, int first_byte)
 {
     if (conn->standing == CONN_OVER_LIMIT)

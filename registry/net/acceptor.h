@@ -1,4 +1,4 @@
-/* The one thread that accepts, reads each client's first byte and sweeps deadlines.
+/* The one thread that accepts, reads each client's first byte and enforces deadlines.
  *
  * It waits for no client and touches no disk, so a silent client costs a descriptor and no thread.
  * Ownership: borrows its arguments until acceptor_drop. Threads: one at a time. */

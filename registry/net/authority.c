@@ -30,7 +30,7 @@ static bool set_serial(X509 *x509)
     return ASN1_INTEGER_set_uint64(X509_get_serialNumber(x509), serial | 1);
 }
 
-/* Everything but the issuer, the extensions and the signature. */
+/* Fills in everything but the issuer, the extensions and the signature. */
 static bool new_certificate(struct certificate *out, const char *subject, int64_t from,
                             int64_t until)
 {

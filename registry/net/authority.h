@@ -9,17 +9,17 @@
 #define AUTHORITY_CERT_FILE "ca.crt"
 #define AUTHORITY_KEY_FILE "ca.key"
 
-/* Loads the authority in `folder`, or makes one if there is no trace of any. One that is damaged
- * or half missing is an error: replacing it would lock out every client. */
+/* Loads the authority in `folder`, or creates one if none of its files exist. One that is damaged
+ * or incomplete is an error, because replacing it would lock out every client. */
 bool authority_open(const char *folder, int64_t now, struct certificate *out, struct error *err);
 
 /* Loads an authority that was made elsewhere. */
 bool authority_load(const char *cert_path, const char *key_path, int64_t now,
                     struct certificate *out, struct error *err);
 
-/* A server certificate with a new key. Touches no disk. */
+/* Issues a server certificate with a new key, without disk I/O. */
 bool authority_issue(const struct certificate *authority, const struct strings *names, int64_t now,
                      struct certificate *out, struct error *err);
 
-/* Whether one issued at `issued_at` should be replaced: for its age, or as the clock was set. */
+/* Whether a certificate should be replaced, because it is old or the clock has been changed. */
 bool authority_should_renew(int64_t issued_at, int64_t now);

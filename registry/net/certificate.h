@@ -15,18 +15,18 @@ struct certificate {
     EVP_PKEY *key;
 };
 
-/* Fails unless both files are whole and belong together. Drop `out` either way. */
+/* Fails unless both files are complete and the key matches. Drop `out` either way. */
 bool certificate_load(const char *cert_path, const char *key_path, struct certificate *out,
                       struct error *err);
 
 /* Appends the certificate and its issuers: never the key, even if they came from one file. */
 void certificate_pem(const struct certificate *certificate, struct buf *out);
 
-/* Writes the key for its owner's eyes only. */
+/* Writes the key to a file that only its owner can read. */
 bool certificate_save_key(const struct certificate *certificate, const char *path,
                           struct error *err);
 
-/* Adds the names and addresses that it is for. */
+/* Adds the host names and addresses that the certificate covers. */
 void certificate_names(const struct certificate *certificate, struct strings *names);
 
 int64_t certificate_expiry(const struct certificate *certificate); /* seconds since 1970 */

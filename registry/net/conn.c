@@ -20,11 +20,11 @@
 /* For upstreams, uploads, the index, refusals and pipes. */
 #define SPARE_DESCRIPTORS 2048
 
-/* How long a client has to speak when it is about to be refused, or the server to stop. */
+/* How long a client has to send its request if it is about to be refused, or at shutdown. */
 #define LAST_CALL SECOND
 #define DRAIN_INTERVAL 10
 
-/* A client that has been silent for less than this is probably about to speak. */
+/* A client that has been idle for less than this is probably about to send a request. */
 #define EVICTION_GRACE 400
 #define PROBE_PLACES 8
 
@@ -44,7 +44,7 @@ void conns_init(struct conns *set, const struct config_limits *limits)
     unsigned spare = (unsigned)MIN(descriptors / 2, SPARE_DESCRIPTORS);
     rlim_t fitting = (descriptors - spare) / DESCRIPTORS_PER_CONNECTION;
 
-    /* Fast bins pin the tops of threads' heaps, which not even malloc_trim gives back. */
+    /* glibc's fast bins keep threads' heaps from shrinking, even with malloc_trim. */
     mallopt(M_MXFAST, 0);
     *set = (struct conns){
         .limits = limits,
@@ -104,7 +104,7 @@ struct net_conn *conn_new(struct conns *set, int socket, const struct sockaddr_s
     return conn;
 }
 
-/* Needs the lock, as do the three functions below. */
+/* The caller holds the lock, here and in the three functions below. */
 static void set_standing(struct net_conn *conn, enum conn_admission standing)
 {
     conn->set->counts[conn->standing]--;
@@ -142,7 +142,7 @@ static struct net_conn *longest_idle(struct conns *set, int64_t *since)
 static void evict(struct net_conn *conn)
 {
     struct conns *set = conn->set;
-    /* A TLS relay may still be sending the last reply. Few enough of those may finish. */
+    /* A TLS relay may still be sending the last reply. A limited number of those may finish. */
     bool may_finish = conn->idle_at != NEVER && set->counts[CONN_EVICTED] < set->roomy_limit;
 
     shutdown(conn->socket, may_finish ? SHUT_RD : SHUT_RDWR);
@@ -160,7 +160,7 @@ static enum conn_room make_room(struct net_conn *conn, bool *evicted)
 
         if (!idle)
             return ROOM_NONE;
-        /* The exchange fails if a request has begun just now. */
+        /* The compare-and-swap fails if a request has just begun. */
         if (clock_ms() - since < EVICTION_GRACE ||
             !atomic_compare_exchange_strong(&idle->waiting_since, &since, NEVER))
             return ROOM_SOON;
@@ -265,7 +265,7 @@ void net_conn_release(struct net_conn *conn)
     conn_unref(conn);
 }
 
-/* True once for a deadline that has passed, unless the connection moves on just then. */
+/* Returns true once for an expired deadline, unless another thread has just changed it. */
 static bool expire(_Atomic int64_t *deadline, int64_t now)
 {
     int64_t at = *deadline;
@@ -308,7 +308,7 @@ void conns_sweep(struct conns *set)
     int64_t now = clock_ms();
 
     enforce(set, now, now);
-    /* By itself the allocator keeps what a burst has left in the middle of its heaps. */
+    /* The allocator does not by itself return the memory that a burst of connections has freed. */
     if (crowd_has_left(set))
         malloc_trim(0);
 }

@@ -1,7 +1,7 @@
 /* The set of open connections: their number, their deadlines, and their end at shutdown.
  *
  * A deadline is enforced by shutting the client's socket down, which wakes whoever waits on it.
- * So a connection owns that socket to the last, and its number is never reused under a sweep.
+ * So a connection owns that socket until it is freed, and its number is never reused in a sweep.
  *
  * Ownership: a connection is reference counted; net_conn_release gives up the HTTP server's.
  * Threads: any function, any thread. */
@@ -14,8 +14,8 @@
 
 enum conn_admission {
     CONN_ADMITTED,
-    CONN_OVER_LIMIT, /* it waits for room, or to be told that there is none */
-    CONN_EVICTED,    /* it has made room for another, and is closing */
+    CONN_OVER_LIMIT, /* it waits for a free slot, or to be refused */
+    CONN_EVICTED,    /* it is closing to free its slot for another */
     CONN_STANDINGS,
 };
 
@@ -24,14 +24,14 @@ struct net_conn {
     struct net_peer peer;
     int socket;
     enum conn_admission standing; /* changed under the set's lock, and only by the acceptor */
-    bool roomy;                   /* one of few, so its relay may have a pipe or a larger buffer */
+    bool roomy;                   /* few are open, so its relay may use more memory */
     _Atomic unsigned references;
-    _Atomic int64_t cut_at;        /* when both directions end */
+    _Atomic int64_t cut_at;        /* when both directions are shut down */
     _Atomic int64_t idle_at;       /* when no more requests are read; the last reply still leaves */
     _Atomic int64_t waiting_since; /* for a request, or for the rest of its headers */
-    int file;                      /* that is being sent, or -1; under the set's lock */
-    uint64_t file_size;            /* the least that it must have */
-    int64_t refuse_at;             /* the acceptor's: when it stops waiting for room */
+    int file;                      /* being sent, or -1; guarded by the set's lock */
+    uint64_t file_size;            /* the smallest size that the file may have */
+    int64_t refuse_at;             /* when the acceptor stops waiting for a free slot */
     LIST_ENTRY(net_conn) in_set;
     LIST_ENTRY(net_conn) in_acceptor;
 };
@@ -49,7 +49,7 @@ struct conns {
     pthread_cond_t emptied;
     struct conn_list all;
     unsigned counts[CONN_STANDINGS];
-    unsigned peak; /* of admitted, since memory was last given back */
+    unsigned peak; /* the most admitted since memory was last trimmed */
 
     pthread_mutex_t handler_lock;
     bool handler_gone;
@@ -62,7 +62,7 @@ void conns_init(struct conns *set, const struct config_limits *limits);
 void conns_sweep(struct conns *set);
 int64_t conns_sweep_interval(const struct conns *set);
 
-/* As net_drain, once nothing is added any more. The handler is not called after it. */
+/* Implements net_drain, after accepting has stopped. The handler is not called afterwards. */
 unsigned conns_drain(struct conns *set);
 
 /* False if connections remain at the deadline. */
@@ -70,11 +70,11 @@ bool conns_await_empty(struct conns *set, int64_t deadline);
 
 unsigned conns_count(struct conns *set);
 
-/* Whether so many wait to be refused that no more should. */
+/* Whether too many connections are already waiting to be refused. */
 bool conns_overrun(struct conns *set);
 
-/* Takes the socket. Returns one reference to a connection that is CONN_OVER_LIMIT until it finds
- * room, with a deadline for its first byte running. */
+/* Takes ownership of the socket. Returns one reference to a connection that is CONN_OVER_LIMIT
+ * until it is admitted. The deadline for its first byte starts now. */
 struct net_conn *conn_new(struct conns *set, int socket, const struct sockaddr_storage *address);
 
 enum conn_room {
@@ -83,10 +83,10 @@ enum conn_room {
     ROOM_NONE,
 };
 
-/* Admits a connection that is over the limit, if need be in place of the longest idle one. */
+/* Admits a connection that is over the limit, closing the longest idle one if necessary. */
 enum conn_room conn_find_room(struct net_conn *conn);
 
-/* Admits it to one of a few places beyond the limit, if one is free. */
+/* Admits the connection to one of the few slots reserved for probes, if one is free. */
 bool conn_admit_probe(struct net_conn *conn);
 
 /* Gives `fd` and a new reference to the HTTP server. */

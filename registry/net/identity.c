@@ -19,7 +19,7 @@ struct identity {
     bool running;
     struct latch stop;
 
-    /* The thread's own. */
+    /* Only the refresh thread uses these. */
     struct certificate loaded; /* the authority, or else the configured certificate */
     struct file_stamp cert_stamp, key_stamp;
     bool retry_load;
@@ -108,7 +108,7 @@ static bool gather_names(const struct identity *identity, const struct certifica
     return names_gather(identity->config, names, err);
 }
 
-/* Switches to `source`, and takes it if that succeeds. */
+/* Switches to `source`, and takes ownership of it on success. */
 static bool adopt(struct identity *identity, struct certificate *source, struct error *err)
 {
     AUTO(strings_drop) struct strings names = { 0 };
@@ -135,7 +135,7 @@ static bool reload_if_changed(struct identity *identity, struct error *err)
     if (!files_changed(identity) && !identity->retry_load)
         return true;
 
-    /* The cause may pass without the files changing, as when descriptors have run out. */
+    /* The error may be temporary although the files stay the same, such as EMFILE. */
     identity->retry_load = !load_configured(tls, &source, err) || !adopt(identity, &source, err);
     if (!identity->retry_load)
         log_event(LOG_INFO, "certificate reloaded", LOG_STR("path", cert_path(tls)));
@@ -156,7 +156,7 @@ static bool follow_names(struct identity *identity, struct error *err)
     AUTO(strings_drop) struct strings names = { 0 };
     bool is_due = identity->ca_path && authority_should_renew(identity->issued_at, seconds_now());
 
-    /* Addresses that cannot be listed just now have not gone away. */
+    /* If the addresses cannot be listed, assume that they have not changed. */
     bool differ = gather_names(identity, &identity->loaded, &names, err) &&
                   !names_equal(&names, &identity->names);
     if (!differ && !is_due)

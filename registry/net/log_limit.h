@@ -10,5 +10,5 @@ struct log_limit {
     _Atomic uint64_t events;
 };
 
-/* Counts an event. Returns 0 to stay quiet, else how many events the line stands for. */
+/* Counts an event. Returns 0 if it should not be logged, or else the count to report. */
 uint64_t log_limit_pass(struct log_limit *limit);

@@ -16,7 +16,7 @@ struct subject_name {
     bool is_address;
 };
 
-/* The one way to write a name or an address; empty if it is too long to be either. */
+/* The canonical form of a name or an address; empty if it is too long to be either. */
 static struct subject_name spell(const char *name)
 {
     int family = strchr(name, ':') ? AF_INET6 : AF_INET;

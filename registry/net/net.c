@@ -6,7 +6,7 @@
 #include "common/clock.h"
 #include "registry/net/acceptor.h"
 
-/* Relays end as soon as they are cut; this only bounds the wait on an overloaded machine. */
+/* Relays exit as soon as their sockets close. This only bounds the wait under overload. */
 #define RELAY_EXIT_TIMEOUT (5 * SECOND)
 
 struct net {
@@ -59,7 +59,7 @@ void net_drop(struct net **net)
         return;
     stop_accepting(dropped);
     identity_drop(&dropped->identity);
-    /* Better to leak than to free what a thread still uses. */
+    /* Leak the memory rather than free what a thread still uses. */
     if (!conns_await_empty(&dropped->conns, clock_ms() + RELAY_EXIT_TIMEOUT))
         return;
     config_drop(&dropped->config);

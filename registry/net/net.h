@@ -34,8 +34,8 @@ typedef void net_handler(void *arg, int fd, struct net_conn *conn);
 struct net *net_open(struct config *config, struct error *err);
 bool net_start(struct net *net, net_handler *handler, void *arg, struct error *err);
 
-/* Stops accepting and closes idle connections, waits up to limits.drain_timeout for the others,
- * and cuts what remains. Returns how many it cut. */
+/* Stops accepting and closes idle connections, waits up to limits.drain_timeout for the others, and
+ * then closes the rest. Returns how many it had to interrupt. */
 unsigned net_drain(struct net *net);
 
 /* Every connection must have been released. Accepts NULL; suits AUTO. */
@@ -56,9 +56,8 @@ bool net_is_own_name(struct net *net, const char *name);
 
 const struct net_peer *net_conn_peer(const struct net_conn *conn);
 
-/* What the HTTP server is doing with a connection, which sets the time after which it is cut.
- * At the connection limit, those that have been longest in a phase other than NET_BUSY make room.
- */
+/* What the HTTP server is doing with a connection, which determines its timeout. At the connection
+ * limit, the one that has been longest in a phase other than NET_BUSY is closed first. */
 enum net_phase {
     NET_HEADERS, /* a request has begun: limits.header_timeout from now */
     NET_BUSY,    /* being answered: no deadline */
@@ -67,7 +66,7 @@ enum net_phase {
 
 void net_conn_enter(struct net_conn *conn, enum net_phase phase);
 
-/* Cuts the connection if the file that is being sent on it becomes shorter than `size`. The file
+/* Closes the connection if the file being sent on it becomes shorter than `size`. The file
  * must stay open until the next call, which ends the watch if `fd` is -1. */
 void net_conn_watch_file(struct net_conn *conn, int fd, uint64_t size);
 void net_conn_release(struct net_conn *conn);

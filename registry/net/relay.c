@@ -16,13 +16,13 @@
 #define CROWDED_BATCH_SIZE (128 * KIB)
 /* Plaintext for one read or write of the pair. */
 #define PIECE_SIZE (64 * KIB)
-/* How far the HTTP server may run ahead, which sets how seldom it is woken. */
+/* How much the HTTP server may buffer. A larger size wakes it less often. */
 #define PAIR_SIZE (512 * KIB)
 
 /* How long a client may go on sending after the last reply. */
 #define LINGER SECOND
 
-/* Bytes on their way: those from `sent` to `filled` have yet to leave. */
+/* The bytes from `sent` to `filled` have not been sent yet. */
 struct relay_buffer {
     size_t sent, filled;
 };
@@ -41,7 +41,7 @@ struct relay {
 
     struct relay_buffer replies;
     bool http_readable, http_ended;
-    int64_t stalled_at; /* when the client will have read nothing for too long; 0 if it reads */
+    int64_t stalled_at; /* when a client that is not reading times out; 0 if it is reading */
 
     char in[PIECE_SIZE];
     char plain[PIECE_SIZE];
@@ -109,7 +109,7 @@ static void close_pipe(struct relay *relay)
     drop_fd(&relay->pipe[1]);
 }
 
-/* Past its quota a user gets only tiny pipes, and then copying is faster. */
+/* A user over the kernel's pipe quota gets only tiny pipes, and then copying is faster. */
 static void open_pipe(struct relay *relay)
 {
     if (pipe2(relay->pipe, O_NONBLOCK | O_CLOEXEC) == 0 &&
@@ -161,7 +161,7 @@ static void send_requests(struct relay *relay)
 
     if (would_block(sent))
         return;
-    /* The HTTP server wants no more, but its reason may still be on the way to the client. */
+    /* The HTTP server has stopped reading, but its reply may still have to be relayed. */
     if (sent < 0)
         relay->requests_ended = true;
     advance(buffer, sent < 0 ? pending(buffer) : (size_t)sent);
@@ -180,7 +180,7 @@ static bool move_requests(struct relay *relay)
     return true;
 }
 
-/* Takes the result of asking the pair for `wanted` bytes, and returns how many came. */
+/* Handles the result of reading `wanted` bytes from the pair, and returns the count. */
 static size_t note_read(struct relay *relay, ssize_t got, size_t wanted)
 {
     relay->http_readable = got == (ssize_t)wanted;
@@ -248,7 +248,7 @@ static int max_wait(struct relay *relay)
     return (int)MIN(MAX(relay->stalled_at - now, 0), INT_MAX);
 }
 
-/* Has the close free the megabytes that the kernel would go on offering. */
+/* Makes close() discard the unsent data, which the kernel would otherwise keep retrying. */
 static void abandon(const struct relay *relay)
 {
     setsockopt(relay->client, SOL_SOCKET, SO_LINGER, &(struct linger){ .l_onoff = 1 },
@@ -268,7 +268,7 @@ static bool await_work(struct relay *relay)
         (short)((wants_requests(relay) ? relay->read_needs : 0) | (sending ? POLLOUT : 0));
     http->events = (short)((wants_replies(relay) ? POLLIN : 0) |
                            (pending(&relay->requests) > 0 ? POLLOUT : 0));
-    /* A hang-up is reported unasked, and would not let us sleep. */
+    /* poll reports a hang-up even if no event is requested, which would make this loop spin. */
     if (!http->events)
         http->fd = -1;
 
@@ -332,7 +332,7 @@ static void send_close_notify(struct relay *relay)
 
 void relay_run(const struct net_conn *conn, SSL *ssl, int relay_end)
 {
-    /* Mapped, so that only the pages in use are resident, and all go back at the end. */
+    /* mmap keeps only the pages in use resident, and returns all of them at the end. */
     struct relay *relay =
         mmap(NULL, sizeof *relay, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
@@ -350,9 +350,9 @@ void relay_run(const struct net_conn *conn, SSL *ssl, int relay_end)
         collect_records(relay);
     else if (conn->roomy)
         open_pipe(relay);
-    /* A record's header and body in one read. */
+    /* Read a record's header and body in one system call. */
     SSL_set_read_ahead(ssl, 1);
-    /* SSL_get_error would blame a later call for whatever the handshake has left. */
+    /* SSL_get_error would attribute errors left over from the handshake to a later call. */
     ERR_clear_error();
 
     if (pump(relay))

@@ -59,7 +59,7 @@ SSL_CTX *tls_context_new(const struct certificate *certificate, struct error *er
     return NULL;
 }
 
-/* A node that does not trust the CA shows up here, and nowhere else on this side. */
+/* This log line is the server's only sign that a node does not trust the CA. */
 static void log_failure(const struct net_conn *conn)
 {
     static struct log_limit failures;
@@ -70,7 +70,7 @@ static void log_failure(const struct net_conn *conn)
                   LOG_NUM("count", count), LOG_STR("error", openssl_reason()));
 }
 
-/* Needs no timeout: the sweep shuts the socket down. */
+/* This needs no timeout, because conns_sweep shuts the socket down. */
 static bool do_handshake(SSL *ssl, const struct net_conn *conn)
 {
     for (int result; (result = SSL_accept(ssl)) != 1;) {
@@ -109,11 +109,11 @@ static void run(void *arg)
         relay_run(conn, ssl, session->relay_end);
     }
 
-    /* The client learns of the end now, even if a handler keeps the connection for long. */
+    /* The client sees the close now, even if a handler still holds the connection. */
     shutdown(conn->socket, SHUT_RDWR);
     SSL_free(ssl);
     session_free(session);
-    /* The process may exit once the last connection is gone; be done with OpenSSL by then. */
+    /* The process may exit after the last connection is released, so clean up OpenSSL first. */
     OPENSSL_thread_stop();
     conn_unref(conn);
 }

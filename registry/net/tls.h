@@ -9,6 +9,6 @@
 /* A context that presents `certificate`, for SSL_CTX_free; or NULL with `err` set. */
 SSL_CTX *tls_context_new(const struct certificate *certificate, struct error *err);
 
-/* Starts a thread that shakes hands, hands the connection over and relays it. Takes the reference
- * to `context`, and one of its own to `conn`. False if descriptors or threads have run out. */
+/* Starts a thread that does the handshake, hands the connection over and relays it. Takes over the
+ * reference to `context`, and adds one to `conn`. False if descriptors or threads have run out. */
 bool tls_serve(struct net_conn *conn, SSL_CTX *context);

@@ -6,7 +6,7 @@
 
 /* images.c */
 
-/* An image as an operator wrote it, and what that means here. */
+/* An image name as the operator wrote it, and what it resolves to. */
 struct named_image {
     struct repo repo;
     struct reference reference;
@@ -16,7 +16,7 @@ struct named_image {
 json_t *admin_read_order(const struct request *request, struct named_image *image,
                          struct error *err);
 
-/* The name that means this image and no other, as a JSON string. */
+/* The image's unambiguous name, as a JSON string. */
 json_t *admin_image_name(const struct request *request, const struct repo *repo,
                          const struct reference *reference);
 

@@ -29,7 +29,7 @@ json_t *json_time(int64_t wall_ms)
     return json_string(text);
 }
 
-/* How the caller reached us, unless that would be read as an account on Docker Hub. */
+/* The host that the caller used, unless it would be parsed as a Docker Hub account. */
 static const char *own_host(const struct request *request)
 {
     const char *host = request_header(request, "Host");
@@ -58,7 +58,7 @@ bool admin_may_see(const struct request *request, const struct repo *repo)
     return access_may_see(repo, request);
 }
 
-/* As a pull from this server would read it: HOST/docker.io/... is cached, HOST/team/... pushed. */
+/* Parses a name as a pull would: HOST/docker.io/... is cached, and HOST/team/... is pushed. */
 static bool parse_image(const struct request *request, const char *text, struct named_image *out,
                         struct error *err)
 {
@@ -199,7 +199,7 @@ bool serve_images(struct request *request, struct error *err)
                       json_pack("{sO ss?}", "images", images, "next", next));
 }
 
-/* Under /v2/ the spec has this be a 405. */
+/* Under /v2/ the distribution spec requires a 405 for this error. */
 static bool fail_as_conflict(struct request *request, const struct error *err)
 {
     if (err->kind == ERR_IN_USE)
@@ -213,7 +213,7 @@ bool serve_remove(struct request *request, struct error *err)
     json_auto_t *order = admin_read_order(request, &image, err);
     struct purge_result result;
 
-    /* What was pushed cannot be fetched again, so looking after the cache is not enough. */
+    /* A pushed image cannot be fetched again, so the admin right alone does not remove it. */
     if (!order ||
         (repo_is_local(&image.repo) && !access_require(request, &image.repo, RIGHT_DELETE, err)))
         return false;

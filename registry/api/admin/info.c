@@ -1,4 +1,4 @@
-/* What a node must know of this server to use it. No URL or secret of an upstream is part of it. */
+/* The settings that a node needs to use this server. They include no upstream URL or secret. */
 #include "common/encoding.h"
 #include "registry/api/request.h"
 

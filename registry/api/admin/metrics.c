@@ -9,7 +9,7 @@
 /* clang-format off */
 static const struct {
     enum metric metric;
-    const char *name, *labels, *help; /* no help: the family of the line above */
+    const char *name, *labels, *help; /* without help, it continues the family above */
 } counters[] = {
     { METRIC_BLOB_HITS,       "cache_requests_total", "kind=\"blob\",result=\"hit\"",
       "Requests for upstreams' content, by where the answer came from." },
@@ -41,7 +41,7 @@ enum kind { KIND_OTHER, KIND_MANIFEST, KIND_BLOB, KIND_UPLOAD, KIND_LIST, KIND_C
 
 static const char *const kind_names[] = { "other", "manifest", "blob", "upload", "list" };
 
-/* From a hit on a manifest to a GPU layer on a slow link. */
+/* The buckets range from a cached manifest to a multi-gigabyte layer on a slow link. */
 static const double bounds[] = { 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300, 1800 };
 
 static struct {
@@ -165,7 +165,7 @@ static void add_state(struct buf *out, struct api *api)
 
 static void merge_health(struct upstream_health *sum, const struct upstream_health *one)
 {
-    /* Anyone can have a pattern admit a host that does not exist, so one that works is enough. */
+    /* Any client can request a matching host that does not exist, so one working host counts. */
     if (one->contacted || one->down)
         sum->down = one->down && (sum->down || !sum->contacted);
     sum->contacted |= one->contacted || one->down;

@@ -64,7 +64,7 @@ static json_t *describe_downloads(const struct request *request)
     return list;
 }
 
-/* The text may name any repository of its host, so it takes the right to all of them. */
+/* The error may name any repository of its host, so it requires the right to all of them. */
 static bool may_read_error(const struct request *request, const struct upstream_health *health)
 {
     struct repo every = { .name = "*" };

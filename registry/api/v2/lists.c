@@ -4,7 +4,7 @@
 
 #define MAX_PAGE 10000
 
-/* Some clients never follow a Link, so one that asks for no pages gets none while that is sane. */
+/* Some clients never follow a Link, so a list up to this size is paged only on request. */
 #define MAX_UNPAGED 100000
 
 static bool parse_query(const struct request *request, const char *encoded, struct page_query *out,

@@ -36,7 +36,7 @@ static void consider_variant(struct request *request, struct document *document)
 {
     AUTO(buf_drop) struct buf accept = { 0 };
 
-    /* A client that comes for a variant's manifest is about to come for its layers. */
+    /* A client that requests a variant's manifest is about to request its layers. */
     if (request->path.reference.digest.algorithm) {
         derived_lease(request_store(request), &request->target.repo, &document->digest);
         return;
@@ -61,7 +61,7 @@ bool serve_manifest(struct request *request, struct error *err)
     if (request->method == HEAD && !request->target.upstream && reference->digest.algorithm)
         repository_hold(request_store(request), &request->target.repo, &reference->digest);
 
-    /* Only a manifest's body tells whether a variant may stand in for it. */
+    /* Only a manifest's body shows whether a variant may be served instead. */
     bool needs_body = request->method != HEAD || has_variants;
     if (needs_body
             ? !cache_manifest(cache, &request->target, reference, &document, &request->outcome, err)
@@ -72,7 +72,7 @@ bool serve_manifest(struct request *request, struct error *err)
         consider_variant(request, &document);
     describe_content(request, &document.digest);
 
-    /* Whoever wrote the manifest chose its type. */
+    /* The media type is untrusted, since the manifest's author chose it. */
     if (!text_after(document.media_type, "application/vnd.") ||
         !text_ends_with(document.media_type, "+json"))
         reply_header(request, "Content-Security-Policy", "sandbox");
@@ -186,7 +186,7 @@ bool serve_blob(struct request *request, struct error *err)
     body_open(&request->reply_body, reader);
     request->outcome = blob_reader_outcome(reader);
 
-    /* On the stack it would push every later call onto pages that are otherwise never touched. */
+    /* This is on the heap because on the stack it would raise every thread's resident memory. */
     AUTO(drop_mem) struct byte_ranges *ranges = xresize(NULL, 1, sizeof *ranges);
     uint64_t size = blob_reader_size(reader);
     enum range_answer answer = range_parse(wanted_range(request), size, ranges);

@@ -52,7 +52,7 @@ static bool may_mount_from(const struct repo *holder, const void *arg)
            access_may_see(holder, mount->request);
 }
 
-/* A mount that fails for any reason looks the same: the client is asked to upload. */
+/* If a mount fails for any reason, the client is asked to upload the blob. */
 static bool try_mount(const struct request *request, const struct digest *digest)
 {
     const char *from = request_param(request, "from");

@@ -68,7 +68,7 @@ void challenge_parse(const char *header, struct challenge *best)
 {
     struct challenge current = { 0 };
 
-    /* Commas part both challenges and parameters: a word is a scheme unless "=" follows it. */
+    /* Commas separate challenges and parameters. A word is a scheme unless "=" follows it. */
     for (const char *at = header; *(at += strspn(at, "," BLANKS));) {
         size_t length = strcspn(at, "=," BLANKS);
         AUTO(drop_str) char *word = must(strndup(at, length));
@@ -103,7 +103,7 @@ static const char *find_name(const char *scope, const char *name)
 
 void challenge_cover(struct challenge *challenge, const char *name)
 {
-    /* A scope of another form, such as public ECR's "aws", is the registry's own business. */
+    /* A scope of another form, such as public ECR's "aws", is left as it is. */
     if (challenge->scope &&
         (!strstr(challenge->scope, "repository:") || find_name(challenge->scope, name)))
         return;

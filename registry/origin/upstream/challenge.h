@@ -19,7 +19,7 @@ void challenge_parse(const char *header, struct challenge *best);
 /* Makes sure that the scope, which may be absent or a placeholder, covers pulling `name`. */
 void challenge_cover(struct challenge *challenge, const char *name);
 
-/* What the registry that gave `known` for the repository `known_name` would give for `name`. */
+/* Predicts the challenge for `name` from the one that the registry gave for `known_name`. */
 struct challenge challenge_predict(const struct challenge *known, const char *known_name,
                                    const char *name);
 

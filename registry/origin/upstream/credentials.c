@@ -98,7 +98,7 @@ static bool from_password_file(const struct config_upstream *config, struct logi
 
     if (!text)
         return false;
-    /* Only the end: a Google service account's key is a password of many lines. */
+    /* Trim only the end, because a Google service account's key has many lines. */
     for (size_t n = strlen(text); n > 0 && strchr("\r\n", text[n - 1]); n--)
         text[n - 1] = '\0';
     *out = login_make(config->username, text);
@@ -176,7 +176,7 @@ static bool from_helper(struct credentials *self, const char *helper, int64_t no
     return true;
 }
 
-/* 0 if the key does not apply. A longer path fits better, and then a host without wildcards. */
+/* Returns 0 if the key does not match. A longer path ranks higher, then an exact host. */
 static size_t key_fit(const char *key, const char *host, const char *name)
 {
     const char *scheme_end = strstr(key, "://");
@@ -217,7 +217,7 @@ json_t *credentials_match(json_t *entries, const char *host, const char *name)
     return best;
 }
 
-/* A file that does not know the host at `url` may know the upstream by its name. */
+/* If the file has no entry for the host at `url`, it may have one for the upstream's name. */
 static json_t *find_entry(const struct credentials *self, json_t *entries, const char *name)
 {
     const char *prefix = self->config->prefix;

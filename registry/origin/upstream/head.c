@@ -1,11 +1,11 @@
-/* Telling a registry that mishandles HEAD from one that means its answer.
+/* Detects registries that mishandle HEAD requests.
  *
  * ECR Public answers a blob's HEAD with 401, storage that signs a URL for GET answers it with 403,
  * and gateways answer 400, 404, 405 or 501. Only a GET can tell, but Docker Hub counts a manifest's
  * GET as a pull, so the answers of a registry whose HEAD is known to work are believed. */
 #include "registry/origin/upstream/private.h"
 
-#define BROKEN_HEAD_LIFETIME (10 * MINUTE) /* before HEAD is given another try */
+#define BROKEN_HEAD_LIFETIME (10 * MINUTE) /* until HEAD is tried again */
 
 static struct head_support *support_of(const struct call *call)
 {
@@ -26,7 +26,7 @@ void head_note_broken(const struct call *call, int status)
 {
     struct head_support *support = support_of(call);
 
-    /* A server error or a hang-up may have been chance. */
+    /* A server error or a closed connection may be temporary. */
     if (status == 501 || (status >= 400 && status < 500)) {
         support->works = false;
         support->broken_until = clock_ms() + BROKEN_HEAD_LIFETIME;

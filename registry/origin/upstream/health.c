@@ -42,7 +42,7 @@ void health_record_failure(struct upstream *upstream, const struct error *failur
     note_error(&state->health, failure);
 }
 
-/* The status shows the error, since the operator has to act, but it is not the upstream's. */
+/* The status shows a local error, since the operator has to act, but it is no outage. */
 static void record_local_failure(struct upstream *upstream, const struct error *failure)
 {
     log_event(LOG_WARN, "upstream request not sent", LOG_STR("upstream", upstream->host),
@@ -52,7 +52,7 @@ static void record_local_failure(struct upstream *upstream, const struct error *
     note_error(&upstream->state->health, failure);
 }
 
-/* An answer that a working registry gives in the ordinary course of things. */
+/* Whether a healthy registry gives this error in normal operation. */
 static bool is_ordinary(const struct error *error)
 {
     return error->kind == ERR_NOT_FOUND || error->kind == ERR_UNSUPPORTED ||

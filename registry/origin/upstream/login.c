@@ -12,7 +12,7 @@
 #define TOKEN_DEFAULT_LIFETIME MINUTE
 #define TOKEN_LONGEST_LIFETIME HOUR
 /* How long a login waits for the result of another request's attempt with the same password. That
- * comes with the resource, which may take long for other reasons. */
+ * result arrives with the resource, which may be slow for other reasons. */
 #define TOKEN_ATTEMPT_MAX_WAIT (3 * SECOND)
 #define BASIC_ATTEMPT_MAX_WAIT SECOND
 
@@ -65,7 +65,7 @@ static bool begin_attempt(const struct token_exchange *exchange, const struct lo
     return false;
 }
 
-/* The login to send, if there is one. The caller reports what became of it to login_settle. */
+/* Finds the login to send, if any. The caller reports its result to login_settle. */
 static bool find_login(const struct token_exchange *exchange, struct login *out, struct error *err)
 {
     struct call *call = exchange->call;
@@ -99,7 +99,7 @@ void login_note_reply(struct call *call, const char *authorization, const struct
     bool is_basic = text_after(authorization, "Basic ");
     int status = reply ? http_status(reply) : 0;
 
-    /* A 401 is settled at the end of the call, since it may be about HEAD alone. Some registries
+    /* A 401 is recorded at the end of the call, since it may be about HEAD alone. Some registries
      * also give it for a route that they do not have. */
     if (status == 401 && call->request->resource != UPSTREAM_REFERRERS) {
         call->login_result = is_basic ? LOGIN_REFUSED : LOGIN_FORBIDDEN;
@@ -182,7 +182,7 @@ static struct http_stream *ask_once(const struct token_exchange *exchange, const
         exchange->call, (struct http_request){ .url = url, .headers = headers, .body = form }, err);
 }
 
-/* Follows redirects, on which the login goes no further than the realm's own origin. */
+/* Follows redirects, but sends the login only to the realm's own origin. */
 static struct http_stream *ask(const struct token_exchange *exchange, const struct login *login,
                                struct url *url, struct error *err)
 {
@@ -272,7 +272,7 @@ static bool request_token(const struct token_exchange *exchange, struct token *o
     AUTO(http_close) struct http_stream *reply = ask(exchange, &login, &url, err);
     enum login_result result = result_of(reply, &login);
 
-    /* Harbor gives a wrong password a token without rights, so the registry has the last word. */
+    /* Harbor answers a wrong password with a token without rights, so the registry decides. */
     if (login.secret && result != LOGIN_ACCEPTED)
         login_settle(exchange->call, result);
     if (!reply)
@@ -283,14 +283,14 @@ static bool request_token(const struct token_exchange *exchange, struct token *o
     fail_with_status(exchange->call, &url, "the token service", reply, err);
     if (result == LOGIN_REFUSED)
         err->kind = ERR_UNAUTHORIZED;
-    /* These would be believed of the image, and they are only about the token service. */
+    /* These errors come from the token service, and must not be reported as the image's. */
     if (err->kind == ERR_NOT_FOUND || err->kind == ERR_UNSUPPORTED || err->kind == ERR_RANGE ||
         err->kind == ERR_DENIED)
         err->kind = ERR_UPSTREAM;
     return false;
 }
 
-/* Waiting for another request's token is Stowage's own wait, but fetching one is not. */
+/* Waiting for another request's token counts as a local wait, but fetching one does not. */
 static bool fetch_token(void *arg, struct token *out, struct error *err)
 {
     const struct token_exchange *exchange = arg;

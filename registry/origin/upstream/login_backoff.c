@@ -168,7 +168,7 @@ static int64_t delay_after(const struct login_backoff *backoff, unsigned refusal
     return backoff->first_delay * MIN(1 << 2 * MIN(refusals - 1, 8), LONGEST_DELAY_FACTOR);
 }
 
-/* The scope's entry, which replaces the one that ends first if there is none yet. */
+/* Returns the scope's entry. A new one replaces the entry that expires first. */
 static struct refused_scope *refused_scope_get(struct login_record *record, uint32_t scope)
 {
     struct refused_scope *soonest = record->refused_scopes;
@@ -189,7 +189,7 @@ static void note_refused(const struct login_backoff *backoff, struct login_recor
     struct refused_scope *refused = refused_scope_get(record, scope);
     int64_t now = clock_ms();
 
-    /* Attempts that were already on their way do not lengthen a delay. */
+    /* Attempts that were already in progress do not lengthen a delay. */
     if (now < record->retry_at || now < refused->retry_at)
         return;
     /* One scope alone never stops the others, however often it is refused. */

@@ -33,8 +33,8 @@ enum login_result {
     LOGIN_UNKNOWN, /* such as in an outage */
     LOGIN_ACCEPTED,
     LOGIN_REFUSED,
-    /* No right to the scope. That is how ghcr.io and Harbor meet a wrong password too, so it counts
-     * as a refusal for a scope that the login has had. */
+    /* The login has no right to the scope. ghcr.io and Harbor answer a wrong password this way too,
+     * so it counts as a refusal if the login was accepted for that scope before. */
     LOGIN_FORBIDDEN,
 };
 

@@ -36,18 +36,18 @@ struct upstream_state {
     pthread_mutex_t lock; /* of the rest */
     struct upstream_health health;
     int64_t answered_at;        /* clock_ms() of the last result that was no outage */
-    struct challenge challenge; /* the last one, and the repository that drew it */
+    struct challenge challenge; /* the last one, and the repository that it was for */
     char *challenge_name;
 };
 
 struct upstream {
-    /* Fixed once made. */
+    /* These never change after creation. */
     struct upstream_set *set;
     const struct config_upstream *config;
     char host[NAME_MAX_LENGTH + 1];
     struct url url;
-    bool guarded;  /* a client chose the host, so only verified HTTPS to public addresses will do */
-    bool sends_ns; /* the URL is a mirror's, which must be told whose content is meant */
+    bool guarded;  /* a client chose the host, so it must be public and use verified HTTPS */
+    bool sends_ns; /* the URL is a mirror's, which needs the ns parameter */
     const struct config_limits *limits;
     struct http_pool *pool;
     struct tokens *tokens;
@@ -76,14 +76,15 @@ struct call {
     enum login_result login_result; /* of the attempt, unless a later request does better */
     bool login_renewed, login_refused;
     /* The request lacks a login only because no challenge is known yet. If one becomes known while
-     * it waits for its turn, hop_open sends nothing, and sets `challenge_arrived` and no error. */
+     * it waits for its turn, send_to_url sends nothing, and sets `challenge_arrived` and no error.
+     */
     bool awaits_challenge, challenge_arrived;
 
-    /* About a failure. */
+    /* These describe a failure. */
     int status;   /* of the reply for the resource, or 0 if there was none */
     bool hung_up; /* the server closed the connection instead of replying */
-    bool outage;  /* it says that the upstream is down, not just that it said no */
-    bool local;   /* it is Stowage's own, and says nothing about the upstream */
+    bool outage;  /* the upstream is down, as opposed to refusing the request */
+    bool local;   /* the failure is local, and says nothing about the upstream */
 };
 
 /* call.c. call_drop suits AUTO. */
@@ -91,7 +92,7 @@ void call_init(struct call *call, struct upstream *upstream,
                const struct upstream_request *request);
 void call_drop(struct call *call);
 
-/* These surround a wait that is Stowage's own. Such a wait runs until `call->limit`. */
+/* Call these around a local wait, such as for a rate limit. It may last until `call->limit`. */
 void call_pause(struct call *call);
 void call_resume(struct call *call);
 
@@ -117,11 +118,11 @@ bool request_knows_challenge(const struct upstream *upstream);
 bool login_answer(struct call *call, const struct url *asker, const struct challenge *challenge,
                   int64_t not_before, char **out, struct error *err);
 
-/* Takes note of how the registry answered `authorization`; `reply` may be NULL. */
+/* Records how the registry answered `authorization`; `reply` may be NULL. */
 void login_note_reply(struct call *call, const char *authorization,
                       const struct http_stream *reply);
 
-/* Reports what became of the login that was last given out, unless that has been done. */
+/* Records the result of the login that was last used, unless it is already recorded. */
 void login_settle(struct call *call, enum login_result result);
 
 /* The client's own login, if the upstream is to be given that; or NULL. */
@@ -136,7 +137,7 @@ struct http_stream *send_to_url(struct call *call, struct http_request request, 
 struct http_stream *send_to_token_service(struct call *call, struct http_request request,
                                           struct error *err);
 
-/* The route alone. The caller drops its proxy. */
+/* Computes only the route. The caller drops its proxy. */
 bool route_for_url(const struct upstream *upstream, const struct url *url, struct http_route *route,
                    struct error *err);
 

@@ -33,7 +33,7 @@ struct rate_pace {
     int64_t good_interval; /* the last one that was accepted */
     bool near_limit;       /* a paced request was refused, so the interval shrinks slowly */
     unsigned accepted;     /* since the last 429 */
-    int64_t slowed_at;     /* a 429 for a request from before then says nothing of this pace */
+    int64_t slowed_at;     /* a 429 for an earlier request does not slow the pace again */
     int64_t sent_at, resume_at;
     int64_t refused_at, refused_since; /* the latter is 0 once a request has been accepted */
 };
@@ -188,7 +188,8 @@ void rate_limit_accepted(struct rate_limit *limit, const struct rate_request *re
     if (!request->gap || !is_paced(limit, request) || request->sent_at < pace->slowed_at)
         return;
     pace->refused_since = 0;
-    if (pace->near_limit && request->gap > 2 * pace->interval) /* it did not test the pace */
+    if (pace->near_limit &&
+        request->gap > 2 * pace->interval) /* the request was too late to test the pace */
         return;
     pace->accepted++;
     pace->good_interval = pace->interval;
@@ -223,7 +224,7 @@ static bool another_was_refused(const struct rate_limit *limit, const struct rat
     return false;
 }
 
-/* False once the upstream has refused everything for too long for its limit to be a short one. */
+/* Returns false once the upstream has refused all requests for longer than SHORT_LIMIT. */
 static bool slow_down(struct rate_pace *pace, const struct rate_request *request, int64_t until)
 {
     int64_t now = clock_ms();

@@ -23,7 +23,7 @@ bool reply_quota_is_spent(const char *header);
 /* The query of the link with rel="next", less any `ns`, for the caller to free; or NULL. */
 char *reply_next_query(const char *header);
 
-/* A server's own words about an error, as one short printable line; "" if there are none.
+/* A server's error message, as one short printable line; "" if there are none.
  * Whatever looks like a signed URL or a token is left out, and all of it if one of `secrets`, which
  * may be NULL, was echoed. By value. */
 struct reply_message {

@@ -1,4 +1,4 @@
-/* The way to a resource: past the registry's challenge, and along its redirects. */
+/* Requests a resource: answers the registry's challenge and follows its redirects. */
 #include "registry/origin/upstream/private.h"
 
 #include <inttypes.h>
@@ -92,7 +92,7 @@ static struct challenge challenge_of(const struct http_stream *reply)
     return challenge;
 }
 
-/* A vanity host may redirect to another registry, which wants a token even of strangers. */
+/* A vanity host may redirect to another registry, which requires an anonymous token. */
 static struct http_stream *send_anonymously(struct call *call, struct error *err)
 {
     AUTO(http_close) struct http_stream *reply = send_once(call, NULL, err);
@@ -104,7 +104,7 @@ static struct http_stream *send_anonymously(struct call *call, struct error *err
     AUTO(challenge_drop) struct challenge challenge = challenge_of(reply);
     if (challenge.scheme != CHALLENGE_BEARER)
         return TAKE(reply);
-    /* First with any token that is at hand, then with a new one. */
+    /* Try a cached token first, then a new one. */
     for (int round = 0; round < 2 && reply && http_status(reply) == 401; round++) {
         discard_reply(call, &reply);
         if (login_answer(call, &call->url, &challenge, round ? clock_us() : 0, &authorization, err))
@@ -113,7 +113,7 @@ static struct http_stream *send_anonymously(struct call *call, struct error *err
     return TAKE(reply);
 }
 
-/* What is asked for by digest will be checked against it, so its path need not be trusted. */
+/* Content that is requested by digest is verified, so its transport need not be trusted. */
 static bool is_verifiable(const struct upstream_request *request)
 {
     return request->resource == UPSTREAM_BLOB ||
@@ -205,7 +205,7 @@ static bool authorize_early(struct call *call, char **out, struct error *err)
     return false;
 }
 
-/* A refusal by the registry, put into words so that its connection is free for the next request. */
+/* The registry's refusal as an error, so that its connection is free for the next request. */
 struct login_refusal {
     int status;
     struct error error;
@@ -275,7 +275,7 @@ static struct http_stream *follow_with_login(struct call *call, struct error *er
     return NULL;
 }
 
-/* A shortcut gets half of the time, so that the registry can still be asked if it hangs. */
+/* A cached redirect gets half of the time, so the registry can still be asked if it hangs. */
 static struct http_stream *try_shortcut(struct call *call)
 {
     AUTO(drop_secret) char *authorization = NULL;
@@ -293,7 +293,7 @@ static struct http_stream *try_shortcut(struct call *call)
     call->deadline.at = MIN(whole.at + call->waited - waited, call->limit.at);
     call->trying_shortcut = false;
     call->redirected = reply != NULL;
-    /* Asking the registry for a new URL would only get round the pause that a 429 asks for. */
+    /* Asking the registry for a new URL would bypass the pause that a 429 asks for. */
     return is_success(reply) || (reply && http_status(reply) == 429) ? TAKE(reply) : NULL;
 }
 

@@ -1,4 +1,4 @@
-/* One request on the way to a resource. Each decides its proxy, trust and guard afresh. */
+/* Sends one HTTP request. The proxy, TLS trust and address check are chosen for each URL. */
 #include "registry/origin/upstream/private.h"
 
 #include <string.h>
@@ -75,8 +75,8 @@ static bool advise_other_scheme(const struct upstream *upstream, struct error *e
                         upstream->host);
 }
 
-/* A TLS port meets plain HTTP with a 400, an alert or a hang-up, so the only way to be sure is to
- * ask again in TLS, with nothing to give away. Once plain HTTP has worked, there is no doubt. */
+/* A TLS port answers plain HTTP with a 400, an alert or a close, so the only reliable test is to
+ * retry with TLS and no credentials. The test is skipped once plain HTTP has worked. */
 static bool is_tls_port(const struct call *call, const struct url *asked)
 {
     const struct upstream *upstream = call->upstream;
@@ -236,7 +236,7 @@ static struct http_stream *send_in_turn(struct call *call, struct http_request r
         call_resume(call);
         if (call->local)
             return NULL;
-        /* A turn is too scarce to spend on drawing a 401. */
+        /* Do not waste a rate-limited request on a 401 whose challenge is already known. */
         if (call->awaits_challenge && turn.gap && request_knows_challenge(upstream)) {
             rate_limit_give_back(upstream->state->rate_limit, &turn);
             call->challenge_arrived = true;
@@ -308,7 +308,7 @@ const char *redirect_location(const struct http_stream *reply)
     return redirects ? http_header(reply, "Location") : NULL;
 }
 
-/* As much as comes soon. The status has said what matters, so a failure here is none. */
+/* Reads what arrives quickly. The status is what matters, so a read error is ignored. */
 static char *read_error_body(const struct call *call, struct http_stream *reply)
 {
     struct buf body = { 0 };

@@ -25,7 +25,7 @@ static bool read_extent(const struct upstream_request *request, const struct htt
                      (length == SIZE_UNKNOWN || length == range.length);
 
     reply->length = reply->total = length;
-    /* Some servers send a part under a 200, which must not be taken for the whole. */
+    /* Some servers send a partial body with a 200, which must not be treated as complete. */
     if (http_status(http) == 200 && (!has_range || length == SIZE_UNKNOWN || length == range.total))
         return true;
     if (!has_range)
@@ -49,7 +49,7 @@ static bool read_headers(struct upstream_stream *stream, const struct call *call
         return false;
     for (size_t at = 0; !stream->next && (link = http_header_next(stream->http, "Link", &at));)
         stream->next = reply_next_query(link);
-    /* A URL that was signed for a HEAD is no good for a GET. */
+    /* A URL that was signed for a HEAD is not valid for a GET. */
     if (call->redirected && !call->request->head)
         stream->shortcut = xstrdup(call->url.text);
     reply->content_type = http_header(stream->http, "Content-Type");
@@ -158,7 +158,7 @@ static bool fail_in_body(struct upstream_stream *stream, int64_t since, struct e
     return false;
 }
 
-/* The length may have come from Content-Range alone, which libcurl does not hold the body to. */
+/* The length may come from Content-Range alone, which libcurl does not enforce. */
 static ssize_t read_body(struct upstream_stream *stream, void *bytes, size_t size,
                          struct deadline deadline, struct error *err)
 {

@@ -101,7 +101,7 @@ static bool is_valid(const struct cached_token *entry, const struct token_query 
     return entry->value && entry->obtained_at > query->not_before && clock_ms() < entry->expires_at;
 }
 
-/* Called with the lock, which it releases meanwhile. */
+/* The caller holds the lock, which is released during the fetch. */
 static bool fetch(struct tokens *tokens, struct cached_token *entry,
                   const struct token_query *query, struct error *err)
 {
@@ -130,7 +130,7 @@ static bool fetch(struct tokens *tokens, struct cached_token *entry,
     return true;
 }
 
-/* Whether a caller that waited for the failed fetch would fare no better with one of its own. */
+/* Whether a caller that waited for the failed fetch would fail in the same way by itself. */
 static bool shares_failure(const struct cached_token *entry, const struct token_query *query)
 {
     const struct error *failure = entry->failure;

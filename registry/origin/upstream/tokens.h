@@ -20,7 +20,7 @@ struct token {
 struct token_query {
     /* Everything that the token depends on; any may be NULL. Only a salted hash is kept. */
     const char *audience, *realm, *service, *scope, *login;
-    int64_t not_before;       /* clock_us(): a token from before then will not do */
+    int64_t not_before;       /* clock_us(): older tokens are not used */
     struct deadline deadline; /* of a wait for another caller's fetch, which ends in ERR_BUSY */
     int64_t max_wait;         /* another caller's timeout is shared if it waited about this long */
     bool *local; /* set by `fetch` about its failure, and shared along with it; may be NULL */

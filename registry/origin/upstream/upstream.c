@@ -237,7 +237,7 @@ void upstream_set_drop(struct upstream_set **set)
     free(self);
 }
 
-/* Hosts that never answered go first, so that a flood of invented names displaces only itself. */
+/* Hosts that never answered are evicted first, so invented names displace no working host. */
 static bool is_worth_less(const struct upstream *a, const struct upstream *b)
 {
     bool b_answered = b->state->has_answered;

@@ -43,7 +43,7 @@ const struct config_upstream *upstream_config(const struct upstream *upstream);
 struct upstream_health {
     char host[NAME_MAX_LENGTH + 1];
     bool contacted;          /* a request has finished since the start */
-    bool down;               /* the last one met an outage, or was too slow */
+    bool down;               /* the last request failed with an outage, or was too slow */
     int64_t observed_at;     /* clock_ms() of the latest evidence for `down`, either way; or 0 */
     bool login_refused;      /* the configured login was refused, and has not worked since */
     int64_t retry_at;        /* clock_ms() before which Retry-After forbids requests */
