@@ -7,7 +7,7 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# More than one brings HAProxy. Pushed images live on replica 0 alone.
+# With more than one, the chart adds HAProxy. Pushed images are stored only on replica 0.
 replicas: 1
 
 # Stowage's own settings, as in config.example. The chart sets listen, data_dir,
@@ -25,7 +25,7 @@ config: {}
 #  # Keeps the images of running pods from eviction. The chart then lets Stowage list all pods.
 #  kubernetes: {keep_pod_images: true}
 
-# Has kubelet pull the images of config.preload onto the nodes that match.
+# Makes kubelet pull the images of config.preload onto the nodes that match.
 prepull:
   enabled: false
   nodeSelector: {kubernetes.io/os: linux}
@@ -56,7 +56,7 @@ nodeAddress: ""
 
 service:
   type: ClusterIP
-  # A free address in the cluster's Service range, so that it is known beforehand and for good.
+  # A free address in the cluster's Service range, so that it is known in advance and never changes.
   clusterIP: ""
   # HTTP and TLS.
   port: 5000
@@ -108,7 +108,7 @@ haproxy:
   nodeSelector: {kubernetes.io/os: linux}
   tolerations: [{operator: Exists}]
 
-# Runs an agent on each node, which points the runtime at the cache, keeps its files right, and
+# Runs an agent on each node, which points the runtime at the cache, repairs its files, and
 # restores them at an uninstall. It is root in the node's /etc and network, which neither the
 # restricted nor the baseline pod security profile allows: give it a privileged namespace.
 nodeConfig:
@@ -116,7 +116,7 @@ nodeConfig:
   # Default: the release's. One that does not exist is created as privileged.
   namespace: ""
   runtime: containerd # or crio, docker, k3s, rke2
-  # false has nodes use plain HTTP.
+  # false makes nodes use plain HTTP.
   tls: true
   # What nodes trust, in PEM. Default: ca.crt of tlsSecret if that is set, else the CA of the keys.
   ca: ""

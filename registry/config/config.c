@@ -37,9 +37,9 @@ static bool load(struct config *config, const struct config_source *source, stru
     const char *path = source->path ? source->path : variable && *variable ? variable : NULL;
 
     if (path) {
-        bool is_blank; /* as a failed export leaves it, with no access rules */
+        bool is_blank; /* the file is empty, as after a failed export */
 
-        /* Not through realpath: Kubernetes swaps the target of a mounted file at each update. */
+        /* Avoid realpath, because Kubernetes swaps the target of a mounted file at each update. */
         config->path = path_absolute(NULL, path, err);
         if (!config->path || !parse_file(&tree, path, &is_blank, err))
             return false;

@@ -8,7 +8,7 @@
 #include "common/log.h"
 #include "common/text.h"
 
-/* A set of these is an unsigned. */
+/* These are bit flags, combined in an unsigned. */
 enum right { RIGHT_PULL = 1, RIGHT_PUSH = 2, RIGHT_DELETE = 4, RIGHT_ADMIN = 8 };
 
 enum anonymous {
@@ -91,7 +91,7 @@ struct config {
     uint16_t listen_port;     /* 0 lets the kernel choose */
     char *external_url;       /* how clients reach this server through a proxy; no trailing "/" */
     char *path_prefix;        /* such as "/registry", under which every route also answers, or "" */
-    unsigned disabled_rights; /* from everyone, by registry:2's variables; there is no key */
+    unsigned disabled_rights; /* for all users; set only by registry:2's variables */
     char *data_dir;
     uint64_t max_size; /* 0: grow while 10% of the filesystem stays free */
     enum log_format log_format;
@@ -123,5 +123,5 @@ struct config *config_load(const struct config_source *source, struct error *err
 struct config *config_ref(struct config *config);
 void config_drop(struct config **config); /* accepts NULL; suits AUTO */
 
-/* The entry that admits a normalized host: its own, else the longest pattern, else NULL. */
+/* Finds the entry for a normalized host: an exact match, else the longest pattern, else NULL. */
 const struct config_upstream *config_find_upstream(const struct config *config, const char *host);

@@ -6,7 +6,7 @@
 
 #include "registry/config/values.h"
 
-/* In order: a later one wins. Those without a key are read elsewhere, or have nothing to set. */
+/* A later entry overrides an earlier one. Those without a key are read elsewhere, or unused. */
 static const struct variable {
     const char *name, *key, *section;
 } variables[] = {
@@ -54,12 +54,12 @@ static const struct variable {
     "REGISTRY_STORAGE_FILESYSTEM_ROOTDIRECTORY"
 #define NO_SECTIONS "Stowage reads no whole section from a variable; set one variable for each key"
 
-/* The other variables that guard access or place data. To ignore one would start a registry that is
- * more open than its owner believes, or that keeps images elsewhere. The first match decides. */
+/* Other variables that control access or storage. Ignoring one would start a registry that is more
+ * open than its owner believes, or that keeps images elsewhere. The first match applies. */
 static const struct guard {
     const char *pattern;
     const char *refusal;  /* NULL if the variable is only ignored, with a warning */
-    const char *accepted; /* the values that say what Stowage does anyway, each between bars */
+    const char *accepted; /* values that match Stowage's behaviour, as "|a|b|" */
 } guards[] = {
     { "REGISTRY_AUTH", NO_LOGINS, "|htpasswd|none|" },
     { "REGISTRY_AUTH_FILE" },       /* podman's */
@@ -214,7 +214,7 @@ static bool check_registry_auth(struct config_reader *reader)
     return fail_at(reader->err, kind ?: realm, NO_LOGINS ", or unset this to run without logins");
 }
 
-/* Takes `rights` from everyone if the variable is set to `when`. registry:2 reads values as YAML,
+/* Disables `rights` for everyone if the variable equals `when`. registry:2 reads values as YAML,
  * and its read-only switch works only as a section: {"enabled": true}. */
 static bool disable_rights(struct config_reader *reader, const char *name, bool when,
                            unsigned rights)

@@ -1,7 +1,6 @@
-/* Lays the environment and then the flags over the file's tree, so that one reader checks all
- * three.
+/* Applies the environment and then the flags to the file's tree, so one reader checks all three.
  *
- * Threads: reads the environment, so not beside setenv. */
+ * Threads: it reads the environment, so do not call setenv at the same time. */
 #pragma once
 
 #include "registry/config/reader.h"

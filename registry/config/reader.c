@@ -23,15 +23,15 @@ static bool parse_number(const struct setting *setting, const char *text, void *
         setting->type == SETTING_COUNT  ? value_count
         : setting->type == SETTING_SIZE ? value_size
                                         : value_duration;
-    uint64_t value, least, most;
+    uint64_t value, min, max;
 
-    if (!parse(text, &value, err) || !parse(setting->least, &least, err) ||
-        !parse(setting->most, &most, err))
+    if (!parse(text, &value, err) || !parse(setting->min, &min, err) ||
+        !parse(setting->max, &max, err))
         return false;
-    if (value < least || value > most)
+    if (value < min || value > max)
         return fail(err, ERR_INVALID, "%s is too %s" FIX "use a value from %s to %s",
-                    value_shown(text).text, value < least ? "small" : "large", setting->least,
-                    setting->most);
+                    value_shown(text).text, value < min ? "small" : "large", setting->min,
+                    setting->max);
 
     if (setting->type == SETTING_COUNT)
         *(unsigned *)field = (unsigned)value;
@@ -40,7 +40,7 @@ static bool parse_number(const struct setting *setting, const char *text, void *
     return true;
 }
 
-/* Adds to the field, which starts at zero, so one choice and a set of them are read alike. */
+/* Adds to the field, which starts at zero, so this reads both one choice and a set of them. */
 static bool parse_choice(const struct choice *choices, const char *text, unsigned *field,
                          struct error *err)
 {
@@ -326,11 +326,11 @@ static bool read_upstreams(struct config_reader *reader, struct node *node)
 static bool read_setting(struct config_reader *reader, const struct setting *setting,
                          struct node *node, void *field)
 {
-    /* An empty list of upstreams must never come to mean the public ones. */
+    /* An empty list of upstreams means none, so it must not fall back to the public defaults. */
     if (setting->type == SETTING_UPSTREAMS ? !node : is_unset(node)) {
-        if (!setting->fallback && setting->type != SETTING_SECTION)
+        if (!setting->default_value && setting->type != SETTING_SECTION)
             return true;
-        node = node_new(reader->tree, "the defaults", setting->fallback);
+        node = node_new(reader->tree, "the defaults", setting->default_value);
     }
 
     switch (setting->type) {

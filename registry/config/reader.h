@@ -13,13 +13,13 @@ struct config_reader {
     struct error *err;
 };
 
-/* Reads the whole tree. After a failure the config is fit only to be dropped. */
+/* Reads the whole tree. After a failure the config may only be dropped. */
 bool reader_run(struct config_reader *reader);
 
 /* Adds "PLACE: message" to the config's warnings. */
 void reader_warn(struct config_reader *reader, const struct node *node, const char *message);
 
-/* Gives the value of `upstreams`, which may be one host or a list of them, the form of a map. */
+/* Converts `upstreams`, which may be one host or a list of hosts, to a map. */
 bool reader_map_hosts(struct config_reader *reader, struct node *upstreams);
 
 /* The entry of a map of upstreams that is for the same host as `written`, or NULL. */

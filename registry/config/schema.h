@@ -38,28 +38,28 @@ enum path_type {
 struct choice {
     const char *word;
     unsigned value;
-    bool unlisted; /* another spelling, which messages leave out */
+    bool unlisted; /* an alias, which messages leave out */
 };
 
 struct setting {
     const char *key;
     enum setting_type type;
     size_t offset;
-    const char *fallback;     /* the default, as a user would write it */
-    const char *least, *most; /* of a number, likewise */
+    const char *default_value; /* as a user would write it */
+    const char *min, *max;     /* of a number, in the same form */
     char *(*parse)(const char *text, struct error *err);
     enum path_type path;
     const struct choice *choices;
     const struct section *section;
     bool needs_items;     /* an empty list would be read as "all", the opposite of what it says */
-    const char *known_as; /* what other registries call it, each between bars */
+    const char *known_as; /* its names in other registries, as "|a|b|" */
 };
 
 struct config_reader;
 struct node;
 
 struct section {
-    const char *name;               /* as messages place it: "under tls" */
+    const char *name;               /* for messages, such as "under tls" */
     const struct setting *settings; /* up to the first NULL key */
     /* Runs once the keys are read: checks them against each other, and derives defaults. */
     bool (*finish)(struct config_reader *reader, const struct node *node, void *target);

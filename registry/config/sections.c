@@ -101,7 +101,7 @@ static bool check_login(struct config_reader *reader, const struct node *node,
         (struct given_key){ "password or password_file", sources[0].set || sources[1].set });
 }
 
-/* False for "*", and for "*.com" or "*example.com", which strangers' hosts match as well. */
+/* False for "*", "*.com" and "*example.com", which also match hosts that anyone can register. */
 static bool ends_in_domain(const char *pattern)
 {
     const char *tail = strrchr(pattern, '*');
@@ -109,7 +109,7 @@ static bool ends_in_domain(const char *pattern)
     return strchr(tail, '.') != strrchr(tail, '.');
 }
 
-/* Without a url, clients choose the host, so nothing may weaken the checks on it or reward it. */
+/* Without a url, clients choose the host, so it must get no credentials and no weaker checks. */
 static bool check_open_pattern(struct config_reader *reader, const struct node *node,
                                const struct config_upstream *upstream)
 {
@@ -163,7 +163,7 @@ bool finish_upstream(struct config_reader *reader, const struct node *node, void
     }
     if (text_equal(upstream->name, DOCKER_HUB))
         add_library_prefix(&upstream->repositories);
-    /* From the key as it was written, which may have a scheme. */
+    /* The URL comes from the key as it was written, which may have a scheme. */
     if (!upstream->url)
         upstream->url = value_url(node->key, reader->err);
     return upstream->url;
@@ -183,7 +183,7 @@ bool finish_preload(struct config_reader *reader, const struct node *node, void 
     if (!image_parse(item->image, &repo, &reference, reader->err))
         return false;
 
-    /* Only a warning, since one image is no reason to leave a cluster without its cache. */
+    /* This is only a warning, because one bad image should not stop the cache from starting. */
     if (!config_find_upstream(reader->config, repo.host)) {
         AUTO(drop_str)
         char *warning =

@@ -1,5 +1,4 @@
-/* What no single key can tell: the checks and defaults that depend on several.
- * Each is the `finish` of a section in the schema. */
+/* Checks and defaults that depend on several keys. Each is the `finish` of a schema section. */
 #pragma once
 
 #include "registry/config/reader.h"

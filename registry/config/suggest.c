@@ -9,7 +9,7 @@
 
 #define WORD_MAX 48
 
-/* Lowercase letters and digits only, so that maxSize, max-size and max_size are one word. */
+/* Keeps only letters and digits, in lowercase, so that maxSize, max-size and max_size are equal. */
 static size_t fold(const char *text, char out[WORD_MAX])
 {
     size_t length = 0;
@@ -20,7 +20,7 @@ static size_t fold(const char *text, char out[WORD_MAX])
     return length;
 }
 
-/* Levenshtein's, with a swap of neighbours counted as one edit. */
+/* The Levenshtein distance, with a swap of adjacent characters counted as one edit. */
 static unsigned edit_distance(const char *first, const char *second)
 {
     char a[WORD_MAX], b[WORD_MAX];
@@ -52,9 +52,9 @@ static bool is_flattened(const char *key, const char *parent, const char *name)
 
 static unsigned distance(const char *key, const char *parent, const struct setting *setting)
 {
-    AUTO(drop_str) char *barred = xformat("|%s|", key);
+    AUTO(drop_str) char *delimited = xformat("|%s|", key);
 
-    if ((setting->known_as && strcasestr(setting->known_as, barred)) ||
+    if ((setting->known_as && strcasestr(setting->known_as, delimited)) ||
         is_flattened(key, parent, setting->key))
         return 0;
     return edit_distance(key, setting->key);

@@ -1,10 +1,10 @@
-/* What someone who wrote an unknown key probably meant. Threads: reentrant. */
+/* Suggests corrections for unknown keys. Threads: reentrant. */
 #pragma once
 
 #include "registry/config/schema.h"
 #include "registry/config/tree.h"
 
-/* Describes `member` of `map`, which `section` has no key for. Always false. */
+/* Sets the error for `member`, a key of `map` that `section` does not know. Returns false. */
 bool suggest_key(const struct section *section, const struct node *map, const struct node *member,
                  struct error *err);
 

@@ -28,7 +28,7 @@ static size_t count_lines(const char *bytes, size_t length)
     return lines;
 }
 
-/* Line `number`, from 0. Without its NULs, UTF-16 is near enough to ASCII for a guess. */
+/* Copies line `number`, counted from 0. NULs are dropped, which makes most UTF-16 readable. */
 static char *copy_line(const char *bytes, size_t length, size_t number)
 {
     struct buf line = { 0 };

@@ -10,5 +10,5 @@
 bool syntax_explain(const yaml_parser_t *parser, const char *origin, const char *bytes,
                     size_t length, struct error *err);
 
-/* What is wrong with an unquoted scalar that YAML takes but no one means, or NULL. */
+/* Describes the mistake if an unquoted scalar is valid YAML but surely unintended, or NULL. */
 const char *syntax_check_plain(const char *text);

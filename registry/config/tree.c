@@ -215,7 +215,7 @@ static bool build_list(struct tree_builder *b, unsigned depth, struct node **out
     return false;
 }
 
-/* The value of "<<": its members join `map`, unless that has its own. */
+/* Applies a merge key ("<<"). Keys that `map` already has are kept. */
 static bool merge(struct tree_builder *b, struct node *map, const struct node *from, unsigned depth)
 {
     if (from->kind != NODE_MAP && from->kind != NODE_LIST)
@@ -298,7 +298,7 @@ static bool build(struct tree_builder *b, unsigned depth, struct node **out)
 
     if (!(scalar ? build_scalar : list ? build_list : build_map)(b, depth, out))
         return false;
-    /* Only now that it is whole, so that nothing can contain itself. */
+    /* The anchor is registered last, so that a value cannot contain itself. */
     if (anchor)
         table_put(&b->anchors, anchor, *out);
     return true;

@@ -1,5 +1,5 @@
 /* A YAML file as a tree that remembers where each value came from. It knows nothing of the schema.
- * Aliases and merge keys are expanded, and flags and variables can be laid over it.
+ * Aliases and merge keys are expanded, and flags and variables can override its values.
  *
  * Ownership: start from { 0 }. The tree owns every node until tree_drop, which wipes them.
  * Threads: one at a time. */

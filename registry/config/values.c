@@ -35,7 +35,7 @@ static bool has_control(const char *text)
 struct value_shown value_shown(const char *text)
 {
     const char *password = strcasestr(text, "password");
-    /* A slip in indentation or spacing folds "password: ..." into a neighbouring value. */
+    /* A mistake in indentation or spacing can make "password: ..." part of another value. */
     size_t length =
         password ? (size_t)(password - text) + strspn(password, LOWER UPPER "_") : strlen(text);
     const char *at = strrchr(text, '@');
@@ -72,7 +72,7 @@ bool value_count(const char *text, uint64_t *out, struct error *err)
 }
 
 struct value_unit {
-    const char *spellings; /* lowercase, each between bars */
+    const char *spellings; /* in lowercase, as "|a|b|" */
     uint64_t scale;
 };
 
@@ -114,7 +114,7 @@ static uint64_t scan_unit(const char **cursor, const struct value_unit *units)
     return units->scale;
 }
 
-/* Adds "1.5 unit" to `*total`. In integers, since a double cannot hold every size. */
+/* Adds "1.5 unit" to `*total`. It uses integers, because a double cannot hold every size. */
 static bool scan_quantity(const char **cursor, const struct value_unit *units, uint64_t *total)
 {
     uint64_t whole, part = 0;
@@ -249,7 +249,7 @@ static char *parse_registry_url(const char *text, struct url *url, struct error 
     AUTO(drop_secret) char *full = xformat("%s%s", strstr(text, "://") ? "" : "https://", text);
     char host[NAME_MAX_LENGTH + 1];
 
-    /* Anywhere, so that no piece of a password is ever taken for the host. */
+    /* Look for "@" anywhere, so that no part of a password is ever taken for the host. */
     if (strchr(text, '@'))
         return refuse(err, "a login cannot be part of it" FIX "use username and password");
     if (!text_after_nocase(full, "https://") && !text_after_nocase(full, "http://"))
@@ -300,7 +300,7 @@ char *value_host_pattern(const char *text, struct error *err)
     AUTO(url_drop) struct url url = { 0 };
     char host[NAME_MAX_LENGTH + 1];
 
-    /* A digit can stand wherever a star can: in a name or in a port. */
+    /* Validate with a digit for each "*", because a digit is legal in both a name and a port. */
     for (char *star = sample; (star = strchr(star, '*'));)
         *star = '1';
 

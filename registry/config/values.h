@@ -1,15 +1,15 @@
-/* The spellings of single values. All are pure: no files, no environment, no network.
+/* Parsers for single values. They use no files, environment or network.
  *
- * Failures are ERR_INVALID. They quote the text only through value_shown, and URLs never.
- * Ownership: returned strings are the caller's. Threads: all are reentrant. */
+ * Failures are ERR_INVALID. Messages quote input only through value_shown, and never quote URLs.
+ * Ownership: the caller frees returned strings. Threads: all are reentrant. */
 #pragma once
 
 #include "common/error.h"
 
 #define DOCKER_HUB_URL "https://registry-1.docker.io"
 
-/* Text that is fit for a message: short, on one line, and without what may be a login.
- * By value, so that a call can be an argument: value_shown(text).text. */
+/* Text that is safe in a message: short, on one line, and with possible credentials removed. It is
+ * returned by value, so that a call can be an argument: value_shown(text).text. */
 struct value_shown {
     char text[100];
 };
@@ -26,7 +26,7 @@ bool value_duration(const char *text, uint64_t *ms, struct error *err); /* 500ms
 /* 5000, :5000, host:5000 or [::1]:5000. `*host` is NULL for all addresses. */
 bool value_listen(const char *text, char **host, uint16_t *port, struct error *err);
 
-/* The rest return the one spelling that struct config promises, or NULL. */
+/* The rest return the normalized form that struct config documents, or NULL. */
 char *value_address(const char *text, struct error *err);     /* IPv4 or IPv6 */
 char *value_server_name(const char *text, struct error *err); /* a DNS name or an address */
 char *value_url(const char *text, struct error *err);         /* of a registry; HTTPS unless said */

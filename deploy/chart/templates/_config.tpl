@@ -14,7 +14,7 @@
 {{-   if or $upstream.password (contains "@" (toString $upstream.proxy)) -}}
 {{-     fail (printf "the upstream %s has a password, which would land in a ConfigMap; use password_file or docker_config with a Secret listed in `secrets`, and proxySecret for a proxy's login" $host) -}}
 {{-   end -}}
-{{-   if and (include "stowage.isFleet" $) (include "stowage.isOn" $upstream.zstd) -}}
+{{-   if and (include "stowage.hasReplicas" $) (include "stowage.isOn" $upstream.zstd) -}}
 {{-     fail (printf "the upstream %s has zstd on, which needs replicas: 1. A recompressed layer is only on the replica that made it, and HAProxy would ask another" $host) -}}
 {{-   end -}}
 {{- end -}}
@@ -77,7 +77,7 @@ docker.io ghcr.io quay.io registry.k8s.io nvcr.io gcr.io public.ecr.aws mcr.micr
 {{- include "stowage.upstreamMap" $given -}}
 {{- end -}}
 
-{{/* The upstreams in force: those, and config.extra_upstreams. */}}
+{{/* All upstreams: the base ones merged with config.extra_upstreams. */}}
 {{- define "stowage.upstreams" -}}
 {{- $extra := include "stowage.upstreamMap" .Values.config.extra_upstreams | fromYaml -}}
 {{- mergeOverwrite (include "stowage.baseUpstreams" . | fromYaml) $extra | toYaml -}}

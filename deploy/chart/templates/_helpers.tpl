@@ -21,7 +21,7 @@ image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end -}}
 
-{{/* What every pod has. Takes (list ROOT VALUES [SERVICE ACCOUNT]); VALUES has nodeSelector and
+{{/* The fields of every pod. Takes (list ROOT VALUES [SERVICE ACCOUNT]); VALUES has nodeSelector and
      tolerations. A pod without a service account gets no token. */}}
 {{- define "stowage.pod" -}}
 {{- $account := slice . 2 | first -}}
@@ -38,18 +38,18 @@ priorityClassName: {{ quote . }}
 {{- end }}
 {{- end -}}
 
-{{- define "stowage.confined" -}}
+{{- define "stowage.restricted" -}}
 allowPrivilegeEscalation: false
 readOnlyRootFilesystem: true
 capabilities: {drop: [ALL]}
 {{- end -}}
 
-{{/* These four are "true" or empty. The first takes any spelling of Stowage's switches. */}}
+{{/* These four give "true" or nothing. The first accepts every spelling of true that Stowage does. */}}
 {{- define "stowage.isOn" -}}
 {{- if has (toString . | lower) (list "true" "yes" "on" "1") }}true{{ end -}}
 {{- end -}}
 
-{{- define "stowage.isFleet" -}}
+{{- define "stowage.hasReplicas" -}}
 {{- if gt (int .Values.replicas) 1 }}true{{ end -}}
 {{- end -}}
 
@@ -65,8 +65,8 @@ capabilities: {drop: [ALL]}
 {{- .Values.keysSecret | default (printf "%s-keys" (include "stowage.name" .)) -}}
 {{- end -}}
 
-{{/* The data of that Secret, as YAML: what the cluster has, else new keys, which are kept in
-     .Values so that every template sees the same. */}}
+{{/* The data of that Secret, as YAML. If the cluster has none, new keys are made and stored in
+     .Values, so that every template gets the same ones. */}}
 {{- define "stowage.keys" -}}
 {{- if not (hasKey .Values "_keys") -}}
 {{-   $keys := get (lookup "v1" "Secret" .Release.Namespace (include "stowage.keysSecret" .)) "data" | default dict -}}
@@ -79,7 +79,7 @@ capabilities: {drop: [ALL]}
 {{- get .Values "_keys" | toYaml -}}
 {{- end -}}
 
-{{/* Every name that a client may use, with spaces between. */}}
+{{/* Every name that a client may use, separated by spaces. */}}
 {{- define "stowage.names" -}}
 {{- $name := include "stowage.name" . -}}
 {{- $service := printf "%s.%s" $name .Release.Namespace -}}

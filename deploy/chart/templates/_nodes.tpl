@@ -27,20 +27,20 @@
 {{- printf (ternary "%s://[%s]:%d" "%s://%s:%d" (contains ":" $address)) (index . 1) $address (int (last .)) -}}
 {{- end -}}
 
-{{/* The nodes' mirror. It is empty while the address is left to the cluster. HAProxy takes TLS on
-     both ports, but has less work with it on tlsPort. */}}
+{{/* The URL of the nodes' mirror, or nothing if the cluster assigns the address. HAProxy accepts
+     TLS on both ports, but it costs less on tlsPort. */}}
 {{- define "stowage.nodeUrl" -}}
 {{- $service := .Values.service -}}
 {{- $scheme := ternary "http" "https" (empty (or .Values.nodeConfig.tls (include "stowage.tlsRequired" .))) -}}
 {{- if .Values.nodeAddress -}}
 {{    $scheme }}://{{ .Values.nodeAddress }}
 {{- else if $service.clusterIP -}}
-{{-   $direct := and (eq $scheme "https") (eq (include "stowage.isFleet" .) "true") -}}
+{{-   $direct := and (eq $scheme "https") (eq (include "stowage.hasReplicas" .) "true") -}}
 {{-   include "stowage.serviceUrl" (list . $scheme (ternary $service.tlsPort $service.port $direct)) -}}
 {{- end -}}
 {{- end -}}
 
-{{/* The Service's other port, by which pods may name pushed images just as well. */}}
+{{/* The Service's other port, which pods may also use in the names of pushed images. */}}
 {{- define "stowage.nodeAlias" -}}
 {{- $url := include "stowage.nodeUrl" . -}}
 {{- if and (not .Values.nodeAddress) (hasPrefix "https" $url) -}}

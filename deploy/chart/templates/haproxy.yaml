@@ -1,4 +1,4 @@
-{{- if include "stowage.isFleet" . }}
+{{- if include "stowage.hasReplicas" . }}
 {{- $name := printf "%s-haproxy" (include "stowage.name" .) }}
 {{- $role := list . "proxy" }}
 {{- $haproxy := .Values.haproxy }}
@@ -19,7 +19,7 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "stowage.labels" $role | nindent 4 }}
 spec:
-  # The old proxy serves until the new one is ready, and so carries the pull of its image.
+  # The old proxy serves until the new one is ready, so the new image can be pulled through it.
   {{- if eq $haproxy.kind "DaemonSet" }}
   updateStrategy:
     rollingUpdate: {maxSurge: 25%, maxUnavailable: 0}
@@ -58,7 +58,7 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 6
           resources: {{- toYaml $haproxy.resources | nindent 12 }}
-          securityContext: {{- include "stowage.confined" . | nindent 12 }}
+          securityContext: {{- include "stowage.restricted" . | nindent 12 }}
           volumeMounts:
             - {name: config, mountPath: /etc/haproxy, readOnly: true}
             - {name: tls, mountPath: /run/stowage/tls, readOnly: true}

@@ -125,8 +125,8 @@ spec:
             privileged: true
             readOnlyRootFilesystem: true
             {{- else }}
-            # Root owns the files, and so needs no capability. SELinux keeps other types from them.
-            {{- include "stowage.confined" . | nindent 12 }}
+            # Root owns the files, so it needs no capability. SELinux requires this type for them.
+            {{- include "stowage.restricted" . | nindent 12 }}
             seLinuxOptions: {type: spc_t}
             {{- end }}
             runAsUser: 0
@@ -138,7 +138,7 @@ spec:
               mountPath: {{ print "/host" $path | clean | quote }}
               readOnly: {{ get $paths $path }}
               {{- if or $leases (get $paths $path) }}
-              # Other containers' mounts are under this path, and must be free to go.
+              # Other containers' mounts are under this path, and could otherwise not be unmounted.
               mountPropagation: HostToContainer
               {{- end }}
             {{- end }}

@@ -45,7 +45,7 @@ spec:
                 echo "this node does not use the cache after 2 minutes; pulling from the upstreams"
               {{- end }}
           resources: {{ $resources }}
-          securityContext: {{- include "stowage.confined" . | nindent 12 }}
+          securityContext: {{- include "stowage.restricted" . | nindent 12 }}
           volumeMounts:
             - {name: program, mountPath: /stowage-prepull}
       containers:
@@ -60,7 +60,7 @@ spec:
             # CUDA images ask NVIDIA's runtime for every GPU of the node.
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
           resources: {{ $resources }}
-          securityContext: {{- include "stowage.confined" $ | nindent 12 }}
+          securityContext: {{- include "stowage.restricted" $ | nindent 12 }}
           volumeMounts:
             - {name: program, mountPath: /stowage-prepull, readOnly: true}
         {{- end }}

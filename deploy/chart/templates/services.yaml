@@ -1,9 +1,9 @@
 {{- $name := include "stowage.name" . }}
 {{- $service := .Values.service }}
-{{- $fleet := include "stowage.isFleet" . }}
+{{- $replicated := include "stowage.hasReplicas" . }}
 {{- $onePort := eq (int $service.port) (int $service.tlsPort) }}
-{{- $role := list . (ternary "proxy" "registry" (eq $fleet "true")) }}
-# What nodes and everyone else use. Its address and ports stay when replicas are added.
+{{- $role := list . (ternary "proxy" "registry" (eq $replicated "true")) }}
+# The Service for all clients. Its address and ports do not change when replicas are added.
 apiVersion: v1
 kind: Service
 metadata:
@@ -16,7 +16,7 @@ spec:
   {{- with $service.clusterIP }}
   clusterIP: {{ quote . }}
   {{- end }}
-  {{- if and $fleet (eq .Values.haproxy.kind "DaemonSet") }}
+  {{- if and $replicated (eq .Values.haproxy.kind "DaemonSet") }}
   # Each node reaches its own HAProxy, without the hostPort that the restricted profile forbids.
   internalTrafficPolicy: Local
   {{- if ne $service.type "ClusterIP" }}
@@ -25,7 +25,7 @@ spec:
   {{- end }}
   selector: {{- include "stowage.selector" $role | nindent 4 }}
   ports:
-    {{- if not (and $fleet $onePort) }}
+    {{- if not (and $replicated $onePort) }}
     - name: registry
       port: {{ $service.port }}
       targetPort: registry
@@ -33,16 +33,16 @@ spec:
       nodePort: {{ . }}
       {{- end }}
     {{- end }}
-    {{- if or $fleet (not $onePort) }}
+    {{- if or $replicated (not $onePort) }}
     - name: tls
       port: {{ $service.tlsPort }}
-      targetPort: {{ ternary "tls" "registry" (eq $fleet "true") }}
+      targetPort: {{ ternary "tls" "registry" (eq $replicated "true") }}
       {{- with $service.tlsNodePort }}
       nodePort: {{ . }}
       {{- end }}
     {{- end }}
 ---
-# A name for each replica. HAProxy judges their health itself.
+# A headless Service gives each replica a DNS name. HAProxy runs its own health checks.
 apiVersion: v1
 kind: Service
 metadata:

@@ -10,8 +10,8 @@ spec:
   serviceName: {{ $name }}-replicas
   replicas: {{ .Values.replicas }}
   podManagementPolicy: Parallel
-  {{- if include "stowage.isFleet" . }}
-  # Time for every HAProxy to find a replica's new address before the next one stops.
+  {{- if include "stowage.hasReplicas" . }}
+  # This lets every HAProxy find a replica's new address before the next one stops.
   minReadySeconds: 40
   {{- end }}
   selector:
@@ -69,7 +69,7 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 6
           resources: {{- toYaml .Values.resources | nindent 12 }}
-          securityContext: {{- include "stowage.confined" . | nindent 12 }}
+          securityContext: {{- include "stowage.restricted" . | nindent 12 }}
           volumeMounts:
             - {name: data, mountPath: /var/lib/registry}
             - {name: config, mountPath: /etc/stowage, readOnly: true}
@@ -111,7 +111,7 @@ spec:
         resources:
           requests:
             storage: {{ .Values.persistence.size }}
-{{- if include "stowage.isFleet" . }}
+{{- if include "stowage.hasReplicas" . }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

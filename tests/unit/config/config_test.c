@@ -587,8 +587,8 @@ static void check_documented(const struct section *section)
 
         check_holds("config.example", example.data, as_key);
         check_holds("configuration.md", manual.data, as_code);
-        if (setting->most)
-            check_holds("configuration.md", manual.data, setting->most);
+        if (setting->max)
+            check_holds("configuration.md", manual.data, setting->max);
         if (setting->section)
             check_documented(setting->section);
     }
