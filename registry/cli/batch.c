@@ -59,7 +59,7 @@ static bool read_list(const char *path, struct image_list *images, struct error 
     return image_list_add_file(images, &file, err);
 }
 
-/* "pods.yaml" is a valid name on Docker Hub, but hardly what was meant. */
+/* "pods.yaml" is a valid name on Docker Hub, but the user almost certainly meant the file. */
 static bool check_not_a_file(const char *argument, struct error *err)
 {
     const char *extension = strrchr(argument, '.') ?: "";
@@ -113,9 +113,9 @@ static int send_all(const struct batch *batch, struct client *client, const stru
 
     for (bool give_up = false; tried < images->count && !give_up; tried++) {
         const char *image = images->items[tried];
-        json_auto_t *order = json_pack("{ss sO*}", "image", image, "platforms", platforms);
+        json_auto_t *request = json_pack("{ss sO*}", "image", image, "platforms", platforms);
         struct error err;
-        json_auto_t *result = batch->send(client, order, &err);
+        json_auto_t *result = batch->send(client, request, &err);
 
         if (!result) {
             fprintf(stderr, "stowage: %s: %s\n", image, error_message(&err).text);

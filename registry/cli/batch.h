@@ -11,8 +11,8 @@
 
 struct batch {
     bool takes_platforms;
-    /* Sends the order for one image, and returns the result for the caller to json_decref. */
-    json_t *(*send)(struct client *client, const json_t *order, struct error *err);
+    /* Sends the request for one image, and returns the result for the caller to json_decref. */
+    json_t *(*send)(struct client *client, const json_t *request, struct error *err);
     void (*print)(const json_t *result);
     bool removes; /* a list that can be read in two ways is refused */
 };

@@ -160,7 +160,7 @@ static void add_login(struct strings *headers)
     strings_add(headers, header.data);
 }
 
-static bool explain_silence(const struct client *client, struct error *err)
+static bool explain_no_reply(const struct client *client, struct error *err)
 {
     const char *fix = "is stowage serve running there? Name another server with --server or "
                       "STOWAGE_SERVER";
@@ -219,7 +219,7 @@ static bool explain_refusal(const struct client *client, struct http_stream *str
                 "%s", message);
 }
 
-/* Never through a proxy of the environment: that is the way out, and the server is inside. */
+/* Proxy variables are ignored. They are meant for the internet, and the server is internal. */
 static struct http_stream *send_request(struct client *client, const char *path, const json_t *body,
                                         struct error *err)
 {
@@ -249,7 +249,7 @@ static struct http_stream *send_request(struct client *client, const char *path,
     struct http_stream *stream = http_open(client->pool, &request, &client->fault, err);
 
     if (!stream) {
-        explain_silence(client, err);
+        explain_no_reply(client, err);
         return NULL;
     }
     client->status = http_status(stream);

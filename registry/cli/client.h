@@ -18,7 +18,7 @@ struct client {
     struct http_pool *pool;
     int64_t timeout; /* for a reply, or its next line; a caller may change it after client_open */
 
-    /* Beside a server whose data folder is readable, a command needs no login. */
+    /* A command needs no login if it can read the data folder of a server on this machine. */
     bool is_local_admin;
     struct token_key admin_key;
     char *own_server;
@@ -60,5 +60,5 @@ typedef void client_visitor(void *arg, json_t *line);
 bool client_stream(struct client *client, const char *path, const json_t *body,
                    client_visitor *visit, void *arg, struct error *err);
 
-/* Replaces, in place, whatever could drive a terminal. Returns `text`. */
+/* Replaces terminal control characters in place. Returns `text`. */
 char *make_printable(char *text);

@@ -25,7 +25,7 @@ static int print_commands(FILE *out, int status)
 
 int main(int argc, char **argv)
 {
-    /* A peer that has gone, or a file that may not grow, is an error to handle like any other. */
+    /* A closed connection or a file size limit should give an error, not kill the process. */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
 

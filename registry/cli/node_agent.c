@@ -14,12 +14,12 @@
 
 #define CHECK_INTERVAL (2 * SECOND)
 #define REQUEST_TIMEOUT (2 * SECOND)
-#define SILENCE_LIMIT (5 * SECOND)
+#define UNREACHABLE_LIMIT (5 * SECOND)
 #define REFRESH_INTERVAL (10 * SECOND)
 #define RECOVERY_MAX_WAIT MINUTE
 #define LEASE_INTERVAL MINUTE
 
-/* Asking containerd leaves a line in its log, and its answer changes only when it restarts. */
+/* Probing containerd adds a line to its log, and the answer changes only when it restarts. */
 #define ASK_INTERVAL_CURRENT (10 * MINUTE)
 #define ASK_INTERVAL_STALE (20 * SECOND)
 
@@ -32,7 +32,7 @@ struct node_agent {
 
     struct node_job *job; /* with the server's last answers, if it has given any */
     int64_t refresh_at, answered_at, routes_good_until;
-    bool is_silent; /* the last request for /healthz failed */
+    bool is_unreachable; /* the last request for /healthz failed */
     struct error server_error;
 
     enum running running;
@@ -75,7 +75,7 @@ static void set_report(struct node_agent *agent, bool uses_cache, const char *re
     node_status_set(agent->status, report);
 }
 
-/* On failure the last answers stay in force. */
+/* Fetches the server's settings. On failure the previous ones are kept. */
 static bool refresh(struct node_agent *agent)
 {
     AUTO(node_job_drop)
@@ -94,25 +94,25 @@ static bool refresh(struct node_agent *agent)
     return true;
 }
 
-/* Asks by the node's own way, so a certificate that the node would refuse counts as silence. */
+/* Connects as the node would, so a certificate that the node would reject counts as a failure. */
 static void check_server(struct node_agent *agent)
 {
     const struct node_job *job = agent->job;
-    struct tls_check trial = { .origin = &job->address,
+    struct tls_check check = { .origin = &job->address,
                                .ca = job->mirror.ca,
                                .skip_verify = !job->mirror.url,
                                .timeout = REQUEST_TIMEOUT };
-    bool was_silent = agent->is_silent;
+    bool was_unreachable = agent->is_unreachable;
     enum http_fault fault;
     struct error err;
 
-    agent->is_silent = !trust_try(trial, &fault, &err);
-    if (!agent->is_silent)
+    agent->is_unreachable = !trust_try(check, &fault, &err);
+    if (!agent->is_unreachable)
         agent->answered_at = clock_ms();
 
     /* A server that has just come back may have other upstreams, or another CA. */
-    bool is_due = clock_ms() >= agent->refresh_at || was_silent != agent->is_silent;
-    if (agent->is_silent && !http_fault_is_certificate(fault))
+    bool is_due = clock_ms() >= agent->refresh_at || was_unreachable != agent->is_unreachable;
+    if (agent->is_unreachable && !http_fault_is_certificate(fault))
         agent->server_error = err;
     else if (is_due && refresh(agent))
         agent->answered_at = clock_ms();
@@ -168,7 +168,7 @@ static bool write_files(struct node_agent *agent, struct error *err)
     return true;
 }
 
-/* Removes all that we wrote, or with `is_undo` false the mirror alone. */
+/* Removes everything that we wrote, or only the mirror if `is_undo` is false. */
 static bool remove_files(struct node_agent *agent, bool is_undo, struct error *err)
 {
     AUTO(drop_fd) UNUSED int lock = root_lock(agent->job->root);
@@ -235,10 +235,11 @@ static void renew_or_release_lease(struct node_agent *agent)
 
 static bool is_down(const struct node_agent *agent)
 {
-    return agent->running == RUNNING_STOPPED || agent->running == RUNNING_WITHOUT_CRI;
+    return agent->running == RUNNING_STOPPED || agent->running == RUNNING_WITHOUT_CRI ||
+           agent->running == RUNNING_CRI_FAILED;
 }
 
-/* Leaves `running` up to date. A command that fails has waited for the runtime already. */
+/* Updates `running`. If the command fails, it has already waited for the runtime. */
 static bool restart_and_wait(struct node_agent *agent, struct error *err)
 {
     bool could_ask = agent->running != RUNNING_UNKNOWN;
@@ -289,8 +290,7 @@ static bool needs_restart(const struct node_agent *agent)
 
 static void check_runtime(struct node_agent *agent)
 {
-    struct error_message message = error_message(&agent->running_detail);
-    const char *name = agent->runtime->name, *detail = message.text;
+    const char *name = agent->runtime->name;
     struct error err;
 
     ask_runtime(agent);
@@ -302,6 +302,9 @@ static void check_runtime(struct node_agent *agent)
         }
         restart(agent);
     }
+
+    struct error_message message = error_message(&agent->running_detail);
+    const char *detail = message.text;
 
     /* Someone has restarted it by hand. */
     if (agent->running == RUNNING_CURRENT)
@@ -331,7 +334,7 @@ static void check_node(struct node_agent *agent)
     check_server(agent);
 
     const struct node_job *job = agent->job;
-    bool is_dead = agent->is_silent && clock_ms() - agent->answered_at >= SILENCE_LIMIT;
+    bool is_dead = agent->is_unreachable && clock_ms() - agent->answered_at >= UNREACHABLE_LIMIT;
     bool suspends = is_dead && agent->runtime->suspend;
 
     if (suspends ? !remove_files(agent, false, &err) : job->mirror.url && !write_files(agent, &err))
@@ -391,7 +394,7 @@ int node_agent_run(const struct agent_options *options, struct node_job *job)
     struct error err;
     sigset_t signals;
 
-    /* Before any thread starts, so that each of them leaves these signals to the wait below. */
+    /* Block the signals before any thread starts, so that only the wait below receives them. */
     sigemptyset(&signals);
     sigaddset(&signals, SIGTERM);
     sigaddset(&signals, SIGINT);

@@ -1,4 +1,4 @@
-/* stowage node-config --watch: keeps a node's files right, and reports whether they are in use.
+/* stowage node-config --watch: repairs a node's files, and reports whether the runtime uses them.
  *
  * Threads: the main one. */
 #pragma once
@@ -9,7 +9,7 @@ struct agent_options {
     struct node_options node;
     const char *listen, *daemonset; /* or NULL */
     bool restarts;
-    struct strings leases; /* any one of which allows a restart; with none, it always is allowed */
+    struct strings leases; /* a restart needs one of these Leases, unless there are none */
 };
 
 /* Takes `job`, which has not asked the server yet. Returns the exit status after a signal. */

@@ -30,7 +30,7 @@ static const char *action_of(const struct node_outcome *outcome, const struct fi
     return outcome->is_applied ? change_action(change) : "proposed";
 }
 
-/* The running runtime's own answer counts for more than which files this run has changed. */
+/* If the running runtime can be asked, its answer overrides what the changed files suggest. */
 static const char *restart_command(const struct node_outcome *outcome)
 {
     bool is_needed = outcome->running == RUNNING_STALE;
@@ -79,7 +79,7 @@ static void print_change(const struct node_outcome *outcome, const struct file_c
         printf("\n# %s %s\n%s", change->before ? "Add to" : "Create", path, change->lines);
 }
 
-/* As comments, so that what is printed for one file can be pasted whole. */
+/* Explanations are printed as comments, so that a file's text can be pasted whole. */
 static void print_text(const struct node_outcome *outcome)
 {
     const struct node_job *job = outcome->job;
@@ -118,14 +118,14 @@ static int report_refusals(const struct setup *setup)
                     setup->is_undo ? "undo" : "merge safely into", make_printable(change->path),
                     make_printable(change->refusal));
     }
-    fputs(setup->is_undo ? "stowage: the other files were restored; mend that and run this again\n"
-                         : "stowage: nothing was changed; mend that and run this again, or add the "
+    fputs(setup->is_undo ? "stowage: the other files were restored; fix that and run this again\n"
+                         : "stowage: nothing was changed; fix that and run this again, or add the "
                            "printed lines by hand\n",
           stderr);
     return EXIT_FAILED;
 }
 
-/* An undo goes ahead without the files that it has to refuse. */
+/* An undo skips the files that it cannot change safely, and restores the rest. */
 static bool change_files(struct node_outcome *outcome, bool is_undo, struct error *err)
 {
     const struct node_job *job = outcome->job;

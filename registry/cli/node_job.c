@@ -96,7 +96,7 @@ static bool download_ca(struct node_job *job, struct buf *pem, struct error *err
 {
     struct client *client = &job->client;
 
-    /* Either the fingerprint vouches for it, or the connection is plain anyway. */
+    /* TLS is not verified if the fingerprint will be checked instead. */
     client->skip_verify = *job->expected.text || !client->url.secure;
     bool ok = client_get(client, "/ca.crt", MAX_CA_SIZE, pem, err) || client->status == 404;
     client->skip_verify = false;
@@ -133,7 +133,7 @@ static bool fetch_ca(struct node_job *job, struct error *err)
     return job->ca_path;
 }
 
-/* The same port speaks both. */
+/* The server accepts HTTP and TLS on the same port. */
 static bool switch_to_tls(struct client *client, struct error *err)
 {
     free(client->origin);
@@ -151,7 +151,7 @@ static bool fetch_info(struct node_job *job, struct error *err)
     return job->info;
 }
 
-/* The names end up in paths and config files, so the server's word for them is not enough. */
+/* The names are validated, because they end up in paths and config files. */
 static bool read_upstreams(struct node_job *job, struct error *err)
 {
     const json_t *upstream;
@@ -188,25 +188,25 @@ static bool explain_untrusted_certificate(const struct node_job *job, enum http_
 
 static bool check_address(struct node_job *job, struct error *err)
 {
-    struct tls_check trial = { .origin = &job->address, .ca = job->ca.data };
+    struct tls_check check = { .origin = &job->address, .ca = job->ca.data };
     enum http_fault fault;
 
     if (!job->address.secure && member_flag(job->info, "tls_required"))
         return fail(err, ERR_MISCONFIGURED,
                     "the server takes only TLS (tls.required)" FIX
                     "leave http:// out of --address");
-    if (trust_try(trial, &fault, err))
+    if (trust_try(check, &fault, err))
         return true;
 
-    /* Only nodes may be able to reach it. The certificate is the same by any way. */
+    /* Perhaps only nodes can reach the address. --server presents the same certificate. */
     if (fault == HTTP_FAULT_OTHER || fault == HTTP_FAULT_DNS) {
         AUTO(drop_str)
-        char *note = xformat("Check that nodes can reach %s, for this machine cannot: %s",
+        char *note = xformat("Check that nodes can reach %s, because this machine cannot: %s",
                              job->address.authority, error_message(err).text);
 
         strings_add(&job->notes, note);
-        trial.through = &job->client.url;
-        if (!job->address.secure || trust_try(trial, &fault, err))
+        check.through = &job->client.url;
+        if (!job->address.secure || trust_try(check, &fault, err))
             return true;
     }
     if (fault == HTTP_FAULT_NOT_TLS)

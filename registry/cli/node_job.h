@@ -1,4 +1,4 @@
-/* What node-config asks the server, and the changes to a node that follow from the answers.
+/* Fetches the server's settings for node-config, and plans the changes to a node's files.
  *
  * Ownership: node_job_new borrows the options; node_job_drop suits AUTO. Threads: the main one. */
 #pragma once
@@ -41,8 +41,7 @@ bool node_job_ask_server(struct node_job *job, struct error *err);
 bool node_job_plan(const struct node_job *job, struct setup *setup, struct error *err);
 void node_job_plan_undo(const struct node_job *job, struct setup *setup);
 
-/* After the files are written: false if settings of the user's own still keep pulls from the cache.
- */
+/* Call this after writing. It fails if the user's own settings make pulls bypass the cache. */
 bool node_job_check_routes(const struct node_job *job, struct error *err);
 
 enum running node_job_ask_runtime(const struct node_job *job, struct error *why);

@@ -1,4 +1,4 @@
-/* One datagram is all there is to it, and libsystemd would bring five libraries into the image. */
+/* The protocol is one datagram, and libsystemd would add five libraries to the image. */
 #include "registry/cli/notify.h"
 
 #include <inttypes.h>

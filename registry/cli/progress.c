@@ -15,7 +15,7 @@
 #define SMOOTHING (3 * SECOND)
 #define WIDE 110 /* columns from which there is room for the sizes */
 
-/* Room is kept for the longest figures, so that the bar holds still. */
+/* Space is reserved for the longest figures, so that the bar does not move. */
 #define FIGURES_WIDTH 30
 #define SIZES_WIDTH 20
 
@@ -91,7 +91,7 @@ static int terminal_width(void)
     return size.ws_col ?: 80;
 }
 
-/* Never as wide as the terminal: a line that wraps cannot be redrawn. */
+/* The line is narrower than the terminal, because a line that wraps cannot be redrawn. */
 static void draw(const struct progress_state *state, const char *figures, int width)
 {
     int length = (int)strlen(state->label),
@@ -102,7 +102,7 @@ static void draw(const struct progress_state *state, const char *figures, int wi
     if (room - bar - 4 < MIN(length, LABEL_LEAST))
         bar = 0;
 
-    /* The end of a name says more than its host. */
+    /* A long name is cut at the start, because its end is more informative than its host. */
     int label = MAX(room - (bar ? bar + 4 : 1), LABEL_LEAST);
     if (length <= label)
         buf_printf(&text, "%s ", state->label);

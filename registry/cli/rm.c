@@ -4,9 +4,9 @@
 #include "registry/cli/batch.h"
 #include "registry/cli/output.h"
 
-static json_t *send_rm(struct client *client, const json_t *order, struct error *err)
+static json_t *send_rm(struct client *client, const json_t *request, struct error *err)
 {
-    return client_call(client, "/api/v1/remove", order, err);
+    return client_call(client, "/api/v1/remove", request, err);
 }
 
 static void print_removed(const json_t *result)
@@ -38,9 +38,9 @@ const struct command rm_command = {
     .run = run_rm,
 };
 
-static json_t *send_unpin(struct client *client, const json_t *order, struct error *err)
+static json_t *send_unpin(struct client *client, const json_t *request, struct error *err)
 {
-    return client_call(client, "/api/v1/unpin", order, err);
+    return client_call(client, "/api/v1/unpin", request, err);
 }
 
 static void print_unpinned(const json_t *result)

@@ -46,7 +46,7 @@ static void announce(const struct config *config, const struct net *net)
                config->tls.required ? "https" : "http", local);
 }
 
-/* These shape the process itself. */
+/* Names a changed setting that a reload cannot apply. */
 static const char *needs_restart(const struct config *running, const struct config *next)
 {
     const struct config_limits *a = &running->limits, *b = &next->limits;
@@ -123,7 +123,7 @@ static bool serve(const struct config_source *source, struct config *config, str
     sigset_t signals;
     int received;
 
-    /* Before any thread exists, so that only sigwait below sees them. */
+    /* Block the signals before any thread starts, so that only sigwait below receives them. */
     sigemptyset(&signals);
     sigaddset(&signals, SIGTERM);
     sigaddset(&signals, SIGINT);

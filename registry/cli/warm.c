@@ -27,11 +27,11 @@ static void on_line(void *arg, json_t *line)
                                     });
 }
 
-static json_t *follow(struct client *client, const char *path, const json_t *order,
+static json_t *follow(struct client *client, const char *path, const json_t *request,
                       struct error *err)
 {
     struct warm_output watch = { 0 };
-    bool whole = client_stream(client, path, order, on_line, &watch, err);
+    bool whole = client_stream(client, path, request, on_line, &watch, err);
     json_auto_t *last = watch.last;
 
     progress_clear(&watch.line);
@@ -73,9 +73,9 @@ static void print_result(const char *verb, const json_t *result)
     printf("%s %s (%s)\n", verb, member_text(result, "image"), details.data);
 }
 
-static json_t *send_warm(struct client *client, const json_t *order, struct error *err)
+static json_t *send_warm(struct client *client, const json_t *request, struct error *err)
 {
-    return follow(client, "/api/v1/warm", order, err);
+    return follow(client, "/api/v1/warm", request, err);
 }
 
 static void print_warmed(const json_t *result)
@@ -99,9 +99,9 @@ const struct command warm_command = {
     .run = run_warm,
 };
 
-static json_t *send_pin(struct client *client, const json_t *order, struct error *err)
+static json_t *send_pin(struct client *client, const json_t *request, struct error *err)
 {
-    return follow(client, "/api/v1/pin", order, err);
+    return follow(client, "/api/v1/pin", request, err);
 }
 
 static void print_pinned(const json_t *result)

@@ -1,6 +1,6 @@
-/* Our lines in someone else's file, between two comments by which a later run finds them.
+/* Stowage's lines in a user's file. Two marker comments enclose them, so a later run finds them.
  *
- * Ownership: results are the caller's to free. Threads: all are pure. */
+ * Ownership: the caller frees the results. Threads: all are pure. */
 #pragma once
 
 #include "common/error.h"
@@ -8,7 +8,7 @@
 /* `text` with a block of `lines` at `offset`, which is the start of a line or the end. */
 char *block_insert(const char *text, size_t offset, const char *lines);
 
-/* `text` without its blocks. NULL if one has lost its last line. */
+/* `text` without its blocks. NULL if a block's end marker is missing. */
 char *block_strip(const char *text, struct error *err);
 
 bool block_covers(const char *text, size_t offset);

@@ -28,7 +28,7 @@ static char *old_address(const char *text)
     return NULL;
 }
 
-/* Appends the items of `mirrors`, which may be NULL, to an open list, less two addresses. */
+/* Appends the items of `mirrors`, which may be NULL, to an open list, except two addresses. */
 static void add_other_mirrors(struct buf *list, const struct toml_entry *mirrors,
                               const char *address, const char *old)
 {
@@ -44,7 +44,8 @@ static void add_other_mirrors(struct buf *list, const struct toml_entry *mirrors
 }
 
 /* Puts our address first among the mirrors in one of the user's tables, and parses the result. */
-static bool join_table(struct toml *toml, const char *table, const char *address, const char *old)
+static bool add_to_mirrors(struct toml *toml, const char *table, const char *address,
+                           const char *old)
 {
     AUTO(drop_str) char *path = xformat("%s" DOT "mirrors", table);
     AUTO(buf_drop) struct buf list = { 0 };
@@ -90,7 +91,7 @@ static void plan_config(const struct mirror *mirror, struct file_change *change)
         buf_add_str(&shown, lines);
         if (change->refusal || toml_can_open(&toml, table))
             buf_add_str(&block, lines);
-        else if (!join_table(&toml, table, mirror->address, old))
+        else if (!add_to_mirrors(&toml, table, mirror->address, old))
             change_refuse(change, "the mirrors of %s have comments among them, or no table", host);
     }
     change->lines = buf_take(&shown);
@@ -119,8 +120,8 @@ static bool plan(UNUSED const struct runtime *runtime, const struct mirror *mirr
 }
 
 /* Takes our address out of the mirrors at `path`, unless the `original` file had it there. */
-static bool leave_table(struct toml *toml, const struct toml *original, const char *path,
-                        const char *address)
+static bool remove_from_mirrors(struct toml *toml, const struct toml *original, const char *path,
+                                const char *address)
 {
     AUTO(drop_str) char *table = xformat("%.*s", (int)(strlen(path) - strlen(DOT "mirrors")), path);
     AUTO(buf_drop) struct buf list = { 0 };
@@ -160,7 +161,7 @@ static void undo_config(struct file_change *change)
             strings_contain(&entry->values, address))
             strings_add(&paths, entry->path);
     for (size_t i = 0; i < paths.count; i++)
-        if (!leave_table(&toml, &original, paths.items[i], address))
+        if (!remove_from_mirrors(&toml, &original, paths.items[i], address))
             change_refuse(change, "a list of mirrors that names %s is written inline", address);
     change_restore(change, xstrdup(toml.text));
 }
@@ -215,7 +216,7 @@ static bool inspect(UNUSED const struct runtime *runtime, struct inspection *ins
 const struct runtime buildkit_runtime = {
     .name = "buildkit",
     .restart = "systemctl restart buildkit",
-    .signs = { "/etc/buildkit" },
+    .markers = { "/etc/buildkit" },
     .services = { "buildkit" },
     .plan = plan,
     .undo = undo,

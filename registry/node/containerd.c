@@ -58,7 +58,7 @@ static bool has_own_default(const char *root, const char *folder)
     return (text && !block_is_all(text)) || *certificates;
 }
 
-/* Edits the file that applies to the host, since a new folder would hide that file from it. */
+/* Edits the file that already applies to the host, because a new folder would override it. */
 static void plan_host(struct hosts_planner *planner, const char *host)
 {
     const char *root = planner->setup->root;
@@ -92,7 +92,7 @@ static char *host_of_folder(const char *path)
     return host;
 }
 
-/* A host with a folder of its own never gets to _default, so its own file has to name Stowage. */
+/* _default does not apply to a host with its own folder, so that folder must name Stowage. */
 static void plan_matching_hosts(struct hosts_planner *planner, const char *folder)
 {
     AUTO(strings_drop) struct strings paths = { 0 };
@@ -111,7 +111,7 @@ static void plan_matching_hosts(struct hosts_planner *planner, const char *folde
     }
 }
 
-/* A _default ends the search, so a new one goes into the last folder, where it hides nothing. */
+/* containerd stops at the first _default, so a new one goes into the last folder. */
 static void plan_patterns(struct hosts_planner *planner)
 {
     for (size_t i = 0; i < planner->folders.count; i++) {
@@ -154,7 +154,7 @@ static bool plan(UNUSED const struct runtime *runtime, const struct mirror *mirr
     if (mirror->patterns.count)
         plan_patterns(&planner);
 
-    /* What is left is for upstreams, or for an address, that Stowage does not have any more. */
+    /* The remaining files are for upstreams or addresses that Stowage no longer has. */
     for (size_t i = 0; i < planner.folders.count; i++) {
         hosts_plan_removals(setup, planner.folders.items[i], false);
         if (!strings_contain(&planner.used, planner.folders.items[i]))
@@ -297,7 +297,7 @@ static bool inspect(UNUSED const struct runtime *runtime, struct inspection *ins
 const struct runtime containerd_runtime = {
     .name = "containerd",
     .restart = "systemctl restart containerd",
-    .signs = { "/etc/containerd", "/var/lib/containerd" },
+    .markers = { "/etc/containerd", "/var/lib/containerd" },
     .services = { "containerd" },
     .start_file = DEFAULT_SOCKET,
     .plan = plan,

@@ -17,7 +17,7 @@
 
 #define NEW_TABLE LOCAL_PULL_TABLE DOT "registry"
 
-/* The keys that one file has to gain. */
+/* The keys to add to one file. */
 struct config_keys {
     const char *table;
     const char *path; /* config_path, as TOML; NULL to leave it */

@@ -14,10 +14,10 @@
 
 #define PROBE_HOST "127.0.0.1:0"
 #define PROBE_IMAGE PROBE_HOST "/stowage-check:latest"
-#define PROOF "hosts-file-was-read"
-#define PROBE_FILE_TEXT                              \
-    "server = \"http://" PROBE_HOST "/" PROOF "\"\n" \
-    "[host.\"http://" PROBE_HOST "/" PROOF "\"]\n"
+#define PROBE_MARKER "hosts-file-was-read"
+#define PROBE_FILE_TEXT                                     \
+    "server = \"http://" PROBE_HOST "/" PROBE_MARKER "\"\n" \
+    "[host.\"http://" PROBE_HOST "/" PROBE_MARKER "\"]\n"
 
 static enum running try_pull(const char *root, const char *socket, struct error *why)
 {
@@ -32,11 +32,11 @@ static enum running try_pull(const char *root, const char *socket, struct error 
     enum running state = daemon_call(
         (struct daemon_request){ root, socket, "/runtime.v1.ImageService/PullImage", &message },
         &reply, why);
-    if (state == RUNNING_WITHOUT_CRI)
+    if (state == RUNNING_CRI_FAILED)
         error_set(why, ERR_MISCONFIGURED,
                   "containerd is running without its CRI plugin, which Kubernetes needs" FIX
                   "its log says whether the plugin is disabled or failed to load");
-    if (state != RUNNING_CURRENT || strstr(reply.data, PROOF))
+    if (state != RUNNING_CURRENT || strstr(reply.data, PROBE_MARKER))
         return state;
     if (strstr(reply.data, "failed to resolve"))
         return RUNNING_STALE;
@@ -103,5 +103,5 @@ enum running containerd_ask(UNUSED const struct runtime *runtime, struct running
                 break;
         }
     }
-    return state;
+    return state == RUNNING_CRI_FAILED && config.cri_disabled ? RUNNING_WITHOUT_CRI : state;
 }

@@ -111,7 +111,7 @@ static void plan_users_file(const struct mirror *mirror, struct setup *setup, co
     if (toml_member(&toml, NULL, "registry"))
         change_refuse(change, "its `registry` list is written inline");
 
-    /* From the end, so that the offsets of earlier entries hold. */
+    /* Work backwards, so that the offsets of earlier entries stay valid. */
     for (size_t i = toml.count; i--;) {
         const struct toml_entry *entry = &toml.entries[i];
         const char *prefix = prefix_of(&toml, entry);
@@ -283,7 +283,7 @@ static bool inspect(UNUSED const struct runtime *runtime, struct inspection *ins
 const struct runtime crio_runtime = {
     .name = "crio",
     .restart = "systemctl reload crio",
-    .signs = { "/etc/crio" },
+    .markers = { "/etc/crio" },
     .services = { "crio" },
     .plan = plan,
     .undo = undo,
@@ -292,7 +292,7 @@ const struct runtime crio_runtime = {
 
 const struct runtime podman_runtime = {
     .name = "podman",
-    .signs = { "/etc/containers" },
+    .markers = { "/etc/containers" },
     .plan = plan,
     .undo = undo,
     .inspect = inspect,

@@ -74,7 +74,7 @@ enum running daemon_call(struct daemon_request request, struct buf *out, struct 
     /* gRPC may reset the stream for a service that it lacks before libcurl has taken the reply. */
     if (request.grpc_message &&
         (code == CURLE_HTTP2_STREAM || strstr(out->data, GRPC_UNIMPLEMENTED)))
-        return RUNNING_WITHOUT_CRI;
+        return RUNNING_CRI_FAILED;
     if (code == CURLE_OK)
         return RUNNING_CURRENT;
     error_set(why, ERR_IO, "no answer on %s: %s", request.socket, curl_easy_strerror(code));

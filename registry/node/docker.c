@@ -248,7 +248,7 @@ static bool plan(UNUSED const struct runtime *runtime, const struct mirror *mirr
         plan_daemon_file(mirror, setup->root, old_url ? text_trim(old_url) : NULL, change);
     plan_hosts_file(mirror, setup, change ? change->after : NULL);
 
-    /* A mirror that the user has listed stays theirs. */
+    /* A mirror that the user listed is not recorded as ours, so an undo keeps it. */
     if (old_url || !change || change_is_needed(change))
         setup_put(setup, RECORD_FILE, record);
     if (mirror->hosts.count + mirror->patterns.count > 1)
@@ -274,7 +274,7 @@ static void undo_daemon_file(struct file_change *change, const char *url)
     json_auto_t *original = parse_settings(first, &err);
     remove_mirror(after, original, url);
 
-    /* The file was indented anew, so a backup with the same settings has the better text. */
+    /* We reformatted the file, so prefer a backup that has the same settings. */
     for (size_t i = 0; i < backups.count; i++) {
         json_auto_t *earlier = parse_settings(backups.items[i], &err);
 
@@ -409,7 +409,7 @@ static bool inspect(UNUSED const struct runtime *runtime, struct inspection *ins
 const struct runtime docker_runtime = {
     .name = "docker",
     .restart = "systemctl reload docker",
-    .signs = { "/etc/docker" },
+    .markers = { "/etc/docker" },
     .services = { "docker" },
     .start_file = SOCKET,
     .plan = plan,

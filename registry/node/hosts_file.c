@@ -92,7 +92,7 @@ static char *host_lines(const struct mirror *mirror, struct hosts_entry entry,
     AUTO(drop_str) char *ca = mirror->ca ? xformat("ca = \"%s\"\n", entry.ca_path) : xstrdup("");
     struct buf lines = { 0 };
 
-    /* Or else a missing image would be reported as the fallback's certificate error. */
+    /* Without `server`, a missing image would be reported as the fallback's certificate error. */
     if (entry.is_own && !theirs->count)
         buf_printf(&lines, "server = \"%s\"\n%s", mirror->url, ca);
     buf_printf(&lines, "[host.\"%s\"]\n%s%s", mirror->url,
@@ -115,7 +115,7 @@ static void adopt_table(const struct mirror *mirror, const struct toml *toml,
         change_refuse(change, "its `ca` for %s is a table", mirror->url);
 }
 
-/* Parses the file less our blocks. */
+/* Parses the file without our blocks. */
 static bool read_user_part(struct setup *setup, struct file_change *change, struct toml *out)
 {
     bool is_read = change_read_toml(change, out);
@@ -176,9 +176,7 @@ static void remove_ca_lines(char **text)
     *text = xstrdup(toml.text);
 }
 
-/* If the rest of a file is what read_user_part made up, the text that it stood in for; or else
- * NULL.
- */
+/* Returns the user's original text if read_user_part generated `rest`, and otherwise NULL. */
 static char *replaced_text(const char *root, const struct file_change *change, const char *rest)
 {
     AUTO(drop_str) char *loose = hosts_loose_certificates(root, change->path);

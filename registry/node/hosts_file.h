@@ -28,7 +28,7 @@ void hosts_plan(const struct mirror *mirror, struct setup *setup, struct hosts_e
 /* Takes our lines out of a file, unless it has a change already. */
 void hosts_plan_removal(struct setup *setup, const char *file);
 
-/* The same for every file in `folder`; with `keeps_own`, but the one for Stowage's own address. */
+/* The same for every file in `folder`. `keeps_own` skips the one for Stowage's own address. */
 void hosts_plan_removals(struct setup *setup, const char *folder, bool keeps_own);
 
 /* Whether the file lists any [host."URL"]. */

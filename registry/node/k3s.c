@@ -114,7 +114,7 @@ static bool add_endpoint(struct registries_edit *edit, const char *host, struct 
                err);
 }
 
-/* Hosts that match a pattern and have their own entry in a section do not get to "*". */
+/* "*" does not apply to a host with its own entry, so add those that match a pattern. */
 static bool add_matching_hosts(struct registries_edit *edit, const char *section, struct error *err)
 {
     const struct node *map = node_get(edit->theirs.root, section);
@@ -201,7 +201,7 @@ static void undo(const struct runtime *runtime, struct setup *setup)
     undo_own_files(setup, ca_file);
 }
 
-/* What the service last wrote for its containerd is what that containerd uses. */
+/* Checks the files that the service last generated for its containerd. */
 static enum running ask(const struct runtime *runtime, struct running_query query,
                         struct error *why)
 {
@@ -284,7 +284,7 @@ static bool inspect(const struct runtime *runtime, struct inspection *inspection
 const struct runtime k3s_runtime = {
     .name = "k3s",
     .restart = "systemctl try-restart 'k3s*.service'",
-    .signs = { "/etc/rancher/k3s", "/var/lib/rancher/k3s" },
+    .markers = { "/etc/rancher/k3s", "/var/lib/rancher/k3s" },
     .services = { "k3s", "k3s-agent" },
     .start_file = "/var/lib/rancher/k3s/agent/etc/containerd/config.toml",
     .plan = plan,
@@ -296,7 +296,7 @@ const struct runtime k3s_runtime = {
 const struct runtime rke2_runtime = {
     .name = "rke2",
     .restart = "systemctl try-restart 'rke2-*.service'",
-    .signs = { "/etc/rancher/rke2", "/var/lib/rancher/rke2" },
+    .markers = { "/etc/rancher/rke2", "/var/lib/rancher/rke2" },
     .services = { "rke2-server", "rke2-agent" },
     .start_file = "/var/lib/rancher/rke2/agent/etc/containerd/config.toml",
     .plan = plan,

@@ -15,7 +15,7 @@
 #define MAX_OBJECT_SIZE (2 * MIB)
 #define MAX_NAME_LENGTH 253
 
-/* Longer than a restart and the second one after a failure, during which it is not renewed. */
+/* The Lease is not renewed during a restart and its rollback, so it must outlast both. */
 #define LEASE_SECONDS 600
 
 bool kubernetes_is_name(const char *name)
@@ -43,8 +43,7 @@ static bool object_url(const char *group, const char *kind, const char *name, st
     return url_parse(NULL, text, out, err);
 }
 
-/* A GET, or with `object` a PUT. Returns the reply's object, or NULL. `*status` is 0 for no reply.
- */
+/* Sends a GET, or a PUT of `object`. Returns the reply or NULL. `*status` is 0 without a reply. */
 static json_t *call(const struct url *url, const json_t *object, int *status, struct error *err)
 {
     /* The kubelet replaces the token from time to time, so it is read for each call. */

@@ -8,7 +8,7 @@
 /* Whether `name` can be the name of an object, and so is safe in a path. */
 bool kubernetes_is_name(const char *name);
 
-/* Sets `*is_deleted`. A refusal counts as that, since an uninstall deletes the account too. */
+/* Sets `*is_deleted`. 401 and 403 count as deleted, since an uninstall deletes the account too. */
 bool kubernetes_check_daemonset(const char *name, bool *is_deleted, struct error *err);
 
 /* Takes a Lease that exists, or renews it. ERR_BUSY while another node holds it. */

@@ -12,7 +12,7 @@
 #define EXIT_NO_CHROOT 125
 #define EXIT_NOT_FOUND 127
 
-/* Between fork and exec, so only functions that are safe in a signal handler. */
+/* This runs between fork and exec, so it may call only async-signal-safe functions. */
 static _Noreturn void run_command(const char *root, const char *command)
 {
     /* Without the second variable, systemctl does nothing in a chroot, and reports success. */

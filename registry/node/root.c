@@ -68,7 +68,7 @@ int root_lock(const char *root)
 {
     int fd = root ? open(root, O_RDONLY | O_DIRECTORY | O_CLOEXEC) : -1;
 
-    /* Where the filesystem has no locks, processes do without. */
+    /* On a filesystem without locks, the work goes on unlocked. */
     if (fd >= 0)
         flock(fd, LOCK_EX);
     return fd;

@@ -10,11 +10,10 @@
 
 #define ROOT_MAX_FILE_SIZE (1 * MIB)
 
-/* Where `path` is, or would be, on this machine. For the caller to free; NULL for a loop of links.
- */
+/* Returns the real path of `path`, which need not exist, to be freed. NULL for a symlink loop. */
 char *root_resolve(const char *root, const char *path, struct error *err);
 
-/* Waits until no other process is changing this node's files. Closing the result lets them. */
+/* Locks the node's files against other processes. Close the returned descriptor to unlock. */
 int root_lock(const char *root);
 
 bool root_has(const char *root, const char *path);
@@ -31,5 +30,5 @@ void root_glob(const char *root, const char *pattern, struct strings *out);
 /* The same for the names in `folder`, whose own path is not a pattern. */
 void root_list(const char *root, const char *folder, const char *pattern, struct strings *out);
 
-/* `path` as seen from the folder that holds `file`, with ".." taken by name, as Go programs do. */
+/* Resolves `path` relative to the folder of `file`. ".." is resolved lexically, as in Go. */
 char *path_beside(const char *file, const char *path);

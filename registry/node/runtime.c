@@ -25,7 +25,7 @@ const struct runtime *runtime_named(const char *name)
 
 bool runtime_is_on(const struct runtime *runtime, const char *root)
 {
-    for (const char *const *sign = runtime->signs; *sign; sign++)
+    for (const char *const *sign = runtime->markers; *sign; sign++)
         if (root_has(root, *sign))
             return true;
     return false;
@@ -106,7 +106,7 @@ char *runtime_proxy_file(const struct runtime *runtime, const char *root, const 
 {
     AUTO(strings_drop) struct strings files = { 0 };
     struct table variables = { 0 };
-    const char *blamed = NULL;
+    const char *source = NULL;
 
     list_service_files(runtime, root, &files);
     for (size_t i = 0; i < files.count; i++) {
@@ -116,7 +116,7 @@ char *runtime_proxy_file(const struct runtime *runtime, const char *root, const 
         if (!root_read(root, files.items[i], &text, &ignored) || !text)
             continue;
         if (strcasestr(text, "_proxy="))
-            blamed = files.items[i];
+            source = files.items[i];
         read_variables(text, &variables);
     }
 
@@ -127,7 +127,7 @@ char *runtime_proxy_file(const struct runtime *runtime, const char *root, const 
     bool is_proxied = proxy && *proxy;
 
     table_clear(&variables, free);
-    return is_proxied ? xstrdup(blamed) : NULL;
+    return is_proxied ? xstrdup(source) : NULL;
 }
 
 bool inspection_fail(struct inspection *inspection, const char *fix, const char *fmt, ...)

@@ -9,7 +9,7 @@
 
 #define CA_FILE_NAME "stowage-ca.crt"
 
-/* What nodes are told. Every string has been checked, and is safe in a path and between quotes. */
+/* The mirror settings for a node. Every string is validated, and is safe in a path or in quotes. */
 struct mirror {
     const char *url;     /* "https://cache.lan:5000" */
     const char *address; /* "cache.lan:5000" */
@@ -23,10 +23,10 @@ struct mirror {
     const char *alias_ca; /* PEM; NULL without aliases, or for the system's roots */
 };
 
-/* A place where a runtime would ask for an image. */
+/* A registry or mirror that a runtime would ask for an image. */
 struct endpoint {
-    struct url url; /* its path is what goes before the repository's name, less /v2 */
-    char *file;     /* that says so */
+    struct url url; /* its path is the repository's prefix, without /v2 */
+    char *file;     /* the file that configures it */
     struct buf ca;  /* PEM */
     bool skip_verify;
     bool may_use_http; /* if HTTPS fails */
@@ -50,7 +50,8 @@ enum running {
     RUNNING_CURRENT, /* it uses the files */
     RUNNING_STALE,   /* it will not until it is restarted */
     RUNNING_STOPPED,
-    RUNNING_WITHOUT_CRI,
+    RUNNING_WITHOUT_CRI, /* its config disables the plugin */
+    RUNNING_CRI_FAILED,
 };
 
 /* Whether the running runtime would ask `url` for images of `hosts`. */
@@ -62,15 +63,15 @@ struct running_query {
 struct runtime {
     const char *name;
     const char *restart;     /* the command that makes it read its config; NULL if it needs none */
-    const char *signs[3];    /* paths, any of which shows that a node has it */
+    const char *markers[3];  /* if any of these paths exists, the runtime is installed */
     const char *services[3]; /* its systemd units */
-    const char *start_file;  /* which it makes anew each time it starts; or NULL */
+    const char *start_file;  /* a file that it recreates at each start; or NULL */
 
-    /* What cannot be merged is refused in `setup`; false is for a mirror that cannot serve it. */
+    /* Records unmergeable files in `setup`. Fails if this runtime cannot use the mirror at all. */
     bool (*plan)(const struct runtime *runtime, const struct mirror *mirror, struct setup *setup,
                  struct error *err);
 
-    /* Plans the removal of all that `plan` has written, in this release or an earlier one. */
+    /* Plans the removal of everything that `plan` wrote, in this release or an earlier one. */
     void (*undo)(const struct runtime *runtime, struct setup *setup);
 
     /* Plans the removal of the mirror alone. NULL if that would need a restart to take effect. */
@@ -87,7 +88,7 @@ struct runtime {
 extern const struct runtime containerd_runtime, crio_runtime, podman_runtime, docker_runtime,
     k3s_runtime, rke2_runtime, buildkit_runtime;
 
-/* Ends with NULL. Those that bring their own containerd come before it. */
+/* Ends with NULL. Runtimes that bundle containerd come before containerd. */
 extern const struct runtime *const runtimes[];
 #define RUNTIME_NAMES "containerd, crio, podman, docker, k3s, rke2 or buildkit"
 
@@ -107,7 +108,7 @@ char *runtime_proxy_file(const struct runtime *runtime, const char *root, const 
 
 void inspection_drop(struct inspection *inspection);
 
-/* For the runtimes' own files. */
+/* Helpers for the implementations of struct runtime. */
 
 /* `address` may lack a scheme, which is then https. NULL, with the problem set, if it is no URL. */
 struct endpoint *inspection_add(struct inspection *inspection, const char *file,
@@ -124,7 +125,7 @@ bool inspection_trust_folder(struct inspection *inspection, struct endpoint *end
 bool inspection_read(struct inspection *inspection, const char *path, char **text);
 bool inspection_read_toml(struct inspection *inspection, const char *path, struct toml *out);
 
-/* Sets the problem, and is false. A NULL `fix` means that node-config mends it. */
+/* Sets the problem and returns false. A NULL `fix` means that node-config repairs it. */
 bool inspection_fail(struct inspection *inspection, const char *fix, const char *fmt, ...)
     PRINTF(3, 4);
 

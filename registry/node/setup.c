@@ -245,7 +245,7 @@ static bool apply(const char *root, struct file_change *change, struct stat *lik
            write_like(change->real, change->after, like, err);
 }
 
-static void take_back(struct file_change *change, const struct stat *like, struct error *err)
+static void roll_back(struct file_change *change, const struct stat *like, struct error *err)
 {
     AUTO(buf_drop) struct buf now = { 0 };
     struct error why;
@@ -262,8 +262,8 @@ static void take_back(struct file_change *change, const struct stat *like, struc
         unlink(change->backup);
 }
 
-/* Removes the folders above a file while they are empty, up to one that is marked to be kept. To
- * containerd, even an empty folder hides _default. */
+/* Removes a file's empty parent folders, up to one that is marked to be kept. In containerd, even
+ * an empty host folder overrides _default. */
 static void remove_empty_folders(const char *root, const char *file)
 {
     AUTO(drop_str) char *folder = xstrdup(file);
@@ -316,7 +316,7 @@ bool setup_apply(struct setup *setup, struct error *err)
     }
     while (begun--)
         if (change_is_needed(setup->changes[begun]))
-            take_back(setup->changes[begun], &likes[begun], err);
+            roll_back(setup->changes[begun], &likes[begun], err);
     for (size_t i = made.count; i--;)
         remove(made.items[i]);
     return false;

@@ -16,13 +16,13 @@ struct file_change {
     char *path;           /* as the node spells it */
     char *real;           /* on this machine; NULL without a root */
     char *before, *after; /* NULL for no file */
-    char *lines;          /* our part of it, which holds none of the user's secrets; or NULL */
+    char *lines;          /* Stowage's lines, without any of the user's secrets; or NULL */
     char *refusal;        /* why it cannot be merged safely, or NULL */
     char *backup;         /* where setup_apply kept `before`, or NULL */
     bool needs_restart;
     bool is_ours;     /* nobody else writes it, so it needs no backup */
     bool is_private;  /* if new, only its owner may read it */
-    bool is_restored; /* nothing of ours is left in it, so its backups go */
+    bool is_restored; /* it has no Stowage lines left, so its backups are deleted */
 };
 
 struct setup {
@@ -31,7 +31,7 @@ struct setup {
     size_t count;
     struct strings notes; /* for the operator */
     bool repairs;         /* replace a file that the runtime ignores as broken; do not refuse it */
-    bool is_undo;         /* nothing of ours is to be left */
+    bool is_undo;         /* remove everything that Stowage wrote */
 };
 
 /* Starts a change that leaves the file as it is. NULL if it cannot be read, which is then refused,
@@ -44,18 +44,18 @@ struct file_change *setup_put(struct setup *setup, const char *path, const char 
 void setup_note(struct setup *setup, const char *fmt, ...) PRINTF(2, 3);
 bool setup_is_refused(const struct setup *setup);
 
-/* Makes the changes that were not refused, or on failure takes back those made. */
+/* Applies the changes that were not refused. On failure it rolls them back. */
 bool setup_apply(struct setup *setup, struct error *err);
 void setup_drop(struct setup *setup);
 
-/* Parses the file less our blocks, or refuses it. A missing file is empty. */
+/* Parses the file without our blocks, or refuses it. A missing file is empty. */
 bool change_read_toml(struct file_change *change, struct toml *out);
 
 /* Adds the texts of the file's backups, the newest first. */
 void change_read_backups(const struct file_change *change, struct strings *out);
 
-/* Gives a file back to its owner. `theirs`, which is taken, is its text without our part. A backup
- * that differs from that in white space alone is restored exactly, and a blank rest is removed. */
+/* Restores a file to `theirs`, its text without our lines, and takes ownership of that. A backup
+ * that differs only in white space is restored exactly. A file that is left blank is removed. */
 void change_restore(struct file_change *change, char *theirs);
 
 void change_set(struct file_change *change, char *after); /* takes */

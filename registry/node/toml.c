@@ -232,7 +232,7 @@ static bool read_pair(struct parser *p, const char *parent, unsigned depth)
     return add_entry(p, path.data, true) && read_value(p, p->toml->count - 1, depth);
 }
 
-/* Each [[list]] starts afresh for the tables below it. */
+/* Keys must be unique only within one element of a [[list]]. */
 static size_t scope_of(struct parser *p, char *path)
 {
     const char *latest = NULL;

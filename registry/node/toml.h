@@ -63,7 +63,7 @@ const struct toml_entry *toml_member(const struct toml *toml, const struct toml_
 const char *toml_text(const struct toml_entry *entry);
 bool toml_is_true(const struct toml_entry *entry);
 
-/* The offset at which the keys of `header` end, less the comments that lead to the next table. */
+/* The offset where the keys of `header` end, before any comments on the next table. */
 size_t toml_table_end(const struct toml *toml, const struct toml_entry *header);
 
 /* Whether a header for `path` may be added: not if inline tables or dotted keys define it. */

@@ -72,27 +72,27 @@ char *trust_as_file(const char *pem, int *fd, struct error *err)
     return NULL;
 }
 
-bool trust_try(struct tls_check trial, enum http_fault *fault, struct error *err)
+bool trust_try(struct tls_check check, enum http_fault *fault, struct error *err)
 {
     AUTO(drop_fd) int fd = -1;
-    AUTO(drop_str) char *ca_file = trial.ca ? trust_as_file(trial.ca, &fd, err) : NULL;
+    AUTO(drop_str) char *ca_file = check.ca ? trust_as_file(check.ca, &fd, err) : NULL;
     AUTO(http_pool_drop) struct http_pool *pool = http_pool_new();
     AUTO(strings_drop) struct strings addresses = { 0 };
     AUTO(url_drop) struct url url = { 0 };
-    uint16_t port = trial.through ? trial.through->port : trial.origin->port;
+    uint16_t port = check.through ? check.through->port : check.origin->port;
     AUTO(drop_str)
-    char *text = xformat("%s://%s/healthz", trial.origin->secure ? "https" : "http",
-                         url_endpoint(trial.origin->host, port).text);
+    char *text = xformat("%s://%s/healthz", check.origin->secure ? "https" : "http",
+                         url_endpoint(check.origin->host, port).text);
     struct http_request request = {
         .url = &url,
-        .route = { .addresses = &addresses, .ca_file = ca_file, .skip_verify = trial.skip_verify },
-        .deadline = { .at = clock_ms() + (trial.timeout ?: TRY_TIMEOUT) },
+        .route = { .addresses = &addresses, .ca_file = ca_file, .skip_verify = check.skip_verify },
+        .deadline = { .at = clock_ms() + (check.timeout ?: TRY_TIMEOUT) },
     };
 
     *fault = HTTP_FAULT_OTHER;
-    if ((trial.ca && !ca_file) || !url_parse(NULL, text, &url, err) ||
-        (trial.through &&
-         !resolver_find(trial.through->host, 0, request.deadline, &addresses, err)))
+    if ((check.ca && !ca_file) || !url_parse(NULL, text, &url, err) ||
+        (check.through &&
+         !resolver_find(check.through->host, 0, request.deadline, &addresses, err)))
         return false;
 
     AUTO(http_close) struct http_stream *reply = http_open(pool, &request, fault, err);

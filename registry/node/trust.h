@@ -18,8 +18,7 @@ bool fingerprint_parse(const char *text, struct fingerprint *out, struct error *
 bool trust_read(const char *pem, struct buf *out, struct fingerprint *first, unsigned *count,
                 struct error *err);
 
-/* Holds `pem` in memory under a path that lasts until `*fd` is closed. The caller frees the path.
- */
+/* Puts `pem` in a memory file. Returns a path, to be freed, that works until `*fd` is closed. */
 char *trust_as_file(const char *pem, int *fd, struct error *err);
 
 struct tls_check {
@@ -31,4 +30,4 @@ struct tls_check {
 };
 
 /* Asks a Stowage for /healthz as a node would, with no proxy. */
-bool trust_try(struct tls_check trial, enum http_fault *fault, struct error *err);
+bool trust_try(struct tls_check check, enum http_fault *fault, struct error *err);

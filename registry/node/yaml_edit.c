@@ -155,7 +155,7 @@ static bool is_empty(const yaml_node_t *node)
 }
 
 /* `{}`, `null` or `~`. */
-static bool spells_nothing(const yaml_node_t *node)
+static bool is_empty_value(const yaml_node_t *node)
 {
     if (node->type == YAML_MAPPING_NODE)
         return node->data.mapping.pairs.start == node->data.mapping.pairs.top;
@@ -215,7 +215,7 @@ static char *insert(yaml_document_t *document, struct yaml_addition add)
 
     if (!node || is_empty(node))
         return insert_lines(&add, SIZE_MAX, 0);
-    if (spells_nothing(node))
+    if (is_empty_value(node))
         return replace_line(add, node, node, 0);
     for (; *add.keys; add.keys++) {
         if (node->type != YAML_MAPPING_NODE ||
@@ -236,7 +236,7 @@ static char *insert(yaml_document_t *document, struct yaml_addition add)
         const char *line = line_at(add.text, key->start_mark.line);
         if (pair->value < pair->key || memchr(line, '&', strcspn(line, "#\n")))
             return NULL;
-        if (spells_nothing(node))
+        if (is_empty_value(node))
             return replace_line(add, key, node, key->start_mark.column);
         if (is_empty(node) && (add.keys[1] || add.is_item)) {
             add.keys++;

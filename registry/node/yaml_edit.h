@@ -1,17 +1,17 @@
-/* Adds lines to a YAML file and leaves every other byte, since libyaml's emitter drops comments.
+/* Adds lines to a YAML file and keeps every other byte, since libyaml's emitter drops comments.
  *
- * Each added line ends in a comment by which a later run finds it. A line that says "nothing", such
- * as `key: {}`, is turned into a comment to make room, and comes back when our lines go.
- * Ownership: results are the caller's to free. Threads: all are pure. */
+ * Each added line ends in a marker comment, so that a later run finds it. A line with an empty
+ * value, such as `key: {}`, is commented out, and is restored when our lines are removed.
+ * Ownership: the caller frees the results. Threads: all are pure. */
 #pragma once
 
 #include "common/error.h"
 
-/* `text` without our lines, but for keys under which someone has added their own. */
+/* `text` without our lines, except keys under which someone has added their own. */
 char *yaml_strip(const char *text);
 
-/* The same, and with no trace of us: no marks, and no list that we broke over lines where the
- * `original` text, which may be NULL, has it on one. */
+/* The same, but it also removes all markers, and rejoins a list that we split over lines if the
+ * `original` text, which may be NULL, has it on one line. */
 char *yaml_undo(const char *text, const char *original);
 
 /* `text` with the string `value` under `keys`, which end with NULL: as the first item of a list

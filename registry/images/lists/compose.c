@@ -12,7 +12,7 @@ struct expansion {
     struct error *err;
 };
 
-/* With no `out`, these step over a default that is not needed. */
+/* If `out` is NULL, these skip the text. That is used for a default that is not needed. */
 static bool expand_text(struct expansion *e, unsigned depth, struct buf *out);
 
 static bool expand_variable(struct expansion *e, unsigned depth, struct buf *out)

@@ -132,7 +132,7 @@ bool image_list_add_argument(struct image_list *list, const char *text, struct e
 {
     AUTO(drop_str) char *copy = xstrdup(text);
 
-    /* A space that the shell kept is as doubtful as one in a file. */
+    /* An argument that contains a separator is as ambiguous as a line of a file. */
     return strpbrk(text, SEPARATORS) ? add_words(list, copy, err) : add_word(list, text, err);
 }
 
@@ -146,8 +146,8 @@ static char *take_line(char **rest)
     return line;
 }
 
-/* The part of a line that holds names: not its comment, its bullet, or the key that
- * `grep image:` leaves in front. Markdown's fences and a column's heading hold none. */
+/* Returns the part of a line that holds names, without a comment, a bullet, or the key that `grep
+ * image:` leaves in front. Markdown fences and column headings hold no names. */
 static char *names_in_line(char *line)
 {
     static const char *const prefixes[] = { "- ", "* ", "image: ", "Image: ", "\"image\": " };
@@ -305,9 +305,9 @@ static bool search_document(struct list_search *search, json_t *document)
     return listed ? search_document(search, listed) : workload_images(document, add_found, search);
 }
 
-/* Values one after another, as jq and kubectl print them. libyaml would refuse that, and some
- * characters that JSON allows. NULL if it is not JSON. The main thread has the stack for jansson's
- * own limit on nesting, which custom resource definitions need. */
+/* Parses a stream of JSON values, as jq and kubectl print it, or returns NULL. libyaml rejects such
+ * streams, and some characters that JSON allows. Custom resource definitions nest deeply, so only
+ * jansson's own depth limit applies; the main thread's stack is large enough for that. */
 static json_t *parse_json(const char *text, json_error_t *why)
 {
     json_auto_t *documents = json_array();
@@ -358,8 +358,8 @@ static bool add_documents(struct image_list *list, const struct image_file *file
                 file->origin);
 }
 
-/* What web pages and joined files leave in a text: a no-break space, a zero-width space and a
- * byte order mark. None can be part of a name. */
+/* Removes what web pages and concatenated files leave in a text: no-break spaces, zero-width spaces
+ * and byte order marks. None of them can be part of a name. */
 static void replace_lookalikes(char *text)
 {
     static const char *const pairs[][2] = {

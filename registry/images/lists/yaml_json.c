@@ -120,7 +120,7 @@ static bool read_member(struct yaml_input *in, unsigned depth, json_t *map)
 
     const char *name = json_string_value(key) ?: "null";
 
-    /* Deeper down the last one wins, as in kubectl. Here it would hide a whole document. */
+    /* Nested duplicate keys override, as in kubectl. At the top, that would hide a document. */
     if (depth == 0 && json_object_get(map, name))
         return refuse(in, "\"%.60s\" comes twice; put a line of --- between two documents", name);
     if (!advance(in) || !read_value(in, depth + 1, &value))
@@ -167,7 +167,7 @@ static bool read_value(struct yaml_input *in, unsigned depth, json_t **out)
                                                 : read_mapping)(in, depth, out))
         return false;
 
-    /* An anchor is known only once its value is whole, so that nothing can contain itself. */
+    /* The anchor is registered last, so that a value cannot contain itself. */
     if (name) {
         struct yaml_anchor *anchor = xalloc(sizeof *anchor);
 

@@ -2,6 +2,7 @@
 
 import http.server
 import json
+import re
 import shlex
 import shutil
 import ssl
@@ -210,7 +211,8 @@ def test_the_agent_is_not_ready_until_containerd_is_restarted(watch, make_contai
     agent.wait_for("runtime_down")
     node.start()
     agent.wait_for("ok")
-    assert "reason=restart_needed" in agent.process.log
+    assert re.search(r"reason=restart_needed.*does not read", agent.process.log)
+    assert re.search(r"reason=runtime_down.*not (running|initialized)", agent.process.log)
 
 
 def test_nodes_restart_one_at_a_time_and_only_once(watch, make_containerd, kubernetes, stowage):

@@ -107,6 +107,7 @@ def test_a_containerd_that_was_not_restarted_is_found_out(make_containerd, serve
 def test_old_tls_settings_beside_config_path_are_not_approved(make_containerd, server, version):
     node = make_containerd(version, True, start=False)
     configure(server, "containerd", node.root)
+    working = (node.root / CONFIG).read_text()
     with open(node.root / CONFIG, "a") as file:
         file.write(f'[plugins."{CRI_2}".registry.configs.a.tls]\ninsecure_skip_verify = true\n')
     node.start()
@@ -114,6 +115,11 @@ def test_old_tls_settings_beside_config_path_are_not_approved(make_containerd, s
     assert "unknown service" in node.cri_pull(IMAGE)
     step = diagnose(server, "containerd", node.root)["node"]
     assert step["status"] == "failed" and "skip_verify" in step["fix"]
+
+    # Correct files are not enough while the plugin has still not loaded.
+    write(node.root, {CONFIG: working})
+    step = diagnose(server, "containerd", node.root)["runtime"]
+    assert step["status"] == "failed" and "without its CRI plugin" in step["detail"]
 
 
 def test_the_setting_survives_the_nvidia_toolkits_next_run(make_containerd, server):
