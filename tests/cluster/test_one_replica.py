@@ -1,5 +1,6 @@
 """One replica with most options on, which the tests share."""
 
+import contextlib
 import re
 import time
 
@@ -11,7 +12,8 @@ from rig.network import UPSTREAM, dropping
 from rig.release import SERVICE
 
 PRELOADED = "nvcr.io/nvidia/preloaded:1"
-LOGINS = {"paid/app": basic("$oauthtoken", "key"), "private/app": basic("ann", "secret")}
+LOGINS = {"paid/app": basic("$oauthtoken", "key"), "private/app": basic("ann", "secret"),
+          "passed/app": basic("bob", "secret")}
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +37,8 @@ def release(cluster, new_release, preloaded):
                 "auth": {"anonymous": "pull"}, "max_size": "900TiB",
                 "extra_upstreams": {
                     "nvcr.io": {"username": "$oauthtoken", "password_file": "/run/secrets/ngc/key",
-                                "complete_images": True}},
+                                "complete_images": True},
+                    "quay.io": {"passthrough": True, "tag_ttl": "1s"}},
                 "preload": [PRELOADED], "preload_interval": "2s",
                 "kubernetes": {"keep_pod_images": True, "interval": "1s"}})
 
@@ -48,6 +51,15 @@ def logins(registries):
             return Reply.error(401, "UNAUTHORIZED", {"WWW-Authenticate": 'Basic realm="test"'})
 
     registries.upstream.hook(guard, lambda request: request.repo in LOGINS)
+
+
+@contextlib.contextmanager
+def stopped(registry):
+    registry.stop()
+    try:
+        yield
+    finally:
+        registry.start()
 
 
 def has_mirror(node):
@@ -105,10 +117,29 @@ def test_a_private_image_that_bypasses_the_cache_names_passthrough(cluster, regi
     assert "passthrough" in str(upstream.values())
 
 
+def test_a_cached_private_image_is_served_in_an_outage_only_with_its_pull_secret(
+        cluster, registries, release, node1, node2, logins):
+    image = registries.add_app("quay.io/passed/app:1")
+    for name, password in ("bob", "secret"), ("wrong", "guess"):
+        cluster.kubectl("create", "secret", "docker-registry", name, "--docker-server=quay.io",
+                        "--docker-username=bob", f"--docker-password={password}")
+    cluster.run_pod(image.reference, node2, imagePullSecrets=[{"name": "bob"}])
+    assert registries.downloaders(image) == {"cache"}
+
+    with stopped(registries.upstream):
+        for secrets in [], [{"name": "wrong"}]:
+            pod = cluster.start_pod(image.reference, node1, imagePullSecrets=secrets)
+            cluster.await_event(pod, "Failed to pull")
+            cluster.delete(f"/api/v1/namespaces/default/pods/{pod}")
+        cluster.run_pod(image.reference, node1, imagePullSecrets=[{"name": "bob"}])
+
+
 def test_an_overwritten_file_is_repaired(cluster, registries, release, node2):
+    started = time.monotonic()
     node2.write("etc/containerd/certs.d/nvcr.io/hosts.toml", 'server = "https://nvcr.io"\n')
 
     eventually(lambda: has_mirror(node2), "the repair", timeout=60)
+    print(f"the file was repaired after {time.monotonic() - started:.1f} s")
 
     image = registries.add_app("nvcr.io/team/repaired:1")
     cluster.run_pod(image.reference, node2)
@@ -153,16 +184,14 @@ def test_a_new_node_gets_layers_in_an_outage_that_the_first_never_asked_for(
 
 
 def test_a_pods_event_says_why_the_upstream_failed(cluster, registries, release):
-    registries.upstream.stop()
-    try:
+    with stopped(registries.upstream):
         pods = [cluster.start_pod("ghcr.io/team/unreachable:1", node) for node in cluster.nodes]
         for pod in pods:
             cluster.await_event(pod, "Failed to pull")
-    finally:
-        registries.upstream.start()
 
     for pod in pods:
         description = cluster.kubectl("describe", "pod", pod).stdout
+        print(re.search(r"Failed to pull.*", description)[0])
         assert re.search(r"Stowage: upstream ghcr\.io: cannot reach.*connect", description)
 
 
@@ -178,13 +207,28 @@ def test_an_unreachable_cache_is_taken_out_and_put_back(cluster, registries, rel
         print(f"the mirror was out after {time.monotonic() - started:.1f} s")
         print(f"a pull that started at once took {cluster.pull_time(early):.1f} s")
         assert cluster.pull_time(early) < STALL
-        assert cluster.pull_time(cluster.run_pod(during.reference, node2)) < STALL
+        later = cluster.pull_time(cluster.run_pod(during.reference, node2))
+        print(f"a pull that started after that took {later:.1f} s")
+        assert later < STALL
         assert registries.downloaders(during) == {"node"}
         release.await_agent(node2, ready=False)
 
     release.await_agent(node2)
     cluster.run_pod(after.reference, node2)
     assert registries.downloaders(after) == {"cache"}
+
+
+@pytest.mark.long
+def test_containerd_1_waits_for_an_unreachable_cache_only_once(cluster, registries, release, node1):
+    """It ignores dial_timeout, but reads hosts.toml again after it has resolved the tag."""
+    image = registries.add_app("nvcr.io/team/old-runtime:1")
+    release.await_cache_use(node1)
+
+    with dropping(node1.netns, "input", "tcp sport 5000"):
+        took = cluster.pull_time(cluster.run_pod(image.reference, node1))
+
+    print(f"a pull that started at once on containerd 1.x took {took:.1f} s")
+    assert took < 2 * STALL and registries.downloaders(image) == {"node"}
 
 
 @pytest.mark.long

@@ -12,7 +12,7 @@ API_SERVICE = "10.96.0.1"
 
 # These names lead to the rig's own registries, so that the chart runs with its default values.
 HUB_NAMES = ("registry.example.com", "registry.k8s.io", "registry-1.docker.io")
-UPSTREAM_NAMES = ("nvcr.io", "ghcr.io", "added.test")
+UPSTREAM_NAMES = ("nvcr.io", "ghcr.io", "quay.io", "added.test")
 
 
 class Network:
