@@ -1,17 +1,19 @@
 /* The HTTP server: translates requests into calls on the cache, and its answers into replies.
  *
- * Ownership: borrows the cache and the net. Threads: each connection has its own, so handlers are
- * straight-line blocking code. The functions here belong to the thread that runs the process. */
+ * Ownership: borrows all that it is started with. Threads: each connection has its own, so handlers
+ * are straight-line blocking code. The functions here belong to the thread that runs the process.
+ */
 #pragma once
 
+#include "registry/derive/convert_queue.h"
 #include "registry/net/net.h"
-#include "registry/pull/cache.h"
+#include "registry/push/push.h"
 
 struct api;
 
 /* Starts serving the net's connections. */
-struct api *api_start(struct config *config, struct cache *cache, struct net *net,
-                      struct error *err);
+struct api *api_start(struct config *config, struct cache *cache, struct uploads *uploads,
+                      struct convert_queue *convert_queue, struct net *net, struct error *err);
 
 /* Later requests follow `config`. On failure nothing changes. */
 bool api_reconfigure(struct api *api, struct config *config, struct error *err);

@@ -1,4 +1,4 @@
-api_needs = [auth, doctor, images, push, net, dependency('libmicrohttpd', version: '>=0.9.75')]
+api_needs = [auth, derive, doctor, images, push, net, dependency('libmicrohttpd', version: '>=0.9.75')]
 
 # The status page's files, as C strings. Meson reconfigures when a file that it has read changes.
 page_files = configuration_data()

@@ -19,6 +19,8 @@
 
 struct api {
     struct cache *cache;
+    struct uploads *uploads;
+    struct convert_queue *convert_queue;
     struct net *net;
     struct MHD_Daemon *daemon;
     char via[32];    /* this process's name in the Via header */

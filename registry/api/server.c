@@ -111,13 +111,15 @@ bool api_reconfigure(struct api *api, struct config *config, struct error *err)
     return true;
 }
 
-struct api *api_start(struct config *config, struct cache *cache, struct net *net,
-                      struct error *err)
+struct api *api_start(struct config *config, struct cache *cache, struct uploads *uploads,
+                      struct convert_queue *convert_queue, struct net *net, struct error *err)
 {
     AUTO(api_drop) struct api *api = xalloc(sizeof *api);
     uint8_t id[6];
 
     api->cache = cache;
+    api->uploads = uploads;
+    api->convert_queue = convert_queue;
     api->net = net;
     api->started = clock_wall_ms();
     random_bytes(id, sizeof id);

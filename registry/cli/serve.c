@@ -115,7 +115,9 @@ static bool serve(const struct config_source *source, struct config *config, str
     };
     /* Dropped in the reverse order, each before what it uses. */
     AUTO(store_drop) struct store *store = NULL;
-    AUTO(cache_drop) struct cache *cache = NULL;
+    AUTO(uploads_drop) struct uploads *uploads = NULL;
+    AUTO(convert_queue_drop) struct convert_queue *convert_queue = NULL;
+    AUTO(cache_drop) struct cache *cache = NULL; /* waits for the threads of those two */
     AUTO(completion_drop) struct completion *completion = NULL;
     AUTO(pin_tasks_drop) struct pin_tasks pin_tasks = { 0 };
     AUTO(net_drop) struct net *net = NULL;
@@ -134,8 +136,11 @@ static bool serve(const struct config_source *source, struct config *config, str
     upstream_global_init();
     if (!(store = store_open(&options, err)) || !(cache = cache_new(store, config, err)))
         return false;
+    uploads = uploads_new(cache);
+    convert_queue = convert_queue_new(cache);
     completion = completion_new(cache);
-    if (!(net = net_open(config, err)) || !(api = api_start(config, cache, net, err)))
+    if (!(net = net_open(config, err)) ||
+        !(api = api_start(config, cache, uploads, convert_queue, net, err)))
         return false;
     pin_tasks =
         (struct pin_tasks){ pin_task_new(&preload_task, cache), pin_task_new(&pod_task, cache) };

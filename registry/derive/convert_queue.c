@@ -9,7 +9,7 @@
 
 #define MAX_IMAGES 1024
 #define RECHECK_INTERVAL MINUTE /* for an image that is pulled while nothing seems to change */
-#define FIRST_REST (10 * MINUTE)
+#define FIRST_BACKOFF (10 * MINUTE)
 #define MAX_DOUBLINGS 5
 #define RECONVERT_DELAY (24 * HOUR)
 
@@ -21,8 +21,8 @@ struct queued_image {
     bool waiting;   /* for content that no client has pulled yet */
     bool converted; /* it had a variant when it was last looked at */
     bool missed;    /* and a request has found none since */
-    unsigned rests;
-    int64_t checked_at, rest_until;
+    unsigned backoffs;
+    int64_t checked_at, backoff_until;
     int64_t no_retry_until; /* after its variant was lost */
 };
 
@@ -36,15 +36,6 @@ struct convert_queue {
     bool has_worker;
 };
 
-struct convert_queue *convert_queue_new(struct cache *cache)
-{
-    struct convert_queue *queue = xalloc(sizeof *queue);
-
-    queue->cache = cache;
-    STAILQ_INIT(&queue->queue);
-    return queue;
-}
-
 void convert_queue_drop(struct convert_queue **pointer)
 {
     AUTO(drop_mem) struct convert_queue *queue = TAKE(*pointer);
@@ -55,11 +46,11 @@ void convert_queue_drop(struct convert_queue **pointer)
     table_clear(&queue->refusals, NULL);
 }
 
-/* A resting image uses the layers that were converted already, and converts no more. */
-static void rest(struct queued_image *image)
+/* During its back-off an image uses the layers that are converted, and converts no more. */
+static void back_off(struct queued_image *image)
 {
-    image->rest_until = clock_ms() + (FIRST_REST << MIN(image->rests, MAX_DOUBLINGS));
-    image->rests++;
+    image->backoff_until = clock_ms() + (FIRST_BACKOFF << MIN(image->backoffs, MAX_DOUBLINGS));
+    image->backoffs++;
 }
 
 /* Ends the worker's claim on the queue if it returns NULL. */
@@ -68,19 +59,19 @@ static struct queued_image *take_next(struct convert_queue *queue, bool *may_com
     LOCKED(&queue->lock);
     struct queued_image *image = STAILQ_FIRST(&queue->queue);
 
-    if (!image || queue->cache->stopping.raised) {
+    if (!image || cache_stopping(queue->cache)->raised) {
         queue->has_worker = false;
         return NULL;
     }
     STAILQ_REMOVE_HEAD(&queue->queue, next);
     image->queued = false;
     image->running = true;
-    *may_compress = clock_ms() >= image->rest_until;
+    *may_compress = clock_ms() >= image->backoff_until;
     return image;
 }
 
-static void settle(struct convert_queue *queue, struct queued_image *image,
-                   const struct conversion *conversion, bool failed)
+static void record_result(struct convert_queue *queue, struct queued_image *image,
+                          const struct conversion *conversion, bool failed)
 {
     LOCKED(&queue->lock);
 
@@ -92,28 +83,24 @@ static void settle(struct convert_queue *queue, struct queued_image *image,
     image->converted = conversion->converted;
     image->checked_at = clock_ms();
     if (failed)
-        rest(image);
+        back_off(image);
 }
 
-/* The config may have been reloaded since the image was queued. */
-static bool still_enabled(struct cache *cache, const struct repo *repo)
+static bool is_enabled(struct cache *cache, const struct repo *repo)
 {
+    AUTO(config_drop) struct config *config = cache_config(cache);
     AUTO(target_drop) struct target target = { 0 };
-    struct error ignored;
 
-    if (!cache_target(cache, repo, &target, &ignored))
-        return false;
-
-    LOCKED(&cache->lock);
-    return variant_enabled(cache->config, &target);
+    return cache_target(cache, repo, &target, &(struct error){ 0 }) &&
+           variant_enabled(config, &target);
 }
 
 static void work_on(struct convert_queue *queue, struct queued_image *image, bool may_compress)
 {
     struct cache *cache = queue->cache;
     struct conversion conversion = {
-        .store = cache->store,
-        .stopping = &cache->stopping,
+        .store = cache_store(cache),
+        .stopping = cache_stopping(cache),
         .refusals = &queue->refusals,
         .repo = image->repo,
         .source = image->digest,
@@ -121,11 +108,11 @@ static void work_on(struct convert_queue *queue, struct queued_image *image, boo
     };
     struct error err;
 
-    /* What was deleted meanwhile needs no variant. */
-    bool failed = still_enabled(cache, &image->repo) && !convert(&conversion, &err) &&
-                  err.kind != ERR_NOT_FOUND && !cache->stopping.raised;
+    /* The config may have been reloaded meanwhile, and the image deleted. */
+    bool failed = is_enabled(cache, &image->repo) && !convert(&conversion, &err) &&
+                  err.kind != ERR_NOT_FOUND && !cache_stopping(cache)->raised;
 
-    settle(queue, image, &conversion, failed);
+    record_result(queue, image, &conversion, failed);
     log_event(failed                 ? LOG_WARN
               : conversion.published ? LOG_INFO
                                      : LOG_DEBUG,
@@ -159,7 +146,7 @@ static void enqueue(struct convert_queue *queue, struct queued_image *image)
 static void wake_and_unlock(struct convert_queue *queue)
 {
     bool start =
-        !queue->has_worker && !STAILQ_EMPTY(&queue->queue) && !queue->cache->stopping.raised;
+        !queue->has_worker && !STAILQ_EMPTY(&queue->queue) && !cache_stopping(queue->cache)->raised;
     struct error ignored;
 
     queue->has_worker |= start;
@@ -182,8 +169,8 @@ static bool keep_if_busy(UNUSED const char *key, void *value, UNUSED void *arg)
 }
 
 /* Needs `lock`. NULL if the queue is full. */
-static struct queued_image *admit(struct convert_queue *queue, const char *key,
-                                  const struct repo *repo, const struct digest *manifest)
+static struct queued_image *add_image(struct convert_queue *queue, const char *key,
+                                      const struct repo *repo, const struct digest *manifest)
 {
     if (queue->images.count >= MAX_IMAGES)
         table_filter(&queue->images, keep_if_busy, NULL);
@@ -197,10 +184,10 @@ static struct queued_image *admit(struct convert_queue *queue, const char *key,
 }
 
 /* Needs `lock`. Notes what the request shows, and says whether the image needs another look. */
-static bool review(struct queued_image *image, enum convert_reason cause)
+static bool needs_conversion(struct queued_image *image, enum convert_reason cause)
 {
     if (cause == CONVERT_ORDERED) {
-        image->rest_until = 0;
+        image->backoff_until = 0;
         return true;
     }
     if (image->queued || image->running)
@@ -209,8 +196,8 @@ static bool review(struct queued_image *image, enum convert_reason cause)
         return clock_ms() - image->checked_at >= RECHECK_INTERVAL;
 
     /* A variant that is evicted again and again only burns time and pushes out other content. */
-    if (clock_ms() < image->no_retry_until && clock_ms() >= image->rest_until)
-        rest(image);
+    if (clock_ms() < image->no_retry_until && clock_ms() >= image->backoff_until)
+        back_off(image);
     image->missed = true;
     return true;
 }
@@ -222,19 +209,20 @@ void convert_queue_add(struct convert_queue *queue, const struct repo *repo,
 
     pthread_mutex_lock(&queue->lock);
     struct queued_image *image = table_get(&queue->images, key);
-    if (image ? review(image, cause) : (image = admit(queue, key, repo, manifest)) != NULL)
+    if (image ? needs_conversion(image, cause)
+              : (image = add_image(queue, key, repo, manifest)) != NULL)
         enqueue(queue, image);
     wake_and_unlock(queue);
 }
 
-struct arrived_manifest {
+struct repo_arrival {
     struct convert_queue *queue;
     const struct repo *repo;
 };
 
 static bool enqueue_if_waiting(UNUSED const char *key, void *value, void *arg)
 {
-    const struct arrived_manifest *arrival = arg;
+    const struct repo_arrival *arrival = arg;
     struct queued_image *image = value;
 
     if ((image->waiting || image->running) && repo_equal(&image->repo, arrival->repo))
@@ -242,9 +230,32 @@ static bool enqueue_if_waiting(UNUSED const char *key, void *value, void *arg)
     return true;
 }
 
-void convert_queue_notify(struct convert_queue *queue, const struct repo *repo)
+static void on_stored(void *arg, const struct target *target,
+                      UNUSED const struct document *manifest)
 {
+    struct convert_queue *queue = arg;
+
     pthread_mutex_lock(&queue->lock);
-    table_filter(&queue->images, enqueue_if_waiting, &(struct arrived_manifest){ queue, repo });
+    table_filter(&queue->images, enqueue_if_waiting,
+                 &(struct repo_arrival){ queue, &target->repo });
     wake_and_unlock(queue);
+}
+
+static void on_added(void *arg, const struct target *target, const struct document *manifest)
+{
+    struct convert_queue *queue = arg;
+
+    if (is_enabled(queue->cache, &target->repo))
+        convert_queue_add(queue, &target->repo, &manifest->digest, CONVERT_ORDERED);
+}
+
+struct convert_queue *convert_queue_new(struct cache *cache)
+{
+    struct convert_queue *queue = xalloc(sizeof *queue);
+
+    queue->cache = cache;
+    STAILQ_INIT(&queue->queue);
+    cache_observe(cache, CACHE_STORED, on_stored, queue);
+    cache_observe(cache, CACHE_ADDED, on_added, queue);
+    return queue;
 }

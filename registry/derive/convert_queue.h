@@ -1,11 +1,12 @@
 /* The images that wait to be converted to zstd, and the one thread that works through them.
  *
  * Nothing here outlives the process: the next request for a tag brings its image back.
- * Private to cache/. Threads: any function, any thread; none blocks. */
+ * Threads: any function, any thread; none blocks. */
 #pragma once
 
-#include "registry/pull/private.h"
+#include "registry/pull/cache.h"
 
+/* Observes the cache, and converts images that are pushed or warmed where zstd is on. */
 struct convert_queue *convert_queue_new(struct cache *cache);
 void convert_queue_drop(struct convert_queue **queue); /* once the cache's threads have ended */
 
@@ -18,6 +19,3 @@ enum convert_reason {
 /* Cheap to repeat. */
 void convert_queue_add(struct convert_queue *queue, const struct repo *repo,
                        const struct digest *manifest, enum convert_reason cause);
-
-/* Says that a repository has gained a blob or a manifest, which one of its images may wait for. */
-void convert_queue_notify(struct convert_queue *queue, const struct repo *repo);

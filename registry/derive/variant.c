@@ -3,7 +3,6 @@
 
 #include <string.h>
 
-#include "registry/derive/convert_queue.h"
 #include "storage/variants.h"
 
 /* The first product in a User-Agent, and its first release that is trusted with zstd. Builders are
@@ -61,54 +60,19 @@ bool variant_enabled(const struct config *config, const struct target *target)
     return target->upstream ? upstream_config(target->upstream)->zstd : config->zstd_pushed;
 }
 
-void variant_request(struct cache *cache, const struct target *target,
-                     const struct digest *manifest)
+void variant_choose(struct convert_queue *queue, struct store *store, const struct repo *repo,
+                    bool suits, struct document *document)
 {
-    pthread_mutex_lock(&cache->lock);
-    bool enabled = variant_enabled(cache->config, target);
-    pthread_mutex_unlock(&cache->lock);
-
-    if (enabled)
-        convert_queue_add(cache->convert_queue, &target->repo, manifest, CONVERT_ORDERED);
-}
-
-void variant_choose(struct cache *cache, const struct target *target, bool suits,
-                    struct document *document)
-{
-    const struct repo *repo = &target->repo;
     struct digest source = document->digest;
     struct derived variant;
     struct error ignored;
-    bool ready = derived_find(cache->store, repo, &source, &variant);
+    bool ready = derived_find(store, repo, &source, &variant);
 
     /* No upstream knows these digests. The second look shows that the lease came in time. */
     if (ready && suits) {
-        derived_lease(cache->store, repo, &variant.digest);
-        ready = derived_find(cache->store, repo, &source, &variant) &&
-                document_load(cache->store, repo, &variant.digest, document, &ignored);
+        derived_lease(store, repo, &variant.digest);
+        ready = derived_find(store, repo, &source, &variant) &&
+                document_load(store, repo, &variant.digest, document, &ignored);
     }
-    convert_queue_add(cache->convert_queue, repo, &source, ready ? CONVERT_PULLED : CONVERT_MISSED);
-}
-
-bool variant_adopt(struct cache *cache, const struct repo *repo, const struct manifest *pushed,
-                   struct error *err)
-{
-    for (size_t i = 0; pushed->is_index && i < pushed->child_count; i++) {
-        const struct digest *digest = &pushed->children[i].digest;
-        AUTO(document_drop) struct document document = { 0 };
-        AUTO(manifest_drop) struct manifest child = { 0 };
-        struct digest source;
-
-        if (!pushed->children[i].is_manifest ||
-            !derived_source(cache->store, repo, digest, &source))
-            continue;
-        if (!document_peek(cache->store, repo, digest, &document, err) ||
-            !manifest_parse(document.body.data, document.body.length, &child, err) ||
-            !variant_adopt(cache, repo, &child, err) ||
-            !repository_push_manifest(cache->store, repo, &document, &child, &(struct strings){ 0 },
-                                      err))
-            return fail_context(err, "the index names the zstd variant %s",
-                                digest_text(digest).text);
-    }
-    return true;
+    convert_queue_add(queue, repo, &source, ready ? CONVERT_PULLED : CONVERT_MISSED);
 }

@@ -6,7 +6,6 @@
 #include "common/file.h"
 #include "registry/doctor/upstream_probe.h"
 #include "registry/pull/blob_reader.h"
-#include "registry/pull/private.h"
 
 #define MAX_CONFIG_SIZE (1 * MIB)
 #define MAX_PLATFORMS_TEXT 400
@@ -163,7 +162,7 @@ static bool try_blob(struct diagnosis *d, const struct descriptor *blob, struct 
 
     if (!passthrough_authorize(d->cache, &d->target, UPSTREAM_BLOB, digest.text, err))
         return false;
-    if ((!d->target.upstream || blob_info(d->cache->store, NULL, &blob->digest, &info)) &&
+    if ((!d->target.upstream || blob_info(cache_store(d->cache), NULL, &blob->digest, &info)) &&
         !cache_blob_size(d->cache, &d->target, &blob->digest, &size, &outcome, err))
         return false;
     if (outcome != OUTCOME_MISS)
@@ -179,7 +178,7 @@ static bool try_blob(struct diagnosis *d, const struct descriptor *blob, struct 
 
     d->missing = add_sizes(d->missing, blob->size);
     d->trace.asked = true;
-    upstream_session_init(&session, d->cache, &d->target);
+    session = target_session(d->cache, &d->target);
 
     AUTO(upstream_close)
     struct upstream_stream *stream = upstream_session_request(&session, request, NULL, 0, err);
@@ -228,7 +227,7 @@ static void pull(struct diagnosis *d)
  */
 static bool check_room(const struct diagnosis *d, json_t *findings)
 {
-    struct store_usage usage = store_usage(d->cache->store);
+    struct store_usage usage = store_usage(cache_store(d->cache));
     uint64_t kept = usage.used - MIN(usage.evictable, usage.used);
     uint64_t room = usage.limit - MIN(kept, usage.limit);
 
@@ -290,7 +289,7 @@ void cache_diagnose(struct cache *cache, const struct target *target,
     struct error err;
 
     /* Out of turn, because every later step would hang on a data folder that does. */
-    if (!store_probe(cache->store, &err)) {
+    if (!store_probe(cache_store(cache), &err)) {
         finding_add(findings, VERDICT_FAILED, "disk",
                     "mend or remount the volume under `data_dir`, or move it to a local disk", "%s",
                     error_message(&err).text);
@@ -298,7 +297,7 @@ void cache_diagnose(struct cache *cache, const struct target *target,
     }
 
     /* In an outage, a pod's own login may still pull what is cached. */
-    d.target.may_log_in = repository_exists(cache->store, &target->repo);
+    d.target.may_log_in = repository_exists(cache_store(cache), &target->repo);
     d.target.trace = &d.trace;
     pull(&d);
     if (target->upstream && !explain_upstream(&d, findings))

@@ -87,10 +87,9 @@ static bool check_public(const struct probe *probe)
         struct address address;
 
         if (!address_parse(probe->addresses.items[i], &address) || !address_is_public(&address))
-            return step_failed(probe->findings, "connect", NULL,
-                               "%s is not at a public address, which a pattern requires; to allow "
-                               "it, add `\"%s\": {}` under `upstreams`",
-                               probe->host, probe->upstream->host);
+            return step_failed(
+                probe->findings, "connect", "to allow it, list the host by name under `upstreams`",
+                "%s is not at a public address, which a pattern requires", probe->host);
     }
     return true;
 }
@@ -239,12 +238,9 @@ static bool explain_ping(const struct probe *probe, const struct http_request *p
         pass_protocol(probe);
         return step_error(probe->findings, "certificate", err, NULL);
     }
-    return step_failed(probe->findings, "protocol",
-                       err->kind == ERR_MISCONFIGURED
-                           ? NULL
-                           : "the port is open, but no registry answers: restart the upstream, or "
-                             "look for a firewall or a wrong MTU on the way",
-                       "%s", error_message(err).text);
+    return step_error(probe->findings, "protocol", err,
+                      "the port is open, but no registry answers: restart the upstream, or look "
+                      "for a firewall or a wrong MTU on the way");
 }
 
 static bool check_ping(const struct probe *probe)

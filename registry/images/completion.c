@@ -183,7 +183,7 @@ struct completion *completion_new(struct cache *cache)
     struct completion *completion = xalloc(sizeof *completion);
 
     completion->cache = cache;
-    cache_observe_pulls(cache, observe, completion);
+    cache_observe(cache, CACHE_PULLED, observe, completion);
     return completion;
 }
 

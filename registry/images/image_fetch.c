@@ -1,19 +1,18 @@
 #include "registry/images/image_fetch.h"
 
 #include "common/encoding.h"
-#include "common/table.h"
+#include "common/oci/image_walk.h"
 #include "storage/inventory.h"
 
-#define LANES 4     /* blobs at once; a large one takes several connections by itself */
-#define LANE_WAIT 5 /* milliseconds for one lane, before the next has its turn */
+#define TRANSFERS 4     /* blobs at once; a large one takes several connections by itself */
+#define TRANSFER_WAIT 5 /* milliseconds for one transfer, before the next has its turn */
 
 struct image_part {
     struct digest digest;
     uint64_t size;
-    unsigned depth;
 };
 
-struct queue {
+struct part_list {
     struct image_part *parts;
     size_t count, taken;
 };
@@ -29,11 +28,12 @@ struct image_fetch {
     struct image_fetch_request request;
     struct image_fetch_status status;
 
-    struct table queued; /* a set of digests */
-    struct queue manifests, blobs;
+    struct image_walk walk;
+    bool is_planned; /* every manifest has been read */
+    struct part_list manifests, blobs;
     struct strings offered; /* platforms */
     bool matched[PLATFORM_MAX_COUNT];
-    struct blob_transfer lanes[LANES];
+    struct blob_transfer transfers[TRANSFERS];
     size_t turn;
 };
 
@@ -43,6 +43,7 @@ struct image_fetch *image_fetch_start(struct cache *cache, struct target *target
     struct image_fetch *fetch = xalloc(sizeof *fetch);
 
     *fetch = (struct image_fetch){ cache, target, *request };
+    fetch->walk = image_walk_from(&request->reference.digest);
     return fetch;
 }
 
@@ -52,11 +53,11 @@ void image_fetch_drop(struct image_fetch **pointer)
 
     if (!fetch)
         return;
-    for (size_t i = 0; i < LANES; i++)
-        blob_reader_close(&fetch->lanes[i].reader);
+    for (size_t i = 0; i < TRANSFERS; i++)
+        blob_reader_close(&fetch->transfers[i].reader);
     drop_mem(&fetch->manifests.parts);
     drop_mem(&fetch->blobs.parts);
-    table_clear(&fetch->queued, NULL);
+    image_walk_drop(&fetch->walk);
     strings_drop(&fetch->offered);
     strings_drop(&fetch->status.platforms);
 }
@@ -81,7 +82,7 @@ static bool wants_entry(struct image_fetch *fetch, const struct descriptor *entr
     bool wanted = false;
 
     /* dockerd pulls an image's attestations with it. */
-    if (!*platform.text || (attested && table_get(&fetch->queued, attested)))
+    if (!*platform.text || (attested && table_get(&fetch->walk.visited, attested)))
         return true;
     for (size_t i = 0; i < request->platform_count; i++)
         if (platform_matches(&request->platforms[i], &platform))
@@ -94,31 +95,10 @@ static bool wants_entry(struct image_fetch *fetch, const struct descriptor *entr
     return wanted;
 }
 
-static void make_room(struct queue *queue, size_t more)
+static void add_part(struct part_list *list, const struct descriptor *part)
 {
-    queue->parts = xresize(queue->parts, queue->count + more, sizeof *queue->parts);
-}
-
-static bool enqueue_children(struct image_fetch *fetch, const struct manifest *manifest,
-                             unsigned depth, struct error *err)
-{
-    if (manifest->is_index && depth >= MANIFEST_MAX_NESTING)
-        return fail(err, ERR_TOO_LARGE, "indexes nest deeper than the limit of %d",
-                    MANIFEST_MAX_NESTING);
-    make_room(&fetch->manifests, manifest->child_count);
-    make_room(&fetch->blobs, manifest->child_count);
-    for (size_t i = 0; i < manifest->child_count; i++) {
-        const struct descriptor *child = &manifest->children[i];
-        struct queue *queue = child->is_manifest ? &fetch->manifests : &fetch->blobs;
-
-        if ((child->is_manifest ? wants_entry(fetch, child) : !child->foreign) &&
-            !table_put(&fetch->queued, digest_text(&child->digest).text, fetch))
-            queue->parts[queue->count++] =
-                (struct image_part){ child->digest, child->size, depth + 1 };
-    }
-    return fetch->queued.count <= IMAGE_MAX_PARTS ||
-           fail(err, ERR_TOO_LARGE, "the image has more than the limit of %d parts",
-                IMAGE_MAX_PARTS);
+    list->parts = xresize(list->parts, list->count + 1, sizeof *list->parts);
+    list->parts[list->count++] = (struct image_part){ part->digest, part->size };
 }
 
 static bool fail_for_space(const struct image_fetch *fetch, struct error *err)
@@ -154,28 +134,46 @@ static bool check_plan(struct image_fetch *fetch, struct error *err)
     return *size <= fetch->request.room || image_fetch_check_stored(fetch, err);
 }
 
-static bool read_manifest(struct image_fetch *fetch, const struct reference *reference,
-                          unsigned depth, struct error *err)
+static bool read_manifest(struct image_fetch *fetch, struct error *err)
 {
+    struct image_walk *walk = &fetch->walk;
+    struct reference reference =
+        walk->depth ? (struct reference){ .digest = walk->part.digest } : fetch->request.reference;
     AUTO(document_drop) struct document document = { 0 };
-    AUTO(manifest_drop) struct manifest manifest = { 0 };
     enum outcome outcome;
 
     if (!passthrough_authorize(fetch->cache, fetch->target, UPSTREAM_MANIFEST,
-                               reference_text(reference).text, err) ||
-        !cache_manifest(fetch->cache, fetch->target, reference, &document, &outcome, err) ||
-        !manifest_parse(document.body.data, document.body.length, &manifest, err))
+                               reference_text(&reference).text, err) ||
+        !cache_manifest(fetch->cache, fetch->target, &reference, &document, &outcome, err))
         return false;
-    if (depth == 0) {
-        fetch->status.digest = document.digest;
+    if (walk->depth == 0) {
+        fetch->status.digest = walk->part.digest = document.digest;
         fetch->status.stale = outcome == OUTCOME_STALE;
     }
-    return enqueue_children(fetch, &manifest, depth, err) &&
-           (fetch->manifests.taken < fetch->manifests.count || check_plan(fetch, err));
+    add_part(&fetch->manifests, &walk->part);
+    return image_walk_enter(walk, document.body.data, document.body.length, err);
+}
+
+/* Lists blobs up to the next manifest, and reads that. */
+static bool plan_step(struct image_fetch *fetch, struct error *err)
+{
+    struct image_walk *walk = &fetch->walk;
+
+    while (image_walk_next(walk)) {
+        if (walk->visited.count > IMAGE_MAX_PARTS)
+            return fail(err, ERR_TOO_LARGE, "the image has more than the limit of %d parts",
+                        IMAGE_MAX_PARTS);
+        if (walk->step == WALK_BLOB && !walk->part.foreign)
+            add_part(&fetch->blobs, &walk->part);
+        if (walk->step == WALK_MANIFEST && wants_entry(fetch, &walk->part) && !walk->repeated)
+            return read_manifest(fetch, err);
+    }
+    fetch->is_planned = true;
+    return check_plan(fetch, err);
 }
 
 /* A stored blob is opened, which delays its eviction, but is not counted as a client's hit. */
-static bool start_blob(struct image_fetch *fetch, struct blob_transfer *lane, struct error *err)
+static bool start_blob(struct image_fetch *fetch, struct blob_transfer *transfer, struct error *err)
 {
     const struct image_part *part = &fetch->blobs.parts[fetch->blobs.taken++];
     AUTO(blob_close) struct blob blob = { 0 };
@@ -184,53 +182,47 @@ static bool start_blob(struct image_fetch *fetch, struct blob_transfer *lane, st
         fetch->status.stored += part->size;
         return true;
     }
-    *lane =
+    *transfer =
         (struct blob_transfer){ blob_reader_open(fetch->cache, fetch->target, &part->digest, err),
                                 part->size };
-    return lane->reader;
+    return transfer->reader;
 }
 
-static bool await_blob(struct image_fetch *fetch, struct blob_transfer *lane, struct error *err)
+static bool await_blob(struct image_fetch *fetch, struct blob_transfer *transfer, struct error *err)
 {
     uint64_t arrived;
-    enum progress progress = blob_reader_await(lane->reader, LANE_WAIT, &arrived, err);
+    enum progress progress = blob_reader_await(transfer->reader, TRANSFER_WAIT, &arrived, err);
 
     /* A download that starts over must not make the sum fall. */
-    arrived = progress == PROGRESS_STORED ? lane->size : MIN(arrived, lane->size);
-    arrived = MAX(arrived, lane->counted);
-    fetch->status.stored += arrived - lane->counted;
-    if (blob_reader_outcome(lane->reader) == OUTCOME_MISS)
-        fetch->status.fetched += arrived - lane->counted;
-    lane->counted = arrived;
+    arrived = progress == PROGRESS_STORED ? transfer->size : MIN(arrived, transfer->size);
+    arrived = MAX(arrived, transfer->counted);
+    fetch->status.stored += arrived - transfer->counted;
+    if (blob_reader_outcome(transfer->reader) == OUTCOME_MISS)
+        fetch->status.fetched += arrived - transfer->counted;
+    transfer->counted = arrived;
     if (progress != PROGRESS_RUNNING)
-        blob_reader_close(&lane->reader);
+        blob_reader_close(&transfer->reader);
     return progress != PROGRESS_FAILED;
 }
 
 static bool step(struct image_fetch *fetch, struct error *err)
 {
-    if (!fetch->status.digest.algorithm)
-        return read_manifest(fetch, &fetch->request.reference, 0, err);
-    if (fetch->manifests.taken < fetch->manifests.count) {
-        struct image_part next = fetch->manifests.parts[fetch->manifests.taken++];
+    if (!fetch->is_planned)
+        return plan_step(fetch, err);
 
-        return read_manifest(fetch, &(struct reference){ .digest = next.digest }, next.depth, err);
-    }
-
-    /* One lane per step, since starting a blob waits for the upstream. */
-    struct blob_transfer *lane = &fetch->lanes[fetch->turn++ % LANES];
-    if (lane->reader)
-        return await_blob(fetch, lane, err);
-    return fetch->blobs.taken == fetch->blobs.count || start_blob(fetch, lane, err);
+    /* One transfer per step, since starting a blob waits for the upstream. */
+    struct blob_transfer *transfer = &fetch->transfers[fetch->turn++ % TRANSFERS];
+    if (transfer->reader)
+        return await_blob(fetch, transfer, err);
+    return fetch->blobs.taken == fetch->blobs.count || start_blob(fetch, transfer, err);
 }
 
 static bool has_work(const struct image_fetch *fetch)
 {
-    for (size_t i = 0; i < LANES; i++)
-        if (fetch->lanes[i].reader)
+    for (size_t i = 0; i < TRANSFERS; i++)
+        if (fetch->transfers[i].reader)
             return true;
-    return fetch->manifests.taken < fetch->manifests.count ||
-           fetch->blobs.taken < fetch->blobs.count;
+    return !fetch->is_planned || fetch->blobs.taken < fetch->blobs.count;
 }
 
 enum progress image_fetch_step(struct image_fetch *fetch, struct error *err)
@@ -242,12 +234,12 @@ enum progress image_fetch_step(struct image_fetch *fetch, struct error *err)
     return image_fetch_check_stored(fetch, err) ? PROGRESS_STORED : PROGRESS_FAILED;
 }
 
-static bool all_stored(const struct image_fetch *fetch, const struct queue *queue)
+static bool all_stored(const struct image_fetch *fetch, const struct part_list *list)
 {
     struct blob_info info;
 
-    for (size_t i = 0; i < queue->count; i++)
-        if (!inventory_has(cache_store(fetch->cache), &fetch->target->repo, &queue->parts[i].digest,
+    for (size_t i = 0; i < list->count; i++)
+        if (!inventory_has(cache_store(fetch->cache), &fetch->target->repo, &list->parts[i].digest,
                            &info))
             return false;
     return true;
@@ -255,22 +247,18 @@ static bool all_stored(const struct image_fetch *fetch, const struct queue *queu
 
 bool image_fetch_check_stored(const struct image_fetch *fetch, struct error *err)
 {
-    struct queue top = { &(struct image_part){ fetch->status.digest }, 1 };
-
-    return (all_stored(fetch, &top) && all_stored(fetch, &fetch->manifests) &&
-            all_stored(fetch, &fetch->blobs)) ||
+    return (all_stored(fetch, &fetch->manifests) && all_stored(fetch, &fetch->blobs)) ||
            fail_for_space(fetch, err);
 }
 
-static void add_digests(const struct queue *queue, struct buf *out)
+static void add_digests(const struct part_list *list, struct buf *out)
 {
-    for (size_t i = 0; i < queue->count; i++)
-        buf_add(out, &queue->parts[i].digest, sizeof(struct digest));
+    for (size_t i = 0; i < list->count; i++)
+        buf_add(out, &list->parts[i].digest, sizeof(struct digest));
 }
 
 void image_fetch_manifests(const struct image_fetch *fetch, struct buf *out)
 {
-    buf_add(out, &fetch->status.digest, sizeof(struct digest));
     add_digests(&fetch->manifests, out);
 }
 

@@ -5,8 +5,8 @@
 
 #include "registry/images/attachments.h"
 #include "registry/images/images.h"
-#include "registry/images/pins.h"
 #include "registry/images/stored_image.h"
+#include "registry/pull/pins.h"
 
 #define BATCH 256
 

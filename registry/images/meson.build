@@ -1,10 +1,10 @@
-images_needs = [derive]
+images_needs = [pull]
 
 images = declare_dependency(
   dependencies: images_needs,
   link_with: static_library('images',
     'attachments.c', 'completion.c', 'image_fetch.c', 'pod_api.c', 'listing.c', 'pin_task.c',
-    'pins.c', 'pods.c', 'preload.c', 'removal.c', 'stored_image.c', 'verify_job.c', 'warm_job.c',
+    'pods.c', 'preload.c', 'removal.c', 'stored_image.c', 'verify_job.c', 'warm_job.c',
     'lists/compose.c', 'lists/image_list.c', 'lists/workload.c', 'lists/yaml_json.c',
     dependencies: images_needs,
   ),

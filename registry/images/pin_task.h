@@ -6,8 +6,8 @@
  */
 #pragma once
 
-#include "registry/images/pins.h"
 #include "registry/pull/cache.h"
+#include "registry/pull/pins.h"
 
 struct pin_task;
 

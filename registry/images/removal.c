@@ -1,6 +1,6 @@
 /* Taking an image out, and letting go of a pinned one. */
 #include "registry/images/images.h"
-#include "registry/images/pins.h"
+#include "registry/pull/pins.h"
 
 /* Decides without reading every pin of the repository. */
 static bool may_be_pinned(struct store *store, const struct repo *repo,

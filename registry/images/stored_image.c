@@ -1,11 +1,12 @@
 #include "registry/images/stored_image.h"
 
+#include "common/oci/image_walk.h"
 #include "common/oci/platform.h"
 
-enum state { ABSENT, PARTIAL, WHOLE };
+enum part_state { ABSENT, PARTIAL, WHOLE };
 
 /* For the table to point at. */
-static enum state states[] = { ABSENT, PARTIAL, WHOLE };
+static enum part_state states[] = { ABSENT, PARTIAL, WHOLE };
 
 bool manifest_peek(struct store *store, const struct repo *repo, const struct digest *digest,
                    struct manifest *out)
@@ -18,7 +19,7 @@ bool manifest_peek(struct store *store, const struct repo *repo, const struct di
 }
 
 static void note_platform(struct stored_image *stored, const struct platform *platform,
-                          enum state state)
+                          enum part_state state)
 {
     struct strings *list = state == WHOLE ? &stored->platforms : &stored->partial_platforms;
 
@@ -26,78 +27,67 @@ static void note_platform(struct stored_image *stored, const struct platform *pl
         strings_add(list, platform->text);
 }
 
-static enum state visit(struct stored_image *stored, const struct digest *digest, bool is_manifest,
-                        unsigned depth);
-
-static enum state visit_image(struct stored_image *stored, const struct manifest *image)
+static enum part_state state_of(const struct stored_image *stored, const struct digest *digest)
 {
-    enum state state = WHOLE;
-
-    for (size_t i = 0; i < image->child_count; i++)
-        if (visit(stored, &image->children[i].digest, false, 0) == ABSENT &&
-            !image->children[i].foreign)
-            state = PARTIAL;
-    return state;
+    return *(enum part_state *)table_get(&stored->seen, digest_text(digest).text);
 }
 
-static enum state visit_index(struct stored_image *stored, const struct manifest *index,
-                              unsigned depth)
+static void set_state(struct stored_image *stored, const struct digest *digest,
+                      enum part_state state)
+{
+    table_put(&stored->seen, digest_text(digest).text, &states[state]);
+}
+
+/* For a manifest whose parts have been visited. */
+static enum part_state state_of_parts(struct stored_image *stored, const struct manifest *manifest)
 {
     size_t found[LENGTH(states)] = { 0 };
 
-    for (size_t i = 0; i < index->child_count; i++) {
-        const struct descriptor *entry = &index->children[i];
-        enum state state = visit(stored, &entry->digest, entry->is_manifest, depth + 1);
-        struct platform platform = platform_of(entry);
+    for (size_t i = 0; i < manifest->child_count; i++) {
+        const struct descriptor *part = &manifest->children[i];
+        enum part_state state = state_of(stored, &part->digest);
+        struct platform platform = platform_of(part);
 
-        /* BuildKit's exported cache lists layers, and needs them all. */
-        if (!entry->is_manifest && state == ABSENT)
-            state = PARTIAL;
-        if (platform_is_unknown(&platform))
+        if (part->foreign || (manifest->is_index && platform_is_unknown(&platform)))
             continue;
-        found[state]++;
-        if (state != ABSENT)
+        /* Every blob is needed, also in the index that BuildKit exports its cache as. */
+        found[state == ABSENT && !part->is_manifest ? PARTIAL : state]++;
+        if (state != ABSENT && part->is_manifest)
             note_platform(stored, &platform, state);
     }
     return found[PARTIAL] || (found[ABSENT] && !found[WHOLE]) ? PARTIAL : WHOLE;
 }
 
-static enum state examine(struct stored_image *stored, const struct digest *digest,
-                          bool is_manifest, unsigned depth)
+/* A manifest counts as PARTIAL until the walk leaves it. */
+static enum part_state visit(struct stored_image *stored, struct image_walk *walk)
 {
-    AUTO(manifest_drop) struct manifest manifest = { 0 };
+    AUTO(document_drop) struct document document = { 0 };
+    const struct digest *digest = &walk->part.digest;
     struct blob_info info;
+    struct error ignored;
 
     if (!inventory_has(stored->store, stored->repo, digest, &info))
         return ABSENT;
     buf_add(&stored->held, digest, sizeof *digest);
     stored->size += info.size;
-    if (!is_manifest)
+    if (walk->step == WALK_BLOB)
         return WHOLE;
     buf_add(&stored->manifests, digest, sizeof *digest);
-    if (depth > MANIFEST_MAX_NESTING ||
-        !manifest_peek(stored->store, stored->repo, digest, &manifest))
-        return PARTIAL;
-    return manifest.is_index ? visit_index(stored, &manifest, depth)
-                             : visit_image(stored, &manifest);
-}
-
-static enum state visit(struct stored_image *stored, const struct digest *digest, bool is_manifest,
-                        unsigned depth)
-{
-    struct digest_text key = digest_text(digest);
-    enum state *state = table_get(&stored->seen, key.text);
-
-    if (!state) {
-        state = &states[examine(stored, digest, is_manifest, depth)];
-        table_put(&stored->seen, key.text, state);
-    }
-    return *state;
+    if (document_peek(stored->store, stored->repo, digest, &document, &ignored))
+        image_walk_enter(walk, document.body.data, document.body.length, &ignored);
+    return PARTIAL;
 }
 
 bool stored_image_add(struct stored_image *stored, const struct digest *manifest)
 {
-    return visit(stored, manifest, true, 0) == WHOLE;
+    AUTO(image_walk_drop) struct image_walk walk = image_walk_from(manifest);
+
+    while (image_walk_next(&walk))
+        if (walk.step == WALK_LEAVE)
+            set_state(stored, &walk.part.digest, state_of_parts(stored, walk.manifest));
+        else if (!table_get(&stored->seen, digest_text(&walk.part.digest).text))
+            set_state(stored, &walk.part.digest, visit(stored, &walk));
+    return state_of(stored, manifest) == WHOLE;
 }
 
 const struct digest *stored_image_held(const struct stored_image *stored, size_t *count)

@@ -1,7 +1,5 @@
 #include "registry/images/verify_job.h"
 
-#include "registry/pull/private.h"
-
 struct verify_job {
     struct cache *cache;
     pthread_t thread;
@@ -23,7 +21,7 @@ static bool on_progress(void *arg, const struct scrub_report *so_far, const stru
     job->report = *so_far;
     if (problem)
         strings_add(&job->problems, error_message(problem).text);
-    return !job->abandoned && !job->cache->stopping.raised;
+    return !job->abandoned && !cache_stopping(job->cache)->raised;
 }
 
 static void verify_job_main(void *arg)
@@ -31,7 +29,7 @@ static void verify_job_main(void *arg)
     struct verify_job *job = arg;
     struct scrub_report report;
     struct error err = { 0 };
-    bool ok = store_scrub(job->cache->store, 0, on_progress, job, &report, &err);
+    bool ok = store_scrub(cache_store(job->cache), 0, on_progress, job, &report, &err);
 
     LOCKED(&job->lock);
     job->progress = ok ? PROGRESS_STORED : PROGRESS_FAILED;

@@ -1,6 +1,5 @@
 #include "registry/images/warm_job.h"
 
-#include "registry/derive/variant.h"
 #include "registry/images/attachments.h"
 #include "registry/images/stored_image.h"
 
@@ -276,7 +275,8 @@ static bool finish(struct warm_job *job, struct error *err)
 {
     if (!image_fetch_check_stored(job->image, err) || (wants_pin(job) && !pin(job, err)))
         return false;
-    variant_request(job->cache, &job->target, &warm_job_status(job)->digest);
+    cache_notify(job->cache, CACHE_ADDED, &job->target,
+                 &(struct document){ warm_job_status(job)->digest });
     return true;
 }
 

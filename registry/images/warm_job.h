@@ -7,7 +7,7 @@
 #pragma once
 
 #include "registry/images/image_fetch.h"
-#include "registry/images/pins.h"
+#include "registry/pull/pins.h"
 
 struct warm_request {
     struct repo repo;
@@ -28,7 +28,7 @@ struct warm_job_attachments {
 struct warm_job;
 
 /* NULL if the repository's upstream is not configured. Sends nothing yet. */
-struct warm_job *warm_job_start(struct cache *cache, const struct warm_request *order,
+struct warm_job *warm_job_start(struct cache *cache, const struct warm_request *request,
                                 struct error *err);
 
 /* Works for about `duration`, or for as long as one answer of the upstream takes. */

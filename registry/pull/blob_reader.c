@@ -3,10 +3,9 @@
 #include <stdlib.h>
 
 #include "common/metrics.h"
-#include "registry/derive/convert_queue.h"
+#include "registry/origin/upstream_origin.h"
 #include "registry/pull/download/download.h"
 #include "registry/pull/private.h"
-#include "registry/pull/upstream_origin.h"
 
 /* How often a client looks at the store and the downloads, which may change in between. */
 #define LOOKS 4
@@ -35,10 +34,16 @@ static bool is_open_to_all(const struct repo *holder, const void *arg)
     return upstream && !upstream->passthrough;
 }
 
+static struct origin *origin_of(struct cache *cache, const struct target *target)
+{
+    return upstream_origin_new(target_session(cache, target),
+                               cache_limits(cache).upstream_connections);
+}
+
 static bool ask_size(struct cache *cache, const struct target *target, const struct digest *digest,
                      int64_t max_wait, uint64_t *size, struct error *err)
 {
-    AUTO(origin_drop) struct origin *origin = upstream_origin_new(cache, target);
+    AUTO(origin_drop) struct origin *origin = origin_of(cache, target);
 
     return origin->type->size(origin, digest, clock_ms() + max_wait, size, err);
 }
@@ -90,7 +95,7 @@ static enum lookup_result look_in_store(struct cache *cache, const struct target
         return LOOKUP_FAILED;
     if (!repository_share(cache->store, &target->repo, digest, err))
         return LOOKUP_MISSING;
-    convert_queue_notify(cache->convert_queue, &target->repo);
+    cache_notify(cache, CACHE_STORED, target, NULL);
     return blob_open(cache->store, &target->repo, digest, blob, err) ? LOOKUP_FOUND
                                                                      : LOOKUP_MISSING;
 }
@@ -156,7 +161,7 @@ static enum lookup_result find(struct blob_reader *reader, struct cache *cache,
             break;
         }
         if (!origin) {
-            request.origin = origin = upstream_origin_new(cache, target);
+            request.origin = origin = origin_of(cache, target);
             /* A host that only a pattern admitted gets no part in other hosts' downloads: it could
              * stall them, or claim a private blob whose digest it has learnt. */
             request.scope = target_is_trusted(target) ? "" : target->repo.host;

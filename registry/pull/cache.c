@@ -1,7 +1,6 @@
 #include <stdlib.h>
 
 #include "common/encoding.h"
-#include "registry/derive/convert_queue.h"
 #include "registry/pull/download/download.h"
 #include "registry/pull/manifest_store.h"
 #include "registry/pull/metadata_fetch.h"
@@ -20,27 +19,27 @@ static void count_thread(struct cache *cache, int change)
         pthread_cond_broadcast(&cache->changed);
 }
 
-static void job_main(void *arg)
+static void thread_main(void *arg)
 {
-    struct cache_thread job = *(struct cache_thread *)arg;
+    struct cache_thread thread = *(struct cache_thread *)arg;
 
     free(arg);
-    job.run(job.arg);
+    thread.run(thread.arg);
     thread_free_library_state();
-    count_thread(job.cache, -1);
+    count_thread(thread.cache, -1);
 }
 
 bool cache_spawn(struct cache *cache, const char *name, void (*run)(void *), void *arg,
                  struct error *err)
 {
-    struct cache_thread *job = xalloc(sizeof *job);
+    struct cache_thread *thread = xalloc(sizeof *thread);
 
-    *job = (struct cache_thread){ cache, run, arg };
+    *thread = (struct cache_thread){ cache, run, arg };
     count_thread(cache, 1);
-    if (thread_start(NULL, name, job_main, job, err))
+    if (thread_start(NULL, name, thread_main, thread, err))
         return true;
     count_thread(cache, -1);
-    free(job);
+    free(thread);
     return false;
 }
 
@@ -54,10 +53,8 @@ static void expiry_main(void *arg)
 {
     struct cache *cache = arg;
 
-    while (latch_sleep(&cache->stopping, SECOND)) {
-        uploads_expire(cache, cache_limits(cache).upload_timeout);
+    while (latch_sleep(&cache->stopping, SECOND))
         grants_expire(cache);
-    }
 }
 
 struct cache *cache_new(struct store *store, struct config *config, struct error *err)
@@ -65,7 +62,6 @@ struct cache *cache_new(struct store *store, struct config *config, struct error
     AUTO(cache_drop) struct cache *cache = xalloc(sizeof *cache);
 
     cache->store = store;
-    cache->convert_queue = convert_queue_new(cache);
     cache->writes = write_queue_new();
     cache->engine = downloads_new(cache);
     random_bytes(cache->salt, sizeof cache->salt);
@@ -87,19 +83,17 @@ void cache_reconfigure(struct cache *cache, struct config *config)
     cache->config = config_ref(config);
 }
 
-void cache_observe_pulls(struct cache *cache, pull_observer *observer, void *arg)
+void cache_observe(struct cache *cache, enum cache_event event, cache_observer *observer, void *arg)
 {
-    cache->observer = observer;
-    cache->observer_arg = arg;
+    cache->observers[event].notify = observer;
+    cache->observers[event].arg = arg;
 }
 
-unsigned via_hops(const char *via)
+void cache_notify(struct cache *cache, enum cache_event event, const struct target *target,
+                  const struct document *manifest)
 {
-    unsigned hops = via != NULL;
-
-    for (; via && *via; via++)
-        hops += *via == ',';
-    return hops;
+    if (cache->observers[event].notify)
+        cache->observers[event].notify(cache->observers[event].arg, target, manifest);
 }
 
 void cache_stop(struct cache *cache)
@@ -121,9 +115,7 @@ void cache_drop(struct cache **pointer)
     pthread_mutex_unlock(&cache->lock);
 
     downloads_drop(&cache->engine);
-    convert_queue_drop(&cache->convert_queue);
     write_queue_drop(&cache->writes);
-    uploads_expire(cache, 0);
     manifests_forget(cache);
     table_clear(&cache->grants, free);
     upstream_set_drop(&cache->upstreams);
@@ -139,4 +131,15 @@ struct upstream_set *cache_upstreams(struct cache *cache)
 {
     LOCKED(&cache->lock);
     return upstream_set_ref(cache->upstreams);
+}
+
+struct config *cache_config(struct cache *cache)
+{
+    LOCKED(&cache->lock);
+    return config_ref(cache->config);
+}
+
+struct latch *cache_stopping(struct cache *cache)
+{
+    return &cache->stopping;
 }

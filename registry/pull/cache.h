@@ -6,7 +6,7 @@
 #pragma once
 
 #include "common/clock.h"
-#include "registry/origin/upstream/upstream.h"
+#include "registry/origin/upstream/session.h"
 #include "storage/repository.h"
 
 /* Well inside the 30 s after which containerd gives up on a host's headers. */
@@ -22,11 +22,18 @@ void cache_reconfigure(struct cache *cache, struct config *config);
 /* Ends all fetching, so that blocked callers return. What was downloaded is kept for a restart. */
 void cache_stop(struct cache *cache);
 
-/* Waits for the cache's threads. Readers and uploads must have been given back. Suits AUTO. */
+/* Waits for the cache's threads. Readers must have been closed. Suits AUTO. */
 void cache_drop(struct cache **cache);
 
 struct store *cache_store(const struct cache *cache);
 struct upstream_set *cache_upstreams(struct cache *cache); /* a reference to drop */
+struct config *cache_config(struct cache *cache);          /* likewise */
+struct config_limits cache_limits(struct cache *cache);
+struct latch *cache_stopping(struct cache *cache); /* raised by cache_stop */
+
+/* Starts a thread that cache_drop waits for. */
+bool cache_spawn(struct cache *cache, const char *name, void (*run)(void *), void *arg,
+                 struct error *err);
 
 /* What a pull met on its way, even if a kept answer then hid it from the client. */
 struct pull_trace {
@@ -49,6 +56,9 @@ struct target {
 bool cache_target(struct cache *cache, const struct repo *repo, struct target *out,
                   struct error *err);
 void target_drop(struct target *target);
+
+/* For requests to the target's upstream. */
+struct upstream_session target_session(struct cache *cache, const struct target *target);
 
 /* Applies `ns` and a first path part that names an upstream; any other name is local.
  * `ns` may be NULL, and `ns_is_own` says that it is one of this server's names. */
@@ -88,10 +98,23 @@ bool cache_manifest_head(struct cache *cache, const struct target *target,
  * calling thread's client hangs up. */
 void cache_await_writes(struct cache *cache);
 
-/* Has `observer` called, on the caller's thread, with each manifest that cache_manifest gives a
- * client from an upstream with `complete_images`. Set it once, before the first request. */
-typedef void pull_observer(void *arg, const struct target *target, const struct document *document);
-void cache_observe_pulls(struct cache *cache, pull_observer *observer, void *arg);
+/* How the folders above pull/ learn of content. Each event has one observer, which is set before
+ * the first request and is called on the thread that caused the event. */
+enum cache_event {
+    CACHE_STORED, /* a repository has gained a blob or a manifest */
+    CACHE_PULLED, /* a client was sent a manifest of an upstream with `complete_images` */
+    CACHE_ADDED,  /* a whole image was pushed or warmed */
+    CACHE_EVENT_COUNT,
+};
+
+/* `manifest` is NULL for CACHE_STORED, and has only its digest for CACHE_ADDED. Only CACHE_PULLED
+ * has more of `target` than its repository. */
+typedef void cache_observer(void *arg, const struct target *target,
+                            const struct document *manifest);
+void cache_observe(struct cache *cache, enum cache_event event, cache_observer *observer,
+                   void *arg);
+void cache_notify(struct cache *cache, enum cache_event event, const struct target *target,
+                  const struct document *manifest);
 
 /* A blob's size, or SIZE_UNKNOWN, without downloading it. */
 bool cache_blob_size(struct cache *cache, const struct target *target, const struct digest *digest,

@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "common/log.h"
-#include "registry/derive/convert_queue.h"
 
 #define MAX_QUEUED_SIZE (16 * MIB)
 #define QUICK_WRITE 250         /* the longest that a client waits for a write */
@@ -160,7 +159,7 @@ static bool perform(struct cache *cache, const struct queued_write *write, struc
         return write_tag(cache->store, write, err);
     if (!repository_cache_manifest(cache->store, &write->repo, &write->document, write->name, err))
         return false;
-    convert_queue_notify(cache->convert_queue, &write->repo);
+    cache_notify(cache, CACHE_STORED, &(struct target){ write->repo }, NULL);
     return true;
 }
 

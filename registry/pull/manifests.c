@@ -7,9 +7,9 @@
 
 #include "common/encoding.h"
 #include "common/metrics.h"
-#include "registry/images/pins.h"
 #include "registry/pull/manifest_fetch.h"
 #include "registry/pull/manifest_store.h"
+#include "registry/pull/pins.h"
 #include "storage/answers.h"
 
 /* A tag that a HEAD has resolved is stored with its manifest if that is fetched within this time.
@@ -162,7 +162,7 @@ static void record_confirmed(const struct metadata_fetch *fetch)
 {
     const struct reference *reference = &fetch->question.reference;
     const struct repo *repo = &fetch->session.repo;
-    struct cache *cache = fetch->session.cache;
+    struct cache *cache = fetch->cache;
     struct tag tag;
     bool moved = !manifest_store_get_tag(cache, repo, reference->tag, &tag) ||
                  !digest_equal(&tag.digest, &fetch->document.digest);
@@ -179,7 +179,7 @@ static void record_head(const struct metadata_fetch *fetch, const struct manifes
 {
     const struct reference *reference = &fetch->question.reference;
     const struct repo *repo = &fetch->session.repo;
-    struct cache *cache = fetch->session.cache;
+    struct cache *cache = fetch->cache;
     struct manifest_note note = note_read(cache, repo, reference);
 
     if (!digest_equal(&note.head.digest, &head->digest) || records_checks(fetch))
@@ -192,7 +192,7 @@ static void record_fetched(const struct metadata_fetch *fetch)
 {
     const struct reference *reference = &fetch->question.reference;
     const struct repo *repo = &fetch->session.repo;
-    struct cache *cache = fetch->session.cache;
+    struct cache *cache = fetch->cache;
 
     manifest_store_put(cache, repo, &fetch->document,
                        reference->digest.algorithm ? NULL : reference->tag);
@@ -205,7 +205,7 @@ static void record_missing(const struct metadata_fetch *fetch)
 {
     const struct reference *reference = &fetch->question.reference;
     const struct repo *repo = &fetch->session.repo;
-    struct cache *cache = fetch->session.cache;
+    struct cache *cache = fetch->cache;
     struct tag tag;
 
     if (!reference->digest.algorithm) {
@@ -246,7 +246,7 @@ static bool can_answer_with(struct metadata_fetch *fetch, const struct manifest_
         return false;
     if (wanted->algorithm)
         return digest_equal(wanted, &head->digest);
-    return !is_known_missing(fetch->session.cache, &fetch->session.repo, &head->digest);
+    return !is_known_missing(fetch->cache, &fetch->session.repo, &head->digest);
 }
 
 static bool ask_upstream(struct metadata_fetch *fetch, struct error *err)
@@ -259,8 +259,7 @@ static bool ask_upstream(struct metadata_fetch *fetch, struct error *err)
         err->kind != ERR_UNSUPPORTED && (err->kind != ERR_DENIED || error_is_outage(err)))
         return false;
     if (head.digest.algorithm && !question->reference.digest.algorithm &&
-        manifest_store_get(fetch->session.cache, &fetch->session.repo, &head.digest,
-                           &fetch->document)) {
+        manifest_store_get(fetch->cache, &fetch->session.repo, &head.digest, &fetch->document)) {
         record_confirmed(fetch);
         return true;
     }
@@ -284,8 +283,8 @@ static bool resolve(struct metadata_fetch *fetch, struct error *err)
     const struct digest *digest = &fetch->question.reference.digest;
 
     /* Another fetch may have finished since the client looked. */
-    if ((digest->algorithm && manifest_store_get(fetch->session.cache, &fetch->session.repo, digest,
-                                                 &fetch->document)) ||
+    if ((digest->algorithm &&
+         manifest_store_get(fetch->cache, &fetch->session.repo, digest, &fetch->document)) ||
         ask_upstream(fetch, err))
         return true;
     if (err->kind == ERR_NOT_FOUND)
@@ -466,9 +465,8 @@ static bool look_up(struct manifest_lookup *lookup, struct error *err)
     metric_add(metrics[lookup->outcome], 1);
     if (target->background)
         cache_await_writes(cache);
-    else if (cache->observer && lookup->document->body.data &&
-             upstream_config(target->upstream)->complete_images)
-        cache->observer(cache->observer_arg, target, lookup->document);
+    else if (lookup->document->body.data && upstream_config(target->upstream)->complete_images)
+        cache_notify(cache, CACHE_PULLED, target, lookup->document);
     return true;
 }
 

@@ -5,7 +5,7 @@ pull = declare_dependency(
   link_with: static_library('pull',
     'blob_reader.c', 'cache.c', 'grants.c', 'lists.c', 'manifest_fetch.c', 'manifest_store.c',
     'manifests.c', 'metadata_fetch.c', 'passthrough.c', 'referrers.c', 'route.c',
-    'upstream_origin.c', 'upstream_session.c',
+    'pins.c',
     'download/client.c', 'download/download.c', 'download/fetch.c', 'download/plan.c',
     'download/queue.c', 'download/window.c', 'download/writer.c',
     dependencies: pull_needs,

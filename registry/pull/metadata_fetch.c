@@ -15,7 +15,7 @@
  * helper usually needs the network too, so it can hang in an outage. */
 #define OWN_MAX_WAIT (5 * SECOND)
 
-/* Flights that may start within SHORT_WAIT to see whether a failing upstream is back. Each can
+/* Fetches that may start within SHORT_WAIT to see whether a failing upstream is back. Each can
  * hang for a long time, and must leave room for the fetches of other upstreams. */
 #define MAX_OUTAGE_CHECKS 16
 
@@ -25,9 +25,9 @@ void metadata_fetch_drop(struct metadata_fetch **pointer)
 
     if (!fetch)
         return;
-    pthread_mutex_lock(&fetch->session.cache->lock);
+    pthread_mutex_lock(&fetch->cache->lock);
     bool last = --fetch->references == 0;
-    pthread_mutex_unlock(&fetch->session.cache->lock);
+    pthread_mutex_unlock(&fetch->cache->lock);
     if (!last)
         return;
 
@@ -98,7 +98,7 @@ struct upstream_stream *metadata_fetch_request(struct metadata_fetch *fetch,
 /* Needs the lock. Later clients start a fetch of their own. */
 static void close_to_clients(struct metadata_fetch *fetch)
 {
-    struct table *joinable = &fetch->session.cache->joinable_fetches;
+    struct table *joinable = &fetch->cache->joinable_fetches;
 
     if (table_get(joinable, fetch->key) == fetch)
         table_remove(joinable, fetch->key);
@@ -106,7 +106,7 @@ static void close_to_clients(struct metadata_fetch *fetch)
 
 static void finish(struct metadata_fetch *fetch, bool ok, const struct error *err)
 {
-    struct cache *cache = fetch->session.cache;
+    struct cache *cache = fetch->cache;
 
     pthread_mutex_lock(&cache->lock);
     /* The list has the newest first. An older fetch's answer could only undo this one's. */
@@ -135,7 +135,7 @@ static void metadata_fetch_main(void *arg)
 
 bool metadata_fetch_is_refreshing(struct metadata_fetch *fetch)
 {
-    LOCKED(&fetch->session.cache->lock);
+    LOCKED(&fetch->cache->lock);
     return fetch->refreshes;
 }
 
@@ -154,7 +154,8 @@ static struct metadata_fetch *metadata_fetch_new(struct cache *cache, const stru
 {
     struct metadata_fetch *fetch = xalloc(sizeof *fetch);
 
-    upstream_session_init(&fetch->session, cache, target);
+    fetch->cache = cache;
+    fetch->session = target_session(cache, target);
     fetch->question = *question;
     fetch->question.kind = NULL;
     fetch->question.query = fetch->query = xstrdup(question->query);
@@ -261,7 +262,7 @@ static bool is_worth_waiting(const struct metadata_fetch *fetch, const struct ta
 
 static bool await_finish(struct metadata_fetch *fetch, int64_t deadline)
 {
-    struct cache *cache = fetch->session.cache;
+    struct cache *cache = fetch->cache;
 
     LOCKED(&cache->lock);
     while (!fetch->finished && cond_wait_for_client(&fetch->changed, &cache->lock, deadline))
@@ -271,7 +272,7 @@ static bool await_finish(struct metadata_fetch *fetch, int64_t deadline)
 
 static void leave(struct metadata_fetch *fetch, bool with_fallback)
 {
-    LOCKED(&fetch->session.cache->lock);
+    LOCKED(&fetch->cache->lock);
     fetch->refreshes |= with_fallback;
     if (--fetch->waiters > 0 || fetch->refreshes || fetch->finished)
         return;
@@ -337,4 +338,12 @@ struct metadata_fetch *metadata_fetch_run(struct cache *cache, const struct targ
     if (gave_up)
         *gave_up = end == WAIT_GAVE_UP;
     return end == WAIT_ANSWERED ? TAKE(fetch) : NULL;
+}
+
+bool error_is_outage(const struct error *err)
+{
+    int status = err->kind == ERR_DENIED ? err->upstream_status : 0;
+
+    /* These are verdicts on the content. A 400 or a 403 is as likely to come from a firewall. */
+    return err->kind != ERR_NOT_FOUND && status != 410 && status != 412 && status != 451;
 }

@@ -23,6 +23,7 @@ struct metadata_query {
 };
 
 struct metadata_fetch {
+    struct cache *cache;
     struct upstream_session session;
     struct metadata_query question;
 

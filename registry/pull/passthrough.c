@@ -35,8 +35,7 @@ static bool ask_for_cached_digest(struct metadata_fetch *fetch, struct digest *m
     struct tag tag;
 
     return err->kind == ERR_NOT_FOUND && *reference->tag &&
-           manifest_store_get_tag(fetch->session.cache, &fetch->session.repo, reference->tag,
-                                  &tag) &&
+           manifest_store_get_tag(fetch->cache, &fetch->session.repo, reference->tag, &tag) &&
            ask(fetch, &(struct reference){ .digest = tag.digest }, manifest, &(struct error){ 0 });
 }
 
@@ -45,7 +44,7 @@ static bool ask_for_cached_digest(struct metadata_fetch *fetch, struct digest *m
 static bool is_refusal(const struct metadata_fetch *fetch, const struct error *err)
 {
     const struct metadata_query *question = &fetch->question;
-    struct cache *cache = fetch->session.cache;
+    struct cache *cache = fetch->cache;
     const struct repo *repo = &fetch->session.repo;
     struct blob_info info;
 
@@ -67,12 +66,12 @@ static bool resolve(struct metadata_fetch *fetch, struct error *err)
 
     if (ask(fetch, &fetch->question.reference, &manifest, err) ||
         ask_for_cached_digest(fetch, &manifest, err)) {
-        grant_allow(session->cache, &session->repo, session->login,
+        grant_allow(fetch->cache, &session->repo, session->login,
                     manifest.algorithm ? &manifest : NULL);
         return true;
     }
     if (is_refusal(fetch, err))
-        grant_revoke(session->cache, &session->repo, session->login);
+        grant_revoke(fetch->cache, &session->repo, session->login);
     return false;
 }
 

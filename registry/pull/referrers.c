@@ -121,7 +121,7 @@ static bool resolve(struct metadata_fetch *fetch, struct error *err)
     const struct digest *subject = &fetch->question.reference.digest;
     const struct buf *list = &fetch->document.body;
     const struct repo *repo = &fetch->session.repo;
-    struct store *store = fetch->session.cache->store;
+    struct store *store = fetch->cache->store;
     AUTO(drop_str) char *key = list_key(subject);
     AUTO(answer_drop) struct answer kept = { 0 };
     bool garbled = false, listed = fetch_pages(fetch, &garbled, err);

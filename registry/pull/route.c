@@ -21,6 +21,18 @@ void target_drop(struct target *target)
     upstream_drop(&target->upstream);
 }
 
+struct upstream_session target_session(struct cache *cache, const struct target *target)
+{
+    return (struct upstream_session){
+        .upstream = upstream_ref(target->upstream),
+        .repo = target->repo,
+        .login = xstrdup(target->requester.login),
+        .via = xstrdup(target->requester.via),
+        .timeout = cache_limits(cache).upstream_timeout,
+        .stop = &cache->stopping,
+    };
+}
+
 bool target_is_trusted(const struct target *target)
 {
     return !upstream_config(target->upstream)->is_pattern;

@@ -1,9 +1,9 @@
 /* Pushed manifests. */
 #include "registry/push/push.h"
 
-#include "registry/derive/variant.h"
+#include "common/oci/image_walk.h"
 #include "registry/pull/blob_reader.h"
-#include "registry/pull/private.h"
+#include "storage/variants.h"
 
 static bool is_standard_type(const char *type)
 {
@@ -29,66 +29,80 @@ static bool choose_type(const char *header, const struct manifest *manifest, cha
     return true;
 }
 
-static bool adopt_blob(struct cache *cache, const struct repo *repo,
-                       const struct target *default_target, const struct digest *digest,
-                       struct error *err)
+static bool copy_blob(struct cache *cache, const struct push *push, const struct digest *digest,
+                      struct error *err)
 {
     AUTO(blob_reader_close)
-    struct blob_reader *reader = blob_reader_open(cache, default_target, digest, err);
+    struct blob_reader *reader = blob_reader_open(cache, push->default_target, digest, err);
     enum progress progress = reader ? PROGRESS_RUNNING : PROGRESS_FAILED;
     uint64_t arrived;
 
     while (progress == PROGRESS_RUNNING)
         progress = blob_reader_await(reader, MINUTE, &arrived, err);
-    return progress == PROGRESS_STORED && repository_link(cache->store, repo, digest, err);
+    return progress == PROGRESS_STORED &&
+           repository_link(cache_store(cache), &push->repo, digest, err);
 }
 
-static bool adopt_children(struct cache *cache, const struct push *push,
-                           const struct manifest *manifest, unsigned depth, struct error *err);
-
-static bool adopt_manifest(struct cache *cache, const struct push *push,
-                           const struct digest *digest, unsigned depth, struct error *err)
+/* Enters a manifest, and stores it as pushed once its parts are. It comes from `source`, or with
+ * NULL from the pushed repository itself. */
+static bool copy_manifest(struct cache *cache, const struct push *push, const struct target *source,
+                          struct image_walk *walk, struct error *err)
 {
     AUTO(document_drop) struct document document = { 0 };
-    AUTO(manifest_drop) struct manifest manifest = { 0 };
+    const struct reference reference = { .digest = walk->part.digest };
     enum outcome outcome;
 
-    return cache_manifest(cache, push->default_target, &(struct reference){ .digest = *digest },
-                          &document, &outcome, err) &&
-           manifest_parse(document.body.data, document.body.length, &manifest, err) &&
-           adopt_children(cache, push, &manifest, depth + 1, err) &&
-           repository_push_manifest(cache->store, &push->repo, &document, &manifest,
-                                    &(struct strings){ 0 }, err);
+    if (source ? !cache_manifest(cache, source, &reference, &document, &outcome, err)
+               : !document_peek(cache_store(cache), &push->repo, &reference.digest, &document, err))
+        return false;
+    return walk->step == WALK_MANIFEST
+               ? image_walk_enter(walk, document.body.data, document.body.length, err)
+               : repository_push_manifest(cache_store(cache), &push->repo, &document,
+                                          walk->manifest, &(struct strings){ 0 }, err);
 }
 
-/* Passes quietly over what the upstream lacks too: storing the manifest will name it. */
-static bool adopt_children(struct cache *cache, const struct push *push,
-                           const struct manifest *manifest, unsigned depth, struct error *err)
+static bool copy_part(struct cache *cache, const struct push *push, struct image_walk *walk,
+                      struct error *err)
 {
-    for (size_t i = 0; i < manifest->child_count && depth <= MANIFEST_MAX_NESTING; i++) {
-        const struct descriptor *child = &manifest->children[i];
-        struct blob_info info;
+    const struct descriptor *part = &walk->part;
+    struct digest_text name = digest_text(&part->digest);
+    struct target *upstream = push->default_target;
+    struct blob_info info;
+    struct digest source;
 
-        if (child->foreign || blob_info(cache->store, &push->repo, &child->digest, &info))
-            continue;
-        if (passthrough_authorize(cache, push->default_target,
-                                  child->is_manifest ? UPSTREAM_MANIFEST : UPSTREAM_BLOB,
-                                  digest_text(&child->digest).text, err) &&
-            (child->is_manifest
-                 ? adopt_manifest(cache, push, &child->digest, depth, err)
-                 : adopt_blob(cache, &push->repo, push->default_target, &child->digest, err)))
-            continue;
-        return err->kind == ERR_NOT_FOUND || err->kind == ERR_UNAUTHORIZED ||
-               fail_context(err, "copying %s, which the client left out, from default_upstream",
-                            digest_text(&child->digest).text);
-    }
+    if (part->is_manifest &&
+        derived_source(cache_store(cache), &push->repo, &part->digest, &source))
+        return copy_manifest(cache, push, NULL, walk, err) ||
+               fail_context(err, "the index names the zstd variant %s", name.text);
+    if (!upstream || part->foreign ||
+        blob_info(cache_store(cache), &push->repo, &part->digest, &info))
+        return true;
+    if (passthrough_authorize(cache, upstream,
+                              part->is_manifest ? UPSTREAM_MANIFEST : UPSTREAM_BLOB, name.text,
+                              err) &&
+        (part->is_manifest ? copy_manifest(cache, push, upstream, walk, err)
+                           : copy_blob(cache, push, &part->digest, err)))
+        return true;
+    /* If the upstream lacks it too, storing the manifest will report that. */
+    return err->kind == ERR_NOT_FOUND || err->kind == ERR_UNAUTHORIZED ||
+           fail_context(err, "copying %s, which the client left out, from default_upstream",
+                        name.text);
+}
+
+/* A client does not push a part that it was told exists. That may have been a zstd variant, or the
+ * answer may have come from default_upstream. Both become pushed content here. */
+static bool copy_skipped_parts(struct cache *cache, const struct push *push,
+                               struct image_walk *walk, struct error *err)
+{
+    while (image_walk_next(walk) && walk->depth > 0)
+        if (!copy_part(cache, push, walk, err))
+            return false;
     return true;
 }
 
 bool push_manifest(struct cache *cache, const struct push *push, struct document *document,
                    struct digest *subject, struct error *err)
 {
-    AUTO(manifest_drop) struct manifest manifest = { 0 };
     AUTO(strings_drop) struct strings tags = { 0 };
     const struct digest *named = &push->reference.digest;
 
@@ -97,20 +111,25 @@ bool push_manifest(struct cache *cache, const struct push *push, struct document
     if (named->algorithm && !digest_equal(named, &document->digest))
         return fail(err, ERR_DIGEST, "the manifest hashes to %s, not to %s",
                     digest_text(&document->digest).text, digest_text(named).text);
-    if (!manifest_parse(document->body.data, document->body.length, &manifest, err) ||
-        !choose_type(push->content_type, &manifest, document->media_type, err))
+
+    AUTO(image_walk_drop) struct image_walk walk = image_walk_from(&document->digest);
+    image_walk_next(&walk);
+    if (!image_walk_enter(&walk, document->body.data, document->body.length, err))
+        return false;
+
+    const struct manifest *manifest = walk.manifest;
+    if (!choose_type(push->content_type, manifest, document->media_type, err))
         return false;
 
     if (!named->algorithm)
         strings_add(&tags, push->reference.tag);
     for (size_t i = 0; i < push->extra_tags->count; i++)
         strings_add(&tags, push->extra_tags->items[i]);
-    *subject = manifest.subject;
-    if ((push->default_target && !adopt_children(cache, push, &manifest, 0, err)) ||
-        !variant_adopt(cache, &push->repo, &manifest, err) ||
-        !repository_push_manifest(cache->store, &push->repo, document, &manifest, &tags, err))
+    *subject = manifest->subject;
+    if (!copy_skipped_parts(cache, push, &walk, err) ||
+        !repository_push_manifest(cache_store(cache), &push->repo, document, manifest, &tags, err))
         return false;
     if (tags.count > 0)
-        variant_request(cache, &(struct target){ push->repo }, &document->digest);
+        cache_notify(cache, CACHE_ADDED, &(struct target){ push->repo }, document);
     return true;
 }

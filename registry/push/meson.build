@@ -1,4 +1,4 @@
-push_needs = [derive]
+push_needs = [pull]
 
 push = declare_dependency(
   dependencies: push_needs,

@@ -1,6 +1,6 @@
 /* Pushing to local repositories: blob uploads, then manifests.
  *
- * Ownership: the cache owns an upload and lends it to one request at a time, until upload_release.
+ * Ownership: `uploads` owns an upload and lends it to one request at a time, until upload_release.
  * It ends when it is finished or cancelled, or after limits.upload_timeout without a request.
  * It survives a restart, with the bytes that it had when a request last ended whole.
  * Threads: any function, any thread; an upload belongs to its borrower. */
@@ -10,12 +10,16 @@
 
 struct upload;
 
+/* The open uploads. Drop them after the cache and before the store. */
+struct uploads *uploads_new(struct cache *cache);
+void uploads_drop(struct uploads **uploads); /* accepts NULL; suits AUTO */
+
 /* `owner` is the user's name, or "". `algorithm` is a guess: another costs a second pass. */
-struct upload *upload_begin(struct cache *cache, const struct repo *repo, const char *owner,
+struct upload *upload_begin(struct uploads *uploads, const struct repo *repo, const char *owner,
                             enum digest_algorithm algorithm, struct error *err);
 
 /* ERR_NOT_FOUND unless it is `owner`'s and in `repo`; ERR_BUSY while another request keeps it. */
-struct upload *upload_borrow(struct cache *cache, const struct repo *repo, const char *owner,
+struct upload *upload_borrow(struct uploads *uploads, const struct repo *repo, const char *owner,
                              const char *id, struct error *err);
 void upload_release(struct upload **upload); /* accepts NULL */
 

@@ -1,4 +1,5 @@
 /* Blob uploads: streamed to a blob writer and hashed once, on the way in. */
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -6,7 +7,7 @@
 #include "common/encoding.h"
 #include "common/log.h"
 #include "common/metrics.h"
-#include "registry/pull/private.h"
+#include "common/table.h"
 #include "registry/push/push.h"
 #include "storage/blob_writer.h"
 
@@ -16,8 +17,16 @@
 /* When room is short, an upload that has been idle for this long is taken to be abandoned. */
 #define ABANDONED (5 * MINUTE)
 
-struct upload {
+struct uploads {
     struct cache *cache;
+    pthread_mutex_t lock;
+    pthread_cond_t released;
+    struct table open; /* id -> struct upload */
+    _Atomic bool has_expiry_thread;
+};
+
+struct upload {
+    struct uploads *uploads;
     char id[sizeof "123e4567-e89b-42d3-a456-426614174000"];
     struct repo repo;
     char *owner;
@@ -25,7 +34,7 @@ struct upload {
     struct hasher *hasher, *hasher_before; /* NULL if it was resumed: the store then hashes it */
     uint64_t size, size_before;            /* before the current request */
 
-    /* Under the cache's lock, or the borrower's. */
+    /* Under the lock of `uploads`, or the borrower's. */
     bool in_use, interrupted;
     int64_t last_used;
 };
@@ -56,44 +65,64 @@ struct upload_expiry {
 static bool keep_upload(const char *id, void *value, void *arg)
 {
     struct upload *upload = value;
-    struct upload_expiry *sweep = arg;
+    struct upload_expiry *expiry = arg;
 
-    if (upload->in_use ||
-        (upload->last_used > sweep->idle_since && !(sweep->interrupted_too && upload->interrupted)))
+    if (upload->in_use || (upload->last_used > expiry->idle_since &&
+                           !(expiry->interrupted_too && upload->interrupted)))
         return true;
-    table_put(&sweep->expired, id, upload);
+    table_put(&expiry->expired, id, upload);
     return false;
 }
 
-static bool sweep_uploads(struct cache *cache, int64_t idle, bool interrupted_too,
-                          void (*release)(void *upload))
+static bool expire_uploads(struct uploads *uploads, int64_t idle, bool interrupted_too,
+                           void (*release)(void *upload))
 {
-    struct upload_expiry sweep = { clock_ms() - idle, interrupted_too };
+    struct upload_expiry expiry = { clock_ms() - idle, interrupted_too };
 
-    pthread_mutex_lock(&cache->lock);
-    table_filter(&cache->uploads, keep_upload, &sweep);
-    pthread_mutex_unlock(&cache->lock);
+    pthread_mutex_lock(&uploads->lock);
+    table_filter(&uploads->open, keep_upload, &expiry);
+    pthread_mutex_unlock(&uploads->lock);
 
-    bool any = sweep.expired.count > 0;
-    table_clear(&sweep.expired, release);
+    bool any = expiry.expired.count > 0;
+    table_clear(&expiry.expired, release);
     return any;
 }
 
-void uploads_expire(struct cache *cache, int64_t idle)
+static void expiry_main(void *arg)
 {
-    sweep_uploads(cache, idle, false, cache->stopping.raised ? upload_park : upload_free);
+    struct uploads *uploads = arg;
+
+    while (latch_sleep(cache_stopping(uploads->cache), SECOND))
+        expire_uploads(uploads, cache_limits(uploads->cache).upload_timeout, false, upload_free);
+}
+
+struct uploads *uploads_new(struct cache *cache)
+{
+    struct uploads *uploads = xalloc(sizeof *uploads);
+
+    uploads->cache = cache;
+    return uploads;
+}
+
+void uploads_drop(struct uploads **pointer)
+{
+    AUTO(drop_mem) struct uploads *uploads = TAKE(*pointer);
+
+    if (uploads)
+        table_clear(&uploads->open, upload_park);
 }
 
 /* Broken pushes must not keep a live one out. Parking them lets the store take their room, which it
  * does only if that is enough. True if it is worth trying again. */
-static bool make_way(struct cache *cache, const struct error *err)
+static bool release_abandoned(struct uploads *uploads, const struct error *err)
 {
     return (err->kind == ERR_NO_SPACE || err->kind == ERR_BUSY) &&
-           sweep_uploads(cache, ABANDONED, true, err->kind == ERR_BUSY ? upload_free : upload_park);
+           expire_uploads(uploads, ABANDONED, true,
+                          err->kind == ERR_BUSY ? upload_free : upload_park);
 }
 
 /* Only the same user in the same repository finds a parked upload. */
-static char *blob_writer_key(const struct upload *upload)
+static char *partial_file_key(const struct upload *upload)
 {
     return xformat("%s %s %s", upload->id, upload->repo.name, upload->owner);
 }
@@ -111,21 +140,25 @@ static void make_uuid(struct upload *upload)
 
 static bool try_register_upload(struct upload *upload, struct error *err)
 {
-    struct cache *cache = upload->cache;
+    struct uploads *uploads = upload->uploads;
+    unsigned limit = cache_limits(uploads->cache).uploads;
 
-    LOCKED(&cache->lock);
-    if (cache->uploads.count >= cache->config->limits.uploads)
+    if (!atomic_exchange(&uploads->has_expiry_thread, true) &&
+        !cache_spawn(uploads->cache, "uploads", expiry_main, uploads, err))
+        return uploads->has_expiry_thread = false;
+
+    LOCKED(&uploads->lock);
+    if (uploads->open.count >= limit)
         return fail(err, ERR_BUSY,
-                    "%u uploads are open already" FIX "try again, or raise limits.uploads",
-                    cache->config->limits.uploads);
-    table_put(&cache->uploads, upload->id, upload);
+                    "%u uploads are open already" FIX "try again, or raise limits.uploads", limit);
+    table_put(&uploads->open, upload->id, upload);
     return true;
 }
 
 static bool register_upload(struct upload *upload, struct error *err)
 {
     return try_register_upload(upload, err) ||
-           (make_way(upload->cache, err) && try_register_upload(upload, err));
+           (release_abandoned(upload->uploads, err) && try_register_upload(upload, err));
 }
 
 static void remember_start(struct upload *upload)
@@ -136,26 +169,27 @@ static void remember_start(struct upload *upload)
     upload->interrupted = false;
 }
 
-static struct upload *upload_new(struct cache *cache, const struct repo *repo, const char *owner)
+static struct upload *upload_new(struct uploads *uploads, const struct repo *repo,
+                                 const char *owner)
 {
     struct upload *upload = xalloc(sizeof *upload);
 
-    *upload = (struct upload){ cache, .repo = *repo, .owner = xstrdup(owner), .in_use = true };
+    *upload = (struct upload){ uploads, .repo = *repo, .owner = xstrdup(owner), .in_use = true };
     return upload;
 }
 
-struct upload *upload_begin(struct cache *cache, const struct repo *repo, const char *owner,
+struct upload *upload_begin(struct uploads *uploads, const struct repo *repo, const char *owner,
                             enum digest_algorithm algorithm, struct error *err)
 {
-    struct upload *upload = upload_new(cache, repo, owner);
+    struct upload *upload = upload_new(uploads, repo, owner);
 
     upload->hasher = hasher_new(algorithm);
     make_uuid(upload);
     remember_start(upload);
 
-    AUTO(drop_str) char *key = blob_writer_key(upload);
+    AUTO(drop_str) char *key = partial_file_key(upload);
     if (register_upload(upload, err) &&
-        (upload->writer = blob_writer_new_upload(cache->store, repo, key, err)) &&
+        (upload->writer = blob_writer_new_upload(cache_store(uploads->cache), repo, key, err)) &&
         upload_expect(upload, 0, err))
         return upload;
 
@@ -165,15 +199,16 @@ struct upload *upload_begin(struct cache *cache, const struct repo *repo, const 
 }
 
 /* Takes up an upload from before a restart, or one that was parked when room was short. */
-static struct upload *resume(struct cache *cache, const struct repo *repo, const char *owner,
+static struct upload *resume(struct uploads *uploads, const struct repo *repo, const char *owner,
                              const char *id, struct error *err)
 {
-    struct upload *upload = upload_new(cache, repo, owner);
+    struct upload *upload = upload_new(uploads, repo, owner);
 
     TEXT_COPY(upload->id, id);
 
-    AUTO(drop_str) char *key = blob_writer_key(upload);
-    upload->writer = blob_writer_resume_upload(cache->store, repo, key, &upload->size, err);
+    AUTO(drop_str) char *key = partial_file_key(upload);
+    upload->writer =
+        blob_writer_resume_upload(cache_store(uploads->cache), repo, key, &upload->size, err);
     if (upload->writer && register_upload(upload, err)) {
         remember_start(upload);
         return upload;
@@ -183,14 +218,14 @@ static struct upload *resume(struct cache *cache, const struct repo *repo, const
 }
 
 /* ERR_NOT_FOUND if no such upload is open. */
-static struct upload *acquire_upload(struct cache *cache, const struct repo *repo,
+static struct upload *acquire_upload(struct uploads *uploads, const struct repo *repo,
                                      const char *owner, const char *id, struct error *err)
 {
     int64_t deadline = clock_ms() + BORROW_MAX_WAIT;
 
-    LOCKED(&cache->lock);
+    LOCKED(&uploads->lock);
     do {
-        struct upload *upload = table_get(&cache->uploads, id);
+        struct upload *upload = table_get(&uploads->open, id);
 
         if (!upload || !repo_equal(&upload->repo, repo) || !text_equal(upload->owner, owner)) {
             error_set(err, ERR_NOT_FOUND, "it was finished, cancelled or left idle");
@@ -201,17 +236,17 @@ static struct upload *acquire_upload(struct cache *cache, const struct repo *rep
             remember_start(upload);
             return upload;
         }
-    } while (cond_wait_until(&cache->changed, &cache->lock, deadline));
+    } while (cond_wait_until(&uploads->released, &uploads->lock, deadline));
 
     error_set(err, ERR_BUSY, "another request is writing to upload %s" FIX "send one at a time",
               id);
     return NULL;
 }
 
-struct upload *upload_borrow(struct cache *cache, const struct repo *repo, const char *owner,
+struct upload *upload_borrow(struct uploads *uploads, const struct repo *repo, const char *owner,
                              const char *id, struct error *err)
 {
-    struct upload *upload = acquire_upload(cache, repo, owner, id, err);
+    struct upload *upload = acquire_upload(uploads, repo, owner, id, err);
 
     if (upload && !blob_writer_continue(upload->writer, err)) {
         log_event(LOG_ERROR, "damaged upload", LOG_ERR(err));
@@ -219,7 +254,7 @@ struct upload *upload_borrow(struct cache *cache, const struct repo *repo, const
         upload_cancel(upload);
         upload_release(&upload);
     } else if (!upload && err->kind == ERR_NOT_FOUND && strlen(id) < sizeof upload->id) {
-        upload = resume(cache, repo, owner, id, err);
+        upload = resume(uploads, repo, owner, id, err);
     }
     if (!upload && err->kind == ERR_NOT_FOUND)
         error_wrap(err, ERR_NOT_FOUND, "%s has no upload %.64s: %s" FIX "start again", repo->name,
@@ -234,7 +269,7 @@ void upload_release(struct upload **pointer)
     if (!upload)
         return;
 
-    struct cache *cache = upload->cache;
+    struct uploads *uploads = upload->uploads;
     bool ended = !upload->writer;
 
     /* This comes before the reply that tells the client the size. */
@@ -243,13 +278,13 @@ void upload_release(struct upload **pointer)
     if (!ended)
         blob_writer_suspend(upload->writer);
 
-    pthread_mutex_lock(&cache->lock);
+    pthread_mutex_lock(&uploads->lock);
     upload->in_use = false;
     upload->last_used = clock_ms();
     if (ended)
-        table_remove(&cache->uploads, upload->id);
-    pthread_cond_broadcast(&cache->changed);
-    pthread_mutex_unlock(&cache->lock);
+        table_remove(&uploads->open, upload->id);
+    pthread_cond_broadcast(&uploads->released);
+    pthread_mutex_unlock(&uploads->lock);
     if (ended)
         upload_free(upload);
 }
@@ -275,7 +310,7 @@ void upload_use_algorithm(struct upload *upload, enum digest_algorithm algorithm
 bool upload_expect(struct upload *upload, uint64_t length, struct error *err)
 {
     if (blob_writer_expect(upload->writer, upload->size + length, err) ||
-        (make_way(upload->cache, err) &&
+        (release_abandoned(upload->uploads, err) &&
          blob_writer_expect(upload->writer, upload->size + length, err)))
         return true;
     upload_interrupt(upload, false);
@@ -285,7 +320,7 @@ bool upload_expect(struct upload *upload, uint64_t length, struct error *err)
 bool upload_write(struct upload *upload, const void *bytes, size_t length, struct error *err)
 {
     if (!blob_writer_append(upload->writer, bytes, length, upload->size, err) &&
-        !(make_way(upload->cache, err) &&
+        !(release_abandoned(upload->uploads, err) &&
           blob_writer_append(upload->writer, bytes, length, upload->size, err))) {
         upload_cancel(upload);
         return false;

@@ -11,7 +11,7 @@ units = {
   'common/reference': common,
   'config/config': config,
   'config/config_values': config,
-  'derive/variant': api,
+  'derive/variant': derive,
   'net/certificate': net,
   'net/relay': net,
   'node/node': node,

@@ -45,7 +45,7 @@ static void consider_variant(struct request *request, struct document *document)
     /* Docker and podman send one header for each type. */
     MHD_get_connection_values(request->connection, MHD_HEADER_KIND, gather_accept, &accept);
     reply_header(request, "Vary", "Accept, User-Agent");
-    variant_choose(request->api->cache, &request->target,
+    variant_choose(request->api->convert_queue, request_store(request), &request->target.repo,
                    variant_suits(request_header(request, "User-Agent"), accept.data), document);
 }
 

@@ -93,7 +93,7 @@ bool begin_upload(struct request *request, struct error *err)
         algorithm = digest.algorithm ? digest.algorithm : mount.algorithm;
 
     request->upload =
-        upload_begin(request->api->cache, &request->target.repo, owner(request), algorithm, err);
+        upload_begin(request->api->uploads, &request->target.repo, owner(request), algorithm, err);
     if (request->upload && expect_body(request, err))
         return true;
     if (request->upload)
@@ -126,7 +126,7 @@ static bool finish_or_report(struct request *request, struct error *err)
 
 static bool borrow(struct request *request, struct error *err)
 {
-    request->upload = upload_borrow(request->api->cache, &request->target.repo, owner(request),
+    request->upload = upload_borrow(request->api->uploads, &request->target.repo, owner(request),
                                     request->path.upload, err);
     return request->upload;
 }

@@ -67,6 +67,9 @@ struct requester {
     const char *via;   /* the Via header to send, this server included, or NULL */
 };
 
+/* How many servers a Via header names. Accepts NULL. */
+unsigned via_hops(const char *via);
+
 enum upstream_resource { UPSTREAM_MANIFEST, UPSTREAM_BLOB, UPSTREAM_TAGS, UPSTREAM_REFERRERS };
 
 struct upstream_request {

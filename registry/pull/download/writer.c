@@ -1,5 +1,4 @@
 /* The writer thread of a download: moves the window's chunks to a file, and publishes that. */
-#include "registry/derive/convert_queue.h"
 #include "registry/pull/download/private.h"
 #include "registry/pull/private.h"
 
@@ -122,7 +121,7 @@ void writer_share(struct download *download, const struct repo *repo)
     struct error ignored;
 
     repository_share(cache->store, repo, &download->digest, &ignored);
-    convert_queue_notify(cache->convert_queue, repo);
+    cache_notify(cache, CACHE_STORED, &(struct target){ *repo }, NULL);
 }
 
 /* Needs the lock. */
@@ -135,7 +134,7 @@ static bool publish(struct download *download, struct error *err)
     bool ok =
         blob_writer_publish(download->blob_writer, repo, &download->digest, download->size, err);
     if (ok)
-        convert_queue_notify(download->engine->cache->convert_queue, repo);
+        cache_notify(download->engine->cache, CACHE_STORED, &(struct target){ *repo }, NULL);
     pthread_mutex_lock(&download->lock);
 
     for (size_t i = 1; ok && i < download->origin_count; i++) {

@@ -22,7 +22,7 @@ def status(client):
 
 
 def test_the_page_is_its_files_under_a_strict_policy(stowage):
-    for file in (ROOT / "registry/api/page").iterdir():
+    for file in (ROOT / "registry/api/admin/page").iterdir():
         reply = stowage.get("/" if file.suffix == ".html" else f"/{file.name}").expect(200)
         policy = reply.headers["Content-Security-Policy"]
         assert reply.body == file.read_bytes()

@@ -164,8 +164,9 @@ def test_health_finds_the_server_as_serve_does(make_stowage):
 
 def test_health_fails_with_the_cause(stowage):
     (stowage.data_dir / "tmp").rmdir()
+    (stowage.data_dir / "tmp").touch()
     done = run_stowage("health", "--listen", stowage.address)
-    assert done.returncode == 1 and "takes no writes" in done.stderr
+    assert done.returncode == 1 and "tmp must be a folder" in done.stderr
 
     with reserve_port() as closed:
         done = run_stowage("health", "--listen", "%s:%d" % closed.getsockname())

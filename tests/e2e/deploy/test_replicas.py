@@ -291,7 +291,7 @@ def test_the_first_port_takes_http_and_tls(origin, make_replicas, make_proxy, ke
             assert connection.getresponse().read() == blob.data
         # The replica learns the client's scheme and address, whichever way it came.
         refusal = proxy.post("/v2/team/app/blobs/uploads/", tls=tls, source="127.0.0.9").expect(401)
-        assert f'realm="{scheme}://{proxy.address}/token"' in refusal.headers["WWW-Authenticate"]
+        assert f'realm="{scheme}://{proxy.address}/v2/token"' in refusal.headers["WWW-Authenticate"]
     proxy.process.wait_for_log(r"^127\.0\.0\.9:.*POST /v2/team/app", 2)
 
 
@@ -301,7 +301,7 @@ def test_one_login_works_on_every_replica(skopeo, origin, make_replicas, make_pr
     proxy = make_proxy(replicas)
     for client in proxy, proxy.secure:
         challenge = client.get("/v2/", headers={"X-Forwarded-Proto": "https"}).expect(401)
-        assert f'realm="{client.url}/token"' in challenge.headers["WWW-Authenticate"]
+        assert f'realm="{client.url}/v2/token"' in challenge.headers["WWW-Authenticate"]
 
     form = "grant_type=password&username=ci&password=secret"
     token = proxy.post("/token", body=form.encode()).expect(200).json()["token"]

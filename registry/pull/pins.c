@@ -1,4 +1,4 @@
-#include "registry/images/pins.h"
+#include "registry/pull/pins.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -1,5 +1,7 @@
+#include "registry/origin/upstream/session.h"
+
+#include "common/clock.h"
 #include "common/metrics.h"
-#include "registry/pull/private.h"
 
 #define QUICK_ATTEMPTS 3
 #define LONGEST_HOLD (30 * SECOND) /* of a running download by Retry-After, per attempt */
@@ -7,17 +9,13 @@
 #define FIRST_PAUSE 100
 #define LONGEST_PAUSE (5 * SECOND)
 
-void upstream_session_init(struct upstream_session *session, struct cache *cache,
-                           const struct target *target)
+unsigned via_hops(const char *via)
 {
-    *session = (struct upstream_session){
-        .cache = cache,
-        .upstream = upstream_ref(target->upstream),
-        .repo = target->repo,
-        .login = xstrdup(target->requester.login),
-        .via = xstrdup(target->requester.via),
-        .timeout = cache_limits(cache).upstream_timeout,
-    };
+    unsigned hops = via != NULL;
+
+    for (; via && *via; via++)
+        hops += *via == ',';
+    return hops;
 }
 
 void upstream_session_drop(struct upstream_session *session)
@@ -36,7 +34,7 @@ struct upstream_stream *upstream_session_send(const struct upstream_session *ses
     if (!request.deadline)
         request.deadline = clock_ms() + session->timeout + LONGEST_OWN_WAIT;
     if (!request.stop)
-        request.stop = &session->cache->stopping;
+        request.stop = session->stop;
     return upstream_open(session->upstream, &request, err);
 }
 
@@ -76,11 +74,11 @@ struct upstream_stream *upstream_session_request(const struct upstream_session *
 
         /* A silent upstream has used up the client's time, and a short rate limit has been waited
          * out already. The client should hear of a long one at once: it has other hosts. */
-        bool hopeless = err->kind == ERR_TIMEOUT || err->kind == ERR_RATE_LIMITED;
+        bool is_final = err->kind == ERR_TIMEOUT || err->kind == ERR_RATE_LIMITED;
         int64_t pause = upstream_session_retry_delay(session, failures, err);
-        if (!upstream_session_may_retry(err) || hopeless || failures == QUICK_ATTEMPTS ||
+        if (!upstream_session_may_retry(err) || is_final || failures == QUICK_ATTEMPTS ||
             clock_ms() + pause >= request.deadline ||
-            !latch_sleep(request.stop ? request.stop : &session->cache->stopping, pause))
+            !latch_sleep(request.stop ? request.stop : session->stop, pause))
             return NULL;
         metric_add(METRIC_RETRIES, 1);
     }
@@ -98,12 +96,4 @@ bool upstream_session_blob_size(const struct upstream_session *session, const ch
     if (stream)
         *size = upstream_reply(stream)->total;
     return stream;
-}
-
-bool error_is_outage(const struct error *err)
-{
-    int status = err->kind == ERR_DENIED ? err->upstream_status : 0;
-
-    /* These are verdicts on the content. A 400 or a 403 is as likely to come from a firewall. */
-    return err->kind != ERR_NOT_FOUND && status != 410 && status != 412 && status != 451;
 }

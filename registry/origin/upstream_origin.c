@@ -1,8 +1,8 @@
-#include "registry/pull/upstream_origin.h"
+#include "registry/origin/upstream_origin.h"
 
 #include <stdlib.h>
 
-#include "registry/pull/private.h"
+#include "common/clock.h"
 
 /* A refusal in the middle of a download may be a login that is being rotated. */
 #define REFUSALS_RETRIED 3
@@ -84,20 +84,20 @@ static const struct origin_type upstream_type = {
     blob_size, open_range, read_body, close_body, retry_delay, free_origin,
 };
 
-struct origin *upstream_origin_new(struct cache *cache, const struct target *target)
+struct origin *upstream_origin_new(struct upstream_session session, unsigned connection_limit)
 {
     struct upstream_origin *origin = xalloc(sizeof *origin);
 
-    upstream_session_init(&origin->session, cache, target);
+    origin->session = session;
     origin->base = (struct origin){
         .type = &upstream_type,
         .references = 1,
-        .repo = target->repo,
-        .name = upstream_host(target->upstream),
-        .connections = upstream_config(target->upstream)->connections,
-        .connection_limit = cache_limits(cache).upstream_connections,
-        .hops = via_hops(target->requester.via),
-        .timeout = origin->session.timeout,
+        .repo = session.repo,
+        .name = upstream_host(session.upstream),
+        .connections = upstream_config(session.upstream)->connections,
+        .connection_limit = connection_limit,
+        .hops = via_hops(session.via),
+        .timeout = session.timeout,
     };
     return &origin->base;
 }
