@@ -82,6 +82,9 @@ TARGETS = [
     Target("Blob lookup", "<=", 1.5, "a tenth", "full store"),
     Target("Tag lookup", "<=", 1.5, "a tenth", "full store"),
     Target("Miss that evicts one blob", "<=", 1.5, "a tenth", "full store"),
+    *(Target(f"Server CPU to remove and collect an image: {kind}, {spread}", "<=", 1.5,
+             "1,000 images", "10,000 images")
+      for kind in ("pushed", "cached") for spread in ("one repository", "a repository each")),
     Target("Ready after a clean stop", "<", 1, None, "full store"),
     Target("Soak: memory", "<=", FLAT, "second quarter", "last quarter"),
     Target("Soak: highest disk usage", "<=", 1, "max_size"),

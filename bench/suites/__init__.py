@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..lab import Lab
-from . import cold, crowd, fleet, push, remote, rollout, scale, soak, unpack, warm
+from . import cold, crowd, fleet, push, remote, removal, rollout, scale, soak, unpack, warm
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ SUITES = {
     "rollout": Suite(rollout.measure, "500 clients, 50 cold images, a slow uplink (root)",
                      ["ip", "tc"]),
     "scale": Suite(scale.measure, "100,000 blobs and 10,000 tags against a tenth", ["wrk"]),
+    "removal": Suite(removal.measure, "removing 10,000 images against 1,000"),
     "fleet": Suite(fleet.measure, "three replicas behind HAProxy against one (root)",
                    ["haproxy", "ip", "tc"]),
     "soak": Suite(soak.measure, "mixed load at max_size", by_default=False),

@@ -61,11 +61,12 @@ static const char *needs_restart(const struct config *running, const struct conf
     if (!text_equal(running->tls.cert, next->tls.cert) ||
         !text_equal(running->tls.key, next->tls.key) ||
         !text_equal(running->tls.ca_cert, next->tls.ca_cert) ||
+        !text_equal(running->tls.ca_key, next->tls.ca_key) ||
         !strings_equal(&running->tls.names, &next->tls.names))
         return "tls";
     if (a->connections != b->connections || a->header_timeout != b->header_timeout ||
         a->idle_timeout != b->idle_timeout || a->drain_timeout != b->drain_timeout ||
-        a->scrub_rate != b->scrub_rate)
+        a->upload_timeout != b->upload_timeout || a->scrub_rate != b->scrub_rate)
         return "limits";
     return NULL;
 }

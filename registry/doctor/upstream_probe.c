@@ -72,7 +72,7 @@ static bool check_dns(struct probe *probe)
     for (size_t i = 0; i < probe->addresses.count; i++)
         buf_printf(&list, "%s%s", i ? ", " : "", probe->addresses.items[i]);
     if (err.kind)
-        return step_warned(probe->findings, "dns", "mend the server's DNS before it restarts",
+        return step_warned(probe->findings, "dns", "repair the server's DNS before the upstream's addresses change",
                            "%s, so the last known addresses are used: %s", error_message(&err).text,
                            list.data);
     return step_passed(probe->findings, "dns", "%s is %s%s", probe->host, list.data,

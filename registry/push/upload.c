@@ -144,8 +144,10 @@ static bool try_register_upload(struct upload *upload, struct error *err)
     unsigned limit = cache_limits(uploads->cache).uploads;
 
     if (!atomic_exchange(&uploads->has_expiry_thread, true) &&
-        !cache_spawn(uploads->cache, "uploads", expiry_main, uploads, err))
-        return uploads->has_expiry_thread = false;
+        !cache_spawn(uploads->cache, "uploads", expiry_main, uploads, err)) {
+        uploads->has_expiry_thread = false;
+        return false;
+    }
 
     LOCKED(&uploads->lock);
     if (uploads->open.count >= limit)

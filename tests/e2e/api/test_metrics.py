@@ -90,7 +90,7 @@ def test_rules_and_docs_name_what_is_exported(stowage):
     exported = set(re.findall(r"# TYPE (\w+)", stowage.get("/metrics").text))
     # The node agent exports the stowage_node_ metrics.
     assert set(re.findall(r"stowage_(?!node_)\w+", RULES.read_text())) <= exported
-    assert set(re.findall(r"`(stowage_\w+)", (ROOT / "docs/operations.md").read_text())) == exported
+    assert set(re.findall(r"`(stowage_\w+)", (ROOT / "docs/reference.md").read_text())) == exported
 
 
 # alert: {series: (values when all is well, values in trouble)}, a sample every five minutes.
