@@ -3,7 +3,7 @@
 #include <endian.h>
 #include <string.h>
 
-#include "storage/private.h"
+#include "storage/deferred.h"
 
 /* All answers together may take this fraction of max_size, up to MAX_TOTAL. */
 #define SHARE_OF_CAP 32
@@ -11,10 +11,10 @@
 #define ENTRY_OVERHEAD 512
 
 /* An answer about a stored image counts as this much newer, so that a flood of requests for names
- * that do not exist cannot push it out. */
+ * that do not exist cannot displace it. */
 #define STORED_SUBJECT_BONUS (30 * (24 * HOUR))
 
-/* How many pinned answers one write steps over in search of room. */
+/* How many pinned answers one write skips while it looks for answers to remove. */
 #define MAX_SKIPPED 64
 
 /* The body follows. */
@@ -129,13 +129,12 @@ static void apply_answer(struct change *change, struct deferred_write *write)
 bool answer_get(struct store *store, const struct repo *repo, const char *key, struct answer *out)
 {
     AUTO(buf_drop) struct buf entry = { 0 };
-    AUTO(txn_drop) struct txn txn = { 0 };
     struct digest hash = hash_of(key);
     struct answer_record record;
     struct value value;
 
     if (!deferred_find(store, DEFERRED_ANSWER, repo, &hash, &entry)) {
-        txn_read(store->index, &txn);
+        AUTO(txn_drop) struct txn txn = txn_read(store->index);
         if (txn_get(&txn, T_ANSWERS, link_key(repo, &hash), &value))
             buf_add(&entry, value.bytes, value.length);
     }

@@ -1,136 +1,23 @@
 #include <errno.h>
 #include <fcntl.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/stat.h>
 
-#include "common/file.h"
-#include "common/log.h"
-#include "common/metrics.h"
-#include "storage/private.h"
-
-struct readers {
-    unsigned count;
-    uint64_t unlinked; /* the charge for removed files that they may have open */
-};
-
-struct store_path blob_path(const struct digest *digest)
-{
-    struct digest_text name = digest_text(digest);
-    const char *hex = strchr(name.text, ':') + 1;
-    struct store_path path;
-
-    snprintf(path.text, sizeof path.text, "blobs/%s/%.2s/%s",
-             digest_algorithm_name(digest->algorithm), hex, hex);
-    return path;
-}
-
-bool blob_file_is_whole(struct store *store, const struct digest *digest, uint64_t size)
-{
-    struct stat st;
-
-    return fstatat(store->folder_fd, blob_path(digest).text, &st, 0) == 0 &&
-           (uint64_t)st.st_size == size;
-}
-
-void readers_enter(struct store *store, const struct digest *digest)
-{
-    struct digest_text key = digest_text(digest);
-
-    LOCKED(&store->lock);
-    struct readers *readers = table_get(&store->readers, key.text);
-    if (!readers) {
-        readers = xalloc(sizeof *readers);
-        table_put(&store->readers, key.text, readers);
-    }
-    readers->count++;
-}
-
-void readers_leave(struct store *store, const struct digest *digest)
-{
-    struct digest_text key = digest_text(digest);
-
-    LOCKED(&store->lock);
-    struct readers *readers = table_get(&store->readers, key.text);
-    if (--readers->count > 0)
-        return;
-    store->reserved -= readers->unlinked;
-    free(table_remove(&store->readers, key.text));
-}
-
-void readers_outlive(struct store *store, const struct digest *digest, uint64_t charge)
-{
-    struct readers *readers = table_get(&store->readers, digest_text(digest).text);
-
-    if (!readers)
-        return;
-    readers->unlinked += charge;
-    store->reserved += charge;
-}
-
-uint64_t blob_inode(struct store *store, const struct digest *digest)
-{
-    struct stat st;
-
-    return fstatat(store->folder_fd, blob_path(digest).text, &st, 0) == 0 ? st.st_ino : 0;
-}
-
-/* Kept content keeps its entries, so that a new copy of the file makes it whole again. */
-static void set_blob_aside(struct store *store, const struct digest *digest, uint64_t inode)
-{
-    struct error err;
-
-    if (blob_inode(store, digest) == inode && !set_aside(store, blob_path(digest).text, &err))
-        log_event(LOG_ERROR, "damaged blob stays in place", LOG_ERR(&err));
-}
-
-bool blob_quarantine(struct store *store, const struct digest *digest, int fd, const char *symptom,
-                     bool may_wait, struct error *err)
-{
-    struct digest_text name = digest_text(digest);
-    struct blob_record record;
-    struct stat st = { 0 };
-    struct txn txn;
-
-    if (fd >= 0)
-        fstat(fd, &st);
-
-    /* In this order, because a removal is recorded first and deletes the file afterwards. */
-    bool in_place = blob_inode(store, digest) == st.st_ino && !is_evicted(store, digest);
-    txn_read(store->index, &txn);
-    bool indexed = record_get(&txn, digest, &record);
-    txn_drop(&txn);
-    if (!in_place || !indexed)
-        return fail(err, ERR_NOT_FOUND, "%s was removed while it was being opened", name.text);
-
-    error_set(err, ERR_NOT_FOUND, "the stored file of %s %s" FIX "%s", name.text, symptom,
-              record.keeps ? "if it was pushed, push it again or restore it from a backup"
-                           : "it will be fetched again");
-    log_event(LOG_ERROR, "damaged blob", LOG_ERR(err));
-    metric_add(METRIC_DAMAGED_BLOBS, 1);
-
-    bool locked = (may_wait ? pthread_mutex_lock(&store->writing)
-                            : pthread_mutex_trylock(&store->writing)) == 0;
-    if (!record.keeps)
-        evict_damaged(store, digest, record.size, st.st_ino);
-    else if (locked && fd >= 0)
-        set_blob_aside(store, digest, st.st_ino);
-    if (locked)
-        pthread_mutex_unlock(&store->writing);
-    return false;
-}
+#include "storage/blob.h"
+#include "storage/deferred.h"
+#include "storage/evicted.h"
+#include "storage/gc.h"
+#include "storage/last_use.h"
+#include "storage/manifest_cache.h"
+#include "storage/quarantine.h"
 
 static bool look_up(struct store *store, const struct repo *repo, const struct digest *digest,
                     enum link_flag kind, struct link_record *link, uint64_t *size,
                     struct error *err)
 {
-    AUTO(txn_drop) struct txn txn = { 0 };
     struct blob_record record;
     bool shared = kind == LINK_BLOB && deferred_find(store, DEFERRED_LINK, repo, digest, NULL);
     bool going = is_evicted(store, digest) || is_being_collected(store, repo, digest);
 
-    txn_read(store->index, &txn);
+    AUTO(txn_drop) struct txn txn = txn_read(store->index);
     link_get(&txn, repo, digest, link);
     if (going || !(shared || (link->flags & kind)) || !record_get(&txn, digest, &record))
         return txn_ok(&txn, err) &&
@@ -158,7 +45,7 @@ bool blob_open(struct store *store, const struct repo *repo, const struct digest
     struct link_record link;
     struct stat st;
 
-    /* Entered first, so that whoever removes the file from now on keeps charging for it. */
+    /* Register as a reader first, so that a file deleted from now on is still charged. */
     readers_enter(store, digest);
     *out = (struct blob){
         .fd = -1, .store = store, .digest = *digest, .activity = activity_begin(store, repo)
@@ -249,14 +136,13 @@ void document_drop(struct document *document)
 bool blob_info(struct store *store, const struct repo *repo, const struct digest *digest,
                struct blob_info *out)
 {
-    AUTO(txn_drop) struct txn txn = { 0 };
     struct blob_record record;
     struct link_record link;
     bool shared = repo && deferred_find(store, DEFERRED_LINK, repo, digest, NULL);
 
     if (is_evicted(store, digest))
         return false;
-    txn_read(store->index, &txn);
+    AUTO(txn_drop) struct txn txn = txn_read(store->index);
     if ((repo && !shared && !link_get(&txn, repo, digest, &link)) ||
         !record_get(&txn, digest, &record))
         return false;
@@ -271,11 +157,10 @@ bool blob_has_holder(struct store *store, const struct digest *digest,
                      bool (*accept)(const struct repo *holder, const void *arg), const void *arg)
 {
     struct key prefix = key_digest(NULL, digest), at = { 0 };
-    AUTO(txn_drop) struct txn txn = { 0 };
     struct link_record link;
     struct repo holder;
 
-    txn_read(store->index, &txn);
+    AUTO(txn_drop) struct txn txn = txn_read(store->index);
     while (txn_next(&txn, T_HOLDERS, prefix, &at, NULL)) {
         key_read_repo(&at, prefix.length, &holder);
         if (link_get(&txn, &holder, digest, &link) && (link.flags & LINK_BLOB) &&

@@ -1,7 +1,7 @@
 /* Reading stored content. A digest is found only through a repository that is known to have it.
  *
  * Ownership: an open blob is not evicted; if it is deleted, it stays readable and counts against
- * the cap until it is closed. Threads: any function, any thread; a blob belongs to one. */
+ * max_size until it is closed. Threads: any function, any thread; a blob belongs to one. */
 #pragma once
 
 #include "common/budget.h"
@@ -14,7 +14,7 @@ struct blob {
     int fd; /* of a complete file of `size` bytes; may be taken with take_fd */
     uint64_t size;
 
-    /* The store's own. */
+    /* These are private to the store. */
     struct store *store;
     struct digest digest;
     struct activity *activity;
@@ -37,7 +37,7 @@ struct document {
 bool document_load(struct store *store, const struct repo *repo, const struct digest *digest,
                    struct document *out, struct error *err);
 
-/* The same for housekeeping, which must not look like use. */
+/* The same, but it does not count as a use. It is meant for background work. */
 bool document_peek(struct store *store, const struct repo *repo, const struct digest *digest,
                    struct document *out, struct error *err);
 /* Replaces `out` with a copy that has a body and a reservation of its own. */
@@ -49,15 +49,15 @@ struct blob_info {
     int64_t last_use; /* clock_wall_ms() */
 };
 
-/* Asks the index alone, for a blob or a manifest. With a NULL `repo`, whoever holds it. */
+/* Looks a blob or manifest up in the index only. A NULL `repo` means any repository. */
 bool blob_info(struct store *store, const struct repo *repo, const struct digest *digest,
                struct blob_info *out);
 
-/* Whether `accept` takes any of the repositories that serve this blob. It must not block. */
+/* Whether `accept`, which must not block, is true for any repository that has this blob. */
 bool blob_has_holder(struct store *store, const struct digest *digest,
                      bool (*accept)(const struct repo *holder, const void *arg), const void *arg);
 
-/* Shields a blob from eviction for BLOB_LEASE: for content that a client was just promised and
- * that could not be fetched again. */
+/* Protects a blob from eviction for BLOB_LEASE. This is for content that a client is about to
+ * request and that could not be fetched again. */
 #define BLOB_LEASE (15 * MINUTE)
 void blob_lease(struct store *store, const struct digest *digest);

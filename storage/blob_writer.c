@@ -5,24 +5,19 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/encoding.h"
 #include "storage/blob_writer_private.h"
+#include "storage/folder.h"
+#include "storage/gc.h"
 
 #define GROWTH_STEP (8 * MIB)
 #define CHECKPOINT_STEP (4 * MIB)
+#define SYNC_INTERVAL (30 * SECOND)
+#define SMALLEST_PARKED_DOWNLOAD MIB
 
-struct store_path blob_writer_path(const char *name, const char *suffix)
-{
-    struct store_path path;
-
-    snprintf(path.text, sizeof path.text, TMP_FOLDER "/%s%s", name, suffix);
-    return path;
-}
-
-/* Tries again after making tmp/ anew, or after evicting to free an inode. */
+/* Tries again after recreating tmp/, or after evicting to free an inode. */
 static int create_file(struct store *store, const char *path, struct error *err)
 {
     const int flags = O_RDWR | O_CREAT | O_TRUNC | O_CLOEXEC;
@@ -43,7 +38,7 @@ static int create_file(struct store *store, const char *path, struct error *err)
 struct blob_writer *blob_writer_open(struct store *store, const char *name, bool exists,
                                      uint64_t held, struct error *err)
 {
-    struct store_path path = blob_writer_path(name, PART_SUFFIX);
+    struct store_path path = tmp_path(name, PART_SUFFIX);
 
     if (!folder_ok(store, err) && !folder_repair(store, err))
         return NULL;
@@ -79,10 +74,10 @@ struct blob_writer *blob_writer_new(struct store *store, const struct repo *repo
 
 static bool fail_tampered(struct blob_writer *writer, const char *what, struct error *err)
 {
-    writer->spent = true;
-    return fail(
-        err, ERR_IO, "the temporary file %s/%s was %s by another program; nothing was stored",
-        writer->store->options.path, blob_writer_path(writer->name, PART_SUFFIX).text, what);
+    writer->unusable = true;
+    return fail(err, ERR_IO,
+                "the temporary file %s/%s was %s by another program; nothing was stored",
+                writer->store->options.path, tmp_path(writer->name, PART_SUFFIX).text, what);
 }
 
 bool blob_writer_check_file(struct blob_writer *writer, struct error *err)
@@ -90,7 +85,7 @@ bool blob_writer_check_file(struct blob_writer *writer, struct error *err)
     uint64_t extent = writer->extent; /* read first, since other threads may be extending both */
     struct stat st;
 
-    if (writer->spent)
+    if (writer->unusable)
         return fail(err, ERR_IO, "an earlier write to %s was lost", writer->store->options.path);
     if (fstat(writer->fd, &st) < 0)
         return fail_errno(err, "checking a file in %s", writer->store->options.path);
@@ -124,7 +119,7 @@ static bool grow(struct blob_writer *writer, uint64_t size, bool may_evict, stru
         return false;
     writer->charge += request.charge;
 
-    /* Allocating now keeps the file in one piece, and shows the next reservation what is left. */
+    /* Allocating now avoids fragmentation, and shows the next reservation the real free space. */
     if (size > writer->capacity &&
         fallocate(writer->fd, FALLOC_FL_KEEP_SIZE, (off_t)writer->capacity,
                   (off_t)(size - writer->capacity)) < 0 &&
@@ -189,7 +184,7 @@ bool blob_writer_append(struct blob_writer *writer, const void *bytes, size_t le
 {
     uint64_t end = offset + length;
 
-    /* Ahead by an eighth, so that small content holds little room and large asks seldom. */
+    /* Reserve an eighth ahead, so that small files waste little and large ones rarely ask. */
     if (end > writer->capacity && !grow(writer, end + MIN(end / 8, GROWTH_STEP), false, err) &&
         !grow(writer, end, true, err))
         return false;
@@ -201,9 +196,44 @@ int blob_writer_fd(const struct blob_writer *writer)
     return writer->fd;
 }
 
+/* Records on disk that `held` bytes are valid. A failure only prevents resuming. */
+static void write_mark(struct blob_writer *writer, bool must_sync)
+{
+    struct progress_mark *mark = &writer->mark;
+    bool sync = must_sync || clock_ms() - writer->synced_at > SYNC_INTERVAL;
+
+    if (sync && mark->synced < writer->held) {
+        /* The kernel reports a lost write once: this file can no longer be published safely. */
+        if (fdatasync(writer->fd) < 0) {
+            writer->unusable = true;
+            return;
+        }
+        mark->synced = writer->held;
+        writer->synced_at = clock_ms();
+    }
+    mark->written = writer->held;
+    if (!mark->boot_id[0])
+        read_boot_id(mark);
+
+    AUTO(drop_fd) int fd = tmp_open(writer->store, writer->name, MARK_SUFFIX, O_WRONLY | O_CREAT);
+    writer->marked |= fd >= 0;
+
+    /* An empty mark means an empty upload, and takes no disk block. */
+    if (fd >= 0 && mark->written)
+        file_write_at(fd, mark, sizeof *mark, 0);
+}
+
+void blob_writer_acknowledge(struct blob_writer *writer, uint64_t size)
+{
+    if (writer->marked && size == writer->held)
+        return;
+    writer->held = size;
+    write_mark(writer, false);
+}
+
 void blob_writer_checkpoint(struct blob_writer *writer, uint64_t held)
 {
-    /* What was resumed stays final while the caller reads through it again. */
+    /* The resumed bytes stay valid while the caller reads them again. */
     if (writer->kind == WRITER_DOWNLOAD)
         writer->held = held ? MAX(writer->held, held) : 0;
     if (held < writer->flushed + CHECKPOINT_STEP)
@@ -214,11 +244,11 @@ void blob_writer_checkpoint(struct blob_writer *writer, uint64_t held)
                     SYNC_FILE_RANGE_WRITE);
     writer->flushed = held;
     if (writer->kind == WRITER_DOWNLOAD)
-        resumable_checkpoint(writer);
+        write_mark(writer, false);
 }
 
-/* Hashes the file again if there is any doubt. A hole is what a truncation leaves that came between
- * a write and the check before it. */
+/* Hashes the file again if it may have changed. A hole means that it was truncated between a write
+ * and the check before that write. */
 static bool check_content(struct blob_writer *writer, const struct digest *digest, uint64_t size,
                           struct error *err)
 {
@@ -257,7 +287,7 @@ static bool make_shard(struct store *store, const struct digest *digest, struct 
     return true;
 }
 
-/* Renames over any stored copy, which mends one that was damaged unnoticed. */
+/* Replaces any stored copy, which also repairs one whose damage has not been noticed. */
 static bool move_into_place(struct blob_writer *writer, const struct digest *digest,
                             struct error *err)
 {
@@ -266,22 +296,22 @@ static bool move_into_place(struct blob_writer *writer, const struct digest *dig
 
     if (!blob_writer_check_file(writer, err))
         return false;
-    if (!file_is_at(writer->fd, store->folder_fd, blob_writer_path(writer->name, PART_SUFFIX).text))
+    if (!file_is_at(writer->fd, store->folder_fd, tmp_path(writer->name, PART_SUFFIX).text))
         return fail_tampered(writer, "moved", err);
     if (!make_shard(store, digest, err))
         return false;
     if (!marker_set(store, digest) ||
-        renameat(store->folder_fd, blob_writer_path(writer->name, PART_SUFFIX).text,
-                 store->folder_fd, path.text) < 0)
+        renameat(store->folder_fd, tmp_path(writer->name, PART_SUFFIX).text, store->folder_fd,
+                 path.text) < 0)
         return fail_errno(err, "moving a file to %s", path.text);
-    writer->spent = true;
+    writer->unusable = true;
     if (writer->marked)
-        unlinkat(store->folder_fd, blob_writer_path(writer->name, MARK_SUFFIX).text, 0);
+        tmp_remove(store, writer->name, MARK_SUFFIX);
     return file_sync_folder(store->folder_fd, dirname(path.text), err);
 }
 
 bool blob_writer_commit(struct blob_writer *writer, const struct digest *digest, uint64_t size,
-                        blob_writer_enter *enter, const void *arg, struct error *err)
+                        index_update *update, const void *arg, struct error *err)
 {
     AUTO(change_drop) struct change change = { 0 };
     struct store *store = writer->store;
@@ -295,18 +325,18 @@ bool blob_writer_commit(struct blob_writer *writer, const struct digest *digest,
     if (!check_content(writer, digest, size, err) || !change_begin_growing(store, &change, err))
         return false;
 
-    bool replaces = record_secure(&change, digest, &old);
+    bool replaces = record_protect(&change, digest, &old);
     struct blob_record new = { size, MAX(old.last_use, clock_wall_us()), old.links, old.keeps };
 
     record_replace(&change, digest, replaces ? &old : NULL, &new);
-    if (!enter(&change, arg, err) || !txn_ok(&change.txn, err))
+    if (!update(&change, arg, err) || !txn_ok(&change.txn, err))
         return false;
 
     change.transfer = writer->charge;
     bool ok = move_into_place(writer, digest, err);
     if (replaces && file_is_at(writer->fd, store->folder_fd, blob_path(digest).text)) {
         LOCKED(&store->lock);
-        readers_outlive(store, digest, space_charge(size));
+        readers_keep_charge(store, digest, space_charge(size));
     }
     ok = ok && change_commit(&change, err);
     if (!ok && !replaces)
@@ -326,7 +356,7 @@ struct new_blob {
     const struct digest *digest;
 };
 
-static bool enter_blob(struct change *change, const void *arg, UNUSED struct error *err)
+static bool index_blob(struct change *change, const void *arg, UNUSED struct error *err)
 {
     const struct new_blob *blob = arg;
 
@@ -337,8 +367,18 @@ static bool enter_blob(struct change *change, const void *arg, UNUSED struct err
 bool blob_writer_publish(struct blob_writer *writer, const struct repo *repo,
                          const struct digest *digest, uint64_t size, struct error *err)
 {
-    return blob_writer_commit(writer, digest, size, enter_blob, &(struct new_blob){ repo, digest },
+    return blob_writer_commit(writer, digest, size, index_blob, &(struct new_blob){ repo, digest },
                               err);
+}
+
+static bool park(struct blob_writer *writer)
+{
+    struct error ignored;
+
+    if (!blob_writer_check_file(writer, &ignored) || ftruncate(writer->fd, (off_t)writer->held) < 0)
+        return false;
+    write_mark(writer, true);
+    return !writer->unusable;
 }
 
 void blob_writer_drop(struct blob_writer **pointer)
@@ -348,14 +388,19 @@ void blob_writer_drop(struct blob_writer **pointer)
     if (!writer)
         return;
     space_withdraw(writer->store, &writer->promised);
-    if (writer->kind != WRITER_PLAIN) {
-        resumable_close(writer);
-    } else {
-        drop_fd(&writer->fd);
-        if (!writer->digest.algorithm)
-            unlinkat(writer->store->folder_fd, blob_writer_path(writer->name, PART_SUFFIX).text, 0);
+
+    bool keep = writer->kind == WRITER_UPLOAD ? writer->keep && writer->marked
+                                              : writer->held >= SMALLEST_PARKED_DOWNLOAD;
+    bool parked = keep && park(writer);
+
+    drop_fd(&writer->fd);
+    if (!parked && !writer->digest.algorithm)
+        partial_file_remove(writer->store, writer->name);
+    if (writer->kind == WRITER_PLAIN)
         space_release(writer->store, writer->charge);
-    }
+    else
+        partial_file_release(writer->store, writer->name, writer->charge,
+                             parked ? &writer->mark : NULL);
     if (writer->digest.algorithm)
         readers_leave(writer->store, &writer->digest);
 }

@@ -1,37 +1,36 @@
-/* A file on its way into the store. Space is reserved before it is written, and nothing is visible
- * until it is published. The caller verifies the content; a file that someone else
- * truncates, deletes or replaces is noticed here.
+/* Writes a new file into the store. Space is reserved before it is written, and nothing is visible
+ * until it is published. The caller verifies the content; a file that someone else truncates,
+ * deletes or replaces is noticed here.
  *
  * Ownership: the creator's, until blob_writer_drop. It stays readable until then, published or not.
- * Threads: writes may run beside each other and beside blob_writer_checkpoint, appends beside that
- * alone; the rest belongs to one thread at a time. */
+ * Threads: writes may run concurrently with each other, and writes or one append concurrently with
+ * blob_writer_checkpoint. Everything else needs one thread at a time. */
 #pragma once
 
 #include "storage/store.h"
 
 struct blob_writer;
 
-/* Content on its way to `repo`. While bytes arrive, what that repository holds for a push is kept.
- */
+/* While bytes arrive, the content that `repo` holds for a push is not garbage collected. */
 struct blob_writer *blob_writer_new(struct store *store, const struct repo *repo,
                                     struct error *err);
 
-/* A blob writer that outlasts failures and restarts: it takes up whatever the last one with this
- * `key` had checkpointed, and gives that length in `held`. */
+/* A blob writer that survives failures and restarts. It continues from the last checkpoint that was
+ * made with this `key`, and gives that length in `held`. */
 struct blob_writer *blob_writer_resume(struct store *store, const char *key, uint64_t *held,
                                        struct error *err);
 
-/* Makes sure that the file may grow to `size`, evicting if need be; or ERR_NO_SPACE. */
+/* Reserves space for `size` bytes, evicting if necessary, or fails with ERR_NO_SPACE. */
 bool blob_writer_reserve(struct blob_writer *writer, uint64_t size, struct error *err);
 
-/* Makes sure that appends will find room up to `size`; or ERR_NO_SPACE. It evicts nothing: the
- * appends do that as the bytes arrive. */
+/* Guarantees that appends will find space up to `size`, or fails with ERR_NO_SPACE. It evicts
+ * nothing, because the appends do that as the bytes arrive. */
 bool blob_writer_expect(struct blob_writer *writer, uint64_t size, struct error *err);
 
-/* Cuts the file to `size`, and gives back what was reserved beyond it. */
+/* Truncates the file to `size`, and releases the space that was reserved beyond it. */
 bool blob_writer_trim(struct blob_writer *writer, uint64_t size, struct error *err);
 
-/* Within what was reserved. */
+/* Writes within the reserved space. */
 bool blob_writer_write(struct blob_writer *writer, const void *bytes, size_t length,
                        uint64_t offset, struct error *err);
 
@@ -39,10 +38,10 @@ bool blob_writer_write(struct blob_writer *writer, const void *bytes, size_t len
 bool blob_writer_append(struct blob_writer *writer, const void *bytes, size_t length,
                         uint64_t offset, struct error *err);
 
-int blob_writer_fd(const struct blob_writer *writer); /* for reading; stays the blob writer's */
+int blob_writer_fd(const struct blob_writer *writer); /* for reading; do not close it */
 
-/* Says that the first `held` bytes are final, which starts them on their way to the disk.
- * With 0, a download is given up. */
+/* Marks the first `held` bytes as final, and starts writing them to disk. With 0, a download is not
+ * kept for resuming. */
 void blob_writer_checkpoint(struct blob_writer *writer, uint64_t held);
 
 /* Makes the first `size` bytes a blob of `repo`. True means durable. */
@@ -57,7 +56,7 @@ void blob_writer_drop(struct blob_writer **writer); /* accepts NULL; suits AUTO 
 struct blob_writer *blob_writer_new_upload(struct store *store, const struct repo *repo,
                                            const char *key, struct error *err);
 
-/* Takes up a parked upload at its acknowledged length, or fails with ERR_NOT_FOUND. The caller has
+/* Resumes a parked upload at its acknowledged length, or fails with ERR_NOT_FOUND. The caller has
  * not seen those bytes, so blob_writer_publish checks the digest. */
 struct blob_writer *blob_writer_resume_upload(struct store *store, const struct repo *repo,
                                               const char *key, uint64_t *held, struct error *err);
@@ -71,5 +70,5 @@ void blob_writer_suspend(struct blob_writer *writer);
 bool blob_writer_continue(struct blob_writer *writer, struct error *err);
 
 /* Closes an upload and keeps its acknowledged bytes, until upload_timeout has passed or another
- * push needs the room. Accepts NULL. */
+ * push needs the space. Accepts NULL. */
 void blob_writer_park(struct blob_writer **writer);

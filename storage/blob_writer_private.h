@@ -1,19 +1,9 @@
-/* What blob_writer.c, which writes and publishes a file, shares with partial_files.c, which lets it
- * outlast its writer. */
+/* The inside of a blob writer, for the files of storage/ that resume or publish one. */
 #pragma once
 
-#include "storage/private.h"
-
-#define WRITER_NAME_SIZE 33 /* 16 bytes in hex */
-#define PART_SUFFIX ".part"
-#define MARK_SUFFIX ".mark"
-
-/* The file NAME.mark, which says how much of NAME.part is worth keeping. What was written survives
- * the death of the process, but only what was synced survives the machine's. */
-struct progress_mark {
-    uint64_t written, synced;
-    char boot_id[40];
-};
+#include "storage/blob_writer.h"
+#include "storage/partial_files.h"
+#include "storage/space.h"
 
 enum writer_kind { WRITER_PLAIN, WRITER_DOWNLOAD, WRITER_UPLOAD };
 
@@ -25,7 +15,7 @@ struct blob_writer {
     int fd;
 
     uint64_t capacity, charge;
-    uint64_t promised;       /* what blob_writer_expect has secured beyond `charge` */
+    uint64_t promised;       /* by blob_writer_expect, beyond `charge` */
     _Atomic uint64_t extent; /* the file must be at least this long */
     uint64_t flushed;        /* write-back has been started up to here */
 
@@ -36,25 +26,19 @@ struct blob_writer {
     int64_t synced_at;
     struct timespec idle_mtime; /* of an upload between two requests */
 
-    _Atomic bool spent; /* the file has left tmp/ or lost bytes: it cannot be published or parked */
-    bool unverified;    /* it may differ from what the caller has hashed */
-    struct digest digest; /* set once the blob writer counts as a reader of it */
+    _Atomic bool unusable; /* the file has left tmp/ or lost bytes */
+    bool unverified;       /* it may differ from what the caller has hashed */
+    struct digest digest;  /* set once it is published; the writer is then a reader of it */
 };
-
-struct store_path blob_writer_path(const char *name, const char *suffix);
 
 /* Creates the file, unless it `exists` with `held` bytes. */
 struct blob_writer *blob_writer_open(struct store *store, const char *name, bool exists,
                                      uint64_t held, struct error *err);
 
-/* Fails, for good, if the file has been truncated or deleted from outside. */
+/* Fails permanently if another program has truncated or deleted the file. */
 bool blob_writer_check_file(struct blob_writer *writer, struct error *err);
 
-/* What a resumable blob writer of this size takes, with its mark. */
-uint64_t resumable_charge(uint64_t size);
-
-/* Records a download's progress. */
-void resumable_checkpoint(struct blob_writer *writer);
-
-/* Parks the blob writer if there is anything to keep, and gives up its name and its room. */
-void resumable_close(struct blob_writer *writer);
+/* Adds the index entries for a file that is being published. If it fails, nothing is stored. */
+typedef bool index_update(struct change *change, const void *arg, struct error *err);
+bool blob_writer_commit(struct blob_writer *writer, const struct digest *digest, uint64_t size,
+                        index_update *update, const void *arg, struct error *err);

@@ -1,52 +1,21 @@
 #include <fcntl.h>
 #include <libgen.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "storage/private.h"
-
-static struct store_path marker_path(const struct digest *digest)
-{
-    struct store_path path;
-
-    snprintf(path.text, sizeof path.text, TMP_FOLDER "/%s" MOVING_SUFFIX, digest_text(digest).text);
-    return path;
-}
-
-bool marker_set(struct store *store, const struct digest *digest)
-{
-    AUTO(drop_fd)
-    int fd =
-        openat(store->folder_fd, marker_path(digest).text, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
-
-    return fd >= 0;
-}
-
-void marker_clear(struct store *store, const struct digest *digest)
-{
-    unlinkat(store->folder_fd, marker_path(digest).text, 0);
-}
+#include "storage/change.h"
+#include "storage/evicted.h"
+#include "storage/folder.h"
 
 void change_begin(struct store *store, struct change *change)
 {
     pthread_mutex_lock(&store->writing);
     store->writing_since = clock_ms();
     *change = (struct change){ .store = store };
-    if (folder_verify(store, &change->refusal))
-        txn_write(store->index, &change->txn);
-    else
-        txn_refuse(&change->txn, &change->refusal);
+    change->txn = folder_verify(store, &change->refusal) ? txn_write(store->index)
+                                                         : txn_refuse(&change->refusal);
     txn_get_record(&change->txn, T_META, key_text(NULL, "totals"), &change->totals,
                    sizeof change->totals);
-}
-
-bool change_begin_growing(struct store *store, struct change *change, struct error *err)
-{
-    if (!space_reserve(store, 0, err))
-        return false;
-    change_begin(store, change);
-    return true;
 }
 
 /* A file that cannot be unlinked keeps its marker, so the next start tries again. The path of an
@@ -72,10 +41,20 @@ static void undo_removal(struct store *store, const struct removal *removal, boo
     if (removal->evicted)
         return;
 
-    /* On a full disk, this is what gives the next attempt the pages that it needs. */
-    if (removal->expendable && disk_full)
+    /* On a full disk, deleting the file frees the space that the next commit needs. */
+    if (removal->cached && disk_full)
         remove_file(store, removal);
     marker_clear(store, &removal->digest);
+}
+
+static void remove_evicted_blobs(struct change *change)
+{
+    AUTO(buf_drop) struct buf list = { 0 };
+    struct blob_record record;
+
+    evicted_list(change->store, &list);
+    for (size_t i = 0; digest_at(&list, i); i++)
+        record_protect(change, digest_at(&list, i), &record);
 }
 
 bool change_commit(struct change *change, struct error *err)
@@ -83,7 +62,7 @@ bool change_commit(struct change *change, struct error *err)
     struct store *store = change->store;
     uint64_t stuck = 0;
 
-    evictions_apply(change);
+    remove_evicted_blobs(change);
 
     const struct removal *removals = change->removals;
     for (size_t i = 0; i < change->removal_count; i++)
@@ -106,7 +85,7 @@ bool change_commit(struct change *change, struct error *err)
         if (removals[i].evicted)
             eviction_forget(store, &removals[i].digest);
         else
-            readers_outlive(store, &removals[i].digest, space_charge(removals[i].size));
+            readers_keep_charge(store, &removals[i].digest, space_charge(removals[i].size));
     }
     store->overhead += stuck;
     store->reserved -= change->transfer;

@@ -1,10 +1,6 @@
-/* Changes to the index that arise while a client is reading, and so must not wait for a commit.
- *
- * They are queued in memory, where lookups see them, and the maintenance thread commits them in
- * batches. Losing one, to a kill or a full disk, only means that an upstream is asked again. */
 #include <stdlib.h>
 
-#include "storage/private.h"
+#include "storage/deferred.h"
 
 #define MAX_QUEUED_BYTES (8 * MIB)
 

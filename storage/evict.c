@@ -1,27 +1,14 @@
-/* Least-recently-used eviction, which waits for no commit and no sync.
- *
- * It deletes the file and counts the room as free at once. The blob is listed in store->evicted
- * until the next commit removes its entries, and a marker in tmp/ stands for that after a kill.
- * A change and an eviction never work on the same blob: see eviction_exclude. */
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "common/metrics.h"
-#include "storage/private.h"
+#include "storage/blob.h"
+#include "storage/evict.h"
 
-/* Per transaction, which bounds how far one can grow the index. */
-#define COMMIT_BATCH 256
-
-/* A search that passes this many blobs whose latest use is only in memory has those saved. */
+/* A search that passes this many blobs with unsaved uses asks for the uses to be saved. */
 #define MAX_UNSAVED_USES 256
-
-struct evicted_blob {
-    struct digest digest;
-    uint64_t charge;
-    bool gone; /* false while it is being decided */
-};
 
 struct eviction_candidate {
     struct digest digest;
@@ -48,18 +35,17 @@ static bool may_evict(struct store *store, const struct digest *digest,
            !table_get(&store->changing, name.text);
 }
 
-/* Walks T_LRU until the blobs that may go add up to `wanted`, and returns their charge. With a
- * `list` to fill, a blob that has been used since does not count, as later ones may be older. */
+/* Walks T_LRU until the blobs that can be evicted add up to `wanted`, and returns their charge.
+ * With a `list` to fill, a blob with an unsaved use does not count, as later ones may be older. */
 static uint64_t search(struct store *store, uint64_t wanted, struct buf *list)
 {
-    AUTO(txn_drop) struct txn txn = { 0 };
     struct eviction_candidate candidate;
     struct blob_record record;
     struct key at = { 0 };
     uint64_t charge = 0;
     size_t unsaved = 0;
 
-    txn_read(store->index, &txn);
+    AUTO(txn_drop) struct txn txn = txn_read(store->index);
     while (charge < wanted && txn_next(&txn, T_LRU, (struct key){ 0 }, &at, NULL)) {
         key_read_digest(&at, sizeof record.last_use, &candidate.digest);
         if (!record_get(&txn, &candidate.digest, &record))
@@ -75,7 +61,7 @@ static uint64_t search(struct store *store, uint64_t wanted, struct buf *list)
         if (!list || candidate.last_use == record.last_use)
             charge += space_charge(record.size);
         else if (++unsaved == MAX_UNSAVED_USES)
-            store->touches_wanted = true;
+            store->use_flush_wanted = true;
     }
     return charge;
 }
@@ -85,33 +71,12 @@ uint64_t evictable_charge(struct store *store, uint64_t wanted)
     return search(store, wanted, NULL);
 }
 
-static struct evicted_blob *enter(struct store *store, const struct digest *digest, uint64_t size)
-{
-    struct evicted_blob *blob = xalloc(sizeof *blob);
-
-    *blob = (struct evicted_blob){ *digest, space_charge(size) };
-    table_put(&store->evicted, digest_text(digest).text, blob);
-    return blob;
-}
-
-static void decide(struct store *store, struct evicted_blob *blob, bool gone)
-{
-    LOCKED(&store->lock);
-    pthread_cond_broadcast(&store->eviction_decided);
-    blob->gone = gone;
-    if (gone)
-        store->evicted_charge += blob->charge;
-    else
-        free(table_remove(&store->evicted, digest_text(&blob->digest).text));
-}
-
 /* The search may have seen the index before a pin, a push or a use of the blob was committed. */
 static bool is_unchanged(struct store *store, const struct eviction_candidate *candidate)
 {
-    AUTO(txn_drop) struct txn txn = { 0 };
     struct blob_record record;
 
-    txn_read(store->index, &txn);
+    AUTO(txn_drop) struct txn txn = txn_read(store->index);
     return record_get(&txn, &candidate->digest, &record) && !record.keeps &&
            record.last_use <= candidate->last_use;
 }
@@ -133,13 +98,13 @@ static bool evict_one(struct store *store, const struct eviction_candidate *cand
 
     pthread_mutex_lock(&store->lock);
     if (may_evict(store, digest, &seen) && last_use_of(store, digest, &seen) == seen.last_use)
-        blob = enter(store, digest, candidate->size);
+        blob = eviction_begin(store, digest, candidate->size);
     pthread_mutex_unlock(&store->lock);
     if (!blob)
         return false;
 
     bool gone = is_unchanged(store, candidate) && delete_file(store, digest);
-    decide(store, blob, gone);
+    eviction_end(store, blob, gone);
     metric_add(METRIC_EVICTIONS, gone);
     metric_add(METRIC_BYTES_EVICTED, gone ? candidate->size : 0);
     return gone;
@@ -148,12 +113,9 @@ static bool evict_one(struct store *store, const struct eviction_candidate *cand
 void evict_damaged(struct store *store, const struct digest *digest, uint64_t size, uint64_t inode)
 {
     struct eviction_candidate candidate = { *digest, INT64_MAX, size };
-    struct digest_text name = digest_text(digest);
-    struct evicted_blob *blob = NULL;
 
     pthread_mutex_lock(&store->lock);
-    if (!table_get(&store->evicted, name.text) && !table_get(&store->changing, name.text))
-        blob = enter(store, digest, size);
+    struct evicted_blob *blob = eviction_begin(store, digest, size);
     pthread_mutex_unlock(&store->lock);
     if (!blob)
         return;
@@ -162,9 +124,9 @@ void evict_damaged(struct store *store, const struct digest *digest, uint64_t si
                 delete_file(store, digest);
     if (gone && inode) {
         LOCKED(&store->lock);
-        readers_outlive(store, digest, blob->charge);
+        readers_keep_charge(store, digest, space_charge(size));
     }
-    decide(store, blob, gone);
+    eviction_end(store, blob, gone);
 }
 
 static int by_last_use(const void *a, const void *b)
@@ -192,65 +154,6 @@ bool evict(struct store *store, uint64_t wanted)
     return freed > 0;
 }
 
-void eviction_adopt(struct store *store, const struct digest *digest, uint64_t size)
-{
-    decide(store, enter(store, digest, size), true);
-}
-
-bool is_evicted(struct store *store, const struct digest *digest)
-{
-    LOCKED(&store->lock);
-    return store->evicted.count && table_get(&store->evicted, digest_text(digest).text);
-}
-
-bool eviction_exclude(struct store *store, const struct digest *digest, bool *first_time)
-{
-    struct digest_text name = digest_text(digest);
-    const struct evicted_blob *blob;
-
-    LOCKED(&store->lock);
-    while ((blob = table_get(&store->evicted, name.text)) && !blob->gone)
-        pthread_cond_wait(&store->eviction_decided, &store->lock);
-
-    bool known = table_put(&store->changing, name.text, store);
-    if (first_time)
-        *first_time = !known;
-    return blob;
-}
-
-void eviction_forget(struct store *store, const struct digest *digest)
-{
-    AUTO(drop_mem)
-    struct evicted_blob *blob = table_remove(&store->evicted, digest_text(digest).text);
-
-    store->evicted_charge -= blob ? blob->charge : 0;
-}
-
-static bool list_gone(UNUSED const char *name, void *value, void *arg)
-{
-    const struct evicted_blob *blob = value;
-    struct buf *list = arg;
-
-    if (blob->gone && list->length < COMMIT_BATCH * sizeof blob->digest)
-        buf_add(list, &blob->digest, sizeof blob->digest);
-    return true;
-}
-
-void evictions_apply(struct change *change)
-{
-    AUTO(buf_drop) struct buf list = { 0 };
-    struct store *store = change->store;
-    struct blob_record record;
-
-    pthread_mutex_lock(&store->lock);
-    if (store->evicted.count)
-        table_filter(&store->evicted, list_gone, &list);
-    pthread_mutex_unlock(&store->lock);
-
-    for (size_t i = 0; i < list.length / sizeof(struct digest); i++)
-        record_secure(change, (const struct digest *)list.data + i, &record);
-}
-
 static bool any_pending(struct store *store)
 {
     LOCKED(&store->lock);
@@ -259,12 +162,12 @@ static bool any_pending(struct store *store)
 
 void evictions_commit(struct store *store)
 {
-    struct error ignored; /* they stay listed */
+    struct error ignored; /* the blobs stay listed, and the next commit tries again */
 
     for (bool more = true; more && any_pending(store);) {
         AUTO(change_drop) struct change change = { 0 };
 
         change_begin(store, &change);
-        more = change_commit(&change, &ignored) && change.removal_count >= COMMIT_BATCH;
+        more = change_commit(&change, &ignored) && change.removal_count >= EVICTION_BATCH;
     }
 }

@@ -1,7 +1,3 @@
-/* The data folder's lock and layout, and what happens when someone changes them from outside.
- *
- * folder_verify runs before every change and once a second. It puts back what it can. Otherwise the
- * folder is out of order, and takes no writes until a later check finds it sound. */
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
@@ -9,21 +5,14 @@
 #include <unistd.h>
 
 #include "common/log.h"
-#include "storage/private.h"
+#include "storage/folder.h"
+#include "storage/index.h"
 
 #define LOCK_FILE "lock"
 
 /* Parents come before their children. */
 static const char *const layout[] = { "index", TMP_FOLDER, "blobs", "blobs/sha256",
                                       "blobs/sha512" };
-
-bool file_is_at(int fd, int at, const char *path)
-{
-    struct stat open, named;
-
-    return fstat(fd, &open) == 0 && fstatat(at, path, &named, 0) == 0 &&
-           open.st_dev == named.st_dev && open.st_ino == named.st_ino;
-}
 
 static bool open_folder(struct store *store, struct error *err)
 {
@@ -32,7 +21,7 @@ static bool open_folder(struct store *store, struct error *err)
     if (!file_make_folders(path, 0755, err))
         return fail_context(err, "data_dir must be a folder that this user may write");
 
-    /* Other threads may be using the descriptor, so a second one takes its number. */
+    /* Other threads may be using the descriptor, so the new one takes over its number. */
     AUTO(drop_fd) int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (fd < 0 || (store->folder_fd >= 0 && dup3(fd, store->folder_fd, O_CLOEXEC) < 0))
         return fail_errno(err, "data_dir must be a folder that this user may write: %s", path);
@@ -97,7 +86,7 @@ bool folder_open(struct store *store, struct error *err)
            make_layout(store, false, err);
 }
 
-/* A folder that still exists elsewhere holds the content, so an empty one must not replace it. */
+/* A folder that was moved still holds the content, so an empty one must not replace it. */
 static bool verify_root(struct store *store, struct error *err)
 {
     const char *path = store->options.path;

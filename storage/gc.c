@@ -1,16 +1,12 @@
-/* Garbage collection in local repositories.
- *
- * Content that no manifest names is an orphan. It goes once it is due, no push holds it, and nobody
- * is pulling from its repository, since a client may be halfway through the image that named it. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "common/log.h"
-#include "storage/private.h"
+#include "storage/delete.h"
+#include "storage/gc.h"
+#include "storage/holds.h"
 
-#define DELETE_GRACE (5 * SECOND) /* also the longest pause between the requests of one pull */
-#define UPLOAD_PAUSE MINUTE       /* the longest pause in an upload that still counts as running */
-#define MAX_DELAY (6 * HOUR)      /* for a repository that is never quiet */
+#define UPLOAD_PAUSE MINUTE  /* the longest pause in an upload that still counts as running */
+#define MAX_DELAY (6 * HOUR) /* for a repository that is never idle */
 #define BATCH 64
 
 struct activity {
@@ -68,7 +64,7 @@ static bool is_pushed_to(const struct store *store, const struct activity *activ
            clock_ms() < activity->last_upload + MIN(store->options.upload_timeout, UPLOAD_PAUSE);
 }
 
-static bool keep_if_busy(UNUSED const char *name, void *activity, void *store)
+static bool keep_if_active(UNUSED const char *name, void *activity, void *store)
 {
     if (is_pulled_from(activity) || is_pushed_to(store, activity))
         return true;
@@ -82,54 +78,9 @@ bool is_being_collected(struct store *store, const struct repo *repo, const stru
     return store->collecting.count && table_get(&store->collecting, link_name(repo, digest).text);
 }
 
-void orphan_put(struct change *change, const struct repo *repo, const struct digest *digest,
-                bool deleted)
-{
-    struct store *store = change->store;
-    struct orphan_record orphan = {
-        .due = clock_wall_ms() + (deleted ? DELETE_GRACE : store->options.upload_timeout),
-        .deleted = deleted,
-    };
-
-    /* This makes a hold last through a kill. */
-    pthread_mutex_lock(&store->lock);
-    orphan.due = MAX(orphan.due, hold_until(store, repo, digest));
-    pthread_mutex_unlock(&store->lock);
-
-    txn_put(&change->txn, T_ORPHANS, link_key(repo, digest), &orphan, sizeof orphan);
-    store->next_orphan_due = MIN(store->next_orphan_due, orphan.due);
-}
-
-void manifest_remove(struct change *change, const struct repo *repo, const struct digest *digest)
-{
-    struct txn *txn = &change->txn;
-    struct link_record link;
-    size_t count;
-    AUTO(drop_mem) struct digest *needs = digests_get(txn, T_NEEDS, link_key(repo, digest), &count);
-
-    for (size_t i = 1; i < count; i++) {
-        if (!link_get(txn, repo, &needs[i], &link) || link.uses == 0)
-            continue;
-        link.uses--;
-        link_put(change, repo, &needs[i], &link);
-        if (link.uses == 0)
-            orphan_put(change, repo, &needs[i], true);
-    }
-    if (count > 0 && needs[0].algorithm) {
-        struct key subject = link_key(repo, &needs[0]);
-
-        txn_delete(txn, T_REFERRERS, key_digest(&subject, digest));
-    }
-    txn_delete(txn, T_NEEDS, link_key(repo, digest));
-    derived_remove(change, repo, digest);
-
-    link_get(txn, repo, digest, &link);
-    link_put(change, repo, digest, &(struct link_record){ .flags = link.flags & LINK_BLOB });
-}
-
-/* Needs `lock`. A shortage of room ends the wait for pulls, but never a push's grace period. */
-static bool may_go(struct store *store, const struct repo *repo, const struct digest *digest,
-                   const struct orphan_record *orphan, bool urgent)
+/* Needs `lock`. An urgent run does not wait for pulls, but respects a push's grace period. */
+static bool may_collect(struct store *store, const struct repo *repo, const struct digest *digest,
+                        const struct orphan_record *orphan, bool urgent)
 {
     const struct activity *activity = table_get(&store->activity, repo->name);
     int64_t held_until = hold_until(store, repo, digest), now = clock_wall_ms();
@@ -140,7 +91,7 @@ static bool may_go(struct store *store, const struct repo *repo, const struct di
     if (!activity || now > due + MAX_DELAY)
         return true;
 
-    /* The push that wants it may be taking long over another layer. */
+    /* The push that needs it may still be uploading another layer. */
     if ((held_until || !orphan->deleted) && is_pushed_to(store, activity))
         return false;
     return urgent || !orphan->deleted || !is_pulled_from(activity);
@@ -157,7 +108,7 @@ static void remove_orphan(struct change *change, const struct repo *repo,
     if (!link_get(txn, repo, digest, &link) || link.uses > 0 || txn_any(txn, T_TAGGED, key))
         return;
 
-    /* A manifest with a signature attached stays with it; look again later. */
+    /* A manifest is kept while it has a referrer, such as a signature. Check again later. */
     if (txn_any(txn, T_REFERRERS, key) && (link.flags & LINK_MANIFEST)) {
         orphan_put(change, repo, digest, false);
         return;
@@ -168,8 +119,8 @@ static void remove_orphan(struct change *change, const struct repo *repo,
     link_put(change, repo, digest, &(struct link_record){ 0 });
 }
 
-/* Whether the orphan under `key` may go. If it may and `claim` is set, lookups miss it from now on,
- * so that no client is told about it while its removal is being committed. */
+/* Whether the orphan under `key` may be collected. If so and `claim` is set, it is hidden from
+ * lookups, so that no client is told that it exists while its removal is being committed. */
 static bool is_garbage(struct store *store, struct txn *txn, const struct key *key, bool urgent,
                        bool claim, int64_t *next_due)
 {
@@ -181,11 +132,11 @@ static bool is_garbage(struct store *store, struct txn *txn, const struct key *k
         return false;
     key_read_digest(key, key_read_repo(key, 0, &repo), &digest);
 
-    /* A manifest that has a tag or a referrer is looked at, but stays. */
+    /* A manifest that has a tag or a referrer is kept, so it must not be hidden. */
     claim = claim && !txn_any(txn, T_TAGGED, *key) && !txn_any(txn, T_REFERRERS, *key);
 
     LOCKED(&store->lock);
-    if (!may_go(store, &repo, &digest, &orphan, urgent)) {
+    if (!may_collect(store, &repo, &digest, &orphan, urgent)) {
         *next_due = MIN(*next_due, orphan.due);
         return false;
     }
@@ -194,7 +145,7 @@ static bool is_garbage(struct store *store, struct txn *txn, const struct key *k
     return true;
 }
 
-/* One pass over T_ORPHANS. It searches without holding up writers, and removes in batches. */
+/* One pass over T_ORPHANS. It searches without blocking writers, and removes in batches. */
 struct gc_pass {
     bool urgent;
     struct key at;
@@ -205,9 +156,7 @@ struct gc_pass {
 
 static bool find_batch(struct store *store, struct gc_pass *pass, struct error *err)
 {
-    AUTO(txn_drop) struct txn txn = { 0 };
-
-    txn_read(store->index, &txn);
+    AUTO(txn_drop) struct txn txn = txn_read(store->index);
     pass->count = 0;
     while (pass->count < BATCH && txn_next(&txn, T_ORPHANS, (struct key){ 0 }, &pass->at, NULL))
         if (is_garbage(store, &txn, &pass->at, pass->urgent, false, &pass->next_due))
@@ -237,10 +186,10 @@ static bool remove_batch(struct store *store, struct gc_pass *pass, struct error
 void gc_expire(struct store *store)
 {
     pthread_mutex_lock(&store->lock);
-    table_filter(&store->activity, keep_if_busy, store);
+    table_filter(&store->activity, keep_if_active, store);
     pthread_mutex_unlock(&store->lock);
 
-    /* A hold that has run out still counts while an upload to its repository is running. */
+    /* An expired hold still counts while an upload to its repository is running. */
     holds_expire(store, clock_wall_ms() - MAX_DELAY);
 }
 
@@ -254,7 +203,7 @@ bool gc_run(struct store *store, bool urgent)
     bool ok, removed = false;
     struct error err;
 
-    /* Under `writing`, so that the search sees every orphan whose time is being forgotten here. */
+    /* Reset this under `writing`, so that the search sees every orphan that it covered. */
     pthread_mutex_lock(&store->writing);
     store->next_orphan_due = pass->next_due = INT64_MAX;
     pthread_mutex_unlock(&store->writing);

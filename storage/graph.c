@@ -1,7 +1,5 @@
 #include "storage/graph.h"
 
-#include "common/buf.h"
-
 struct key backlink_prefix(const struct repo *repo, const struct digest *from, enum backlink kind)
 {
     struct key key = link_key(repo, from);
@@ -9,16 +7,16 @@ struct key backlink_prefix(const struct repo *repo, const struct digest *from, e
     return key_bytes(&key, &(uint8_t){ kind }, 1);
 }
 
-void backlink_put(struct txn *txn, const struct repo *repo, const struct digest *from,
-                  enum backlink kind, const struct digest *to)
+static void backlink_put(struct txn *txn, const struct repo *repo, const struct digest *from,
+                         enum backlink kind, const struct digest *to)
 {
     struct key prefix = backlink_prefix(repo, from, kind);
 
     txn_put(txn, T_BACKLINKS, key_digest(&prefix, to), NULL, 0);
 }
 
-void backlink_delete(struct txn *txn, const struct repo *repo, const struct digest *from,
-                     enum backlink kind, const struct digest *to)
+static void backlink_delete(struct txn *txn, const struct repo *repo, const struct digest *from,
+                            enum backlink kind, const struct digest *to)
 {
     struct key prefix = backlink_prefix(repo, from, kind);
 
@@ -64,17 +62,10 @@ void children_forget(struct txn *txn, const struct repo *repo, const struct dige
     txn_delete(txn, T_CHILDREN, link_key(repo, digest));
 }
 
-struct key variant_key(const struct digest *source, const struct repo *repo)
-{
-    struct key key = key_digest(NULL, source);
-
-    return key_repo(&key, repo);
-}
-
 bool variant_get(struct txn *txn, const struct repo *repo, const struct digest *source,
                  struct digest *out)
 {
-    return txn_get_record(txn, T_VARIANTS, variant_key(source, repo), out, sizeof *out);
+    return txn_get_record(txn, T_VARIANTS, holder_key(source, repo), out, sizeof *out);
 }
 
 void derivation_put(struct txn *txn, const struct repo *repo, const struct digest *digest,
@@ -100,7 +91,7 @@ void derivation_forget(struct txn *txn, const struct repo *repo, const struct di
     txn_delete(txn, T_SOURCES, key_digest(&key, source));
     backlink_delete(txn, repo, source, BACKLINK_VARIANT, digest);
     if (variant_get(txn, repo, source, &latest) && digest_equal(&latest, digest))
-        txn_delete(txn, T_VARIANTS, variant_key(source, repo));
+        txn_delete(txn, T_VARIANTS, holder_key(source, repo));
 
     /* The same variant can come from two sources, and then keeps its parts. */
     if (txn_any(txn, T_SOURCES, key))
@@ -118,4 +109,19 @@ void derivations_forget(struct txn *txn, const struct repo *repo, const struct d
         key_read_digest(&at, prefix.length, &source);
         derivation_forget(txn, repo, digest, &source);
     }
+}
+
+void derivation_gather(struct txn *txn, const struct repo *repo, const struct digest *digest,
+                       struct buf *out)
+{
+    struct key at = { 0 };
+    size_t count;
+
+    buf_add(out, digest, sizeof *digest);
+    if (!txn_next(txn, T_SOURCES, link_key(repo, digest), &at, NULL))
+        return;
+
+    AUTO(drop_mem) struct digest *parts = digests_get(txn, T_SOURCES, at, &count);
+    for (size_t i = 0; i < count; i++)
+        derivation_gather(txn, repo, &parts[i], out);
 }

@@ -14,10 +14,6 @@ enum backlink {
 };
 
 struct key backlink_prefix(const struct repo *repo, const struct digest *from, enum backlink kind);
-void backlink_put(struct txn *txn, const struct repo *repo, const struct digest *from,
-                  enum backlink kind, const struct digest *to);
-void backlink_delete(struct txn *txn, const struct repo *repo, const struct digest *from,
-                     enum backlink kind, const struct digest *to);
 bool backlink_exists(struct txn *txn, const struct repo *repo, const struct digest *from,
                      enum backlink kind);
 
@@ -26,14 +22,17 @@ void children_put(struct txn *txn, const struct repo *repo, const struct digest 
                   const struct manifest *manifest);
 void children_forget(struct txn *txn, const struct repo *repo, const struct digest *digest);
 
-/* Records that `digest` was derived from `source`, with a row of digests as its `parts`. */
+/* Records that `digest` was derived from `source`, with an array of digests as its `parts`. */
 void derivation_put(struct txn *txn, const struct repo *repo, const struct digest *digest,
                     const struct digest *source, struct value parts);
 void derivation_forget(struct txn *txn, const struct repo *repo, const struct digest *digest,
                        const struct digest *source);
 void derivations_forget(struct txn *txn, const struct repo *repo, const struct digest *digest);
 
-/* The key in T_VARIANTS, and the digest that was last derived from `source`. */
-struct key variant_key(const struct digest *source, const struct repo *repo);
+/* Appends `digest` and all its derived parts, at any depth, to an array of digests. */
+void derivation_gather(struct txn *txn, const struct repo *repo, const struct digest *digest,
+                       struct buf *out);
+
+/* Gives the digest that was most recently derived from `source`. */
 bool variant_get(struct txn *txn, const struct repo *repo, const struct digest *source,
                  struct digest *out);

@@ -20,7 +20,7 @@ static void on_fault(int number, siginfo_t *info, UNUSED void *context)
     if (from_kernel)
         guard_abandon();
 
-    /* On return the instruction faults again, and meets the action that was there before. */
+    /* On return the instruction faults again, and the previous handler runs. */
     sigaction(number, number == SIGBUS ? &previous_bus : &previous_segv, NULL);
     if (!from_kernel)
         raise(number);

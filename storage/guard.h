@@ -9,8 +9,8 @@
 /* Installs the signal handlers. Faults outside guard_run end the process as they would without. */
 void guard_install(void);
 
-/* False if `run` was cut short by a fault. Whatever it had locked or allocated stays so. */
+/* False if a fault interrupted `run`. Its locks and memory are then not released. */
 bool guard_run(int (*run)(void *arg), void *arg, int *result);
 
-/* Cuts the current guard_run short, and returns only if there is none. */
+/* Aborts the current guard_run, and returns only if there is none. */
 void guard_abandon(void);

@@ -1,12 +1,7 @@
-/* Grace periods for pushes: content that a client has uploaded, mounted or been told about is held
- * back from garbage collection until that client's manifest names it, or the period ends.
- *
- * Holds are counted, since two pushes can rely on one layer. They live in memory, because a HEAD
- * must not wait for a commit, and are saved in the index across an orderly restart. */
 #include <stdlib.h>
 #include <string.h>
 
-#include "storage/private.h"
+#include "storage/holds.h"
 
 struct hold {
     int64_t until; /* clock_wall_ms() */
@@ -83,11 +78,10 @@ void holds_expire(struct store *store, int64_t before)
 
 void holds_load(struct store *store)
 {
-    AUTO(txn_drop) struct txn txn = { 0 };
     struct digest digest;
     struct repo repo;
 
-    txn_read(store->index, &txn);
+    AUTO(txn_drop) struct txn txn = txn_read(store->index);
     for (struct key at = { 0 }; txn_next(&txn, T_HOLDS, (struct key){ 0 }, &at, NULL);) {
         key_read_digest(&at, key_read_repo(&at, 0, &repo), &digest);
         txn_get_record(&txn, T_HOLDS, at, find_or_add(store, &repo, &digest), sizeof(struct hold));
@@ -104,16 +98,9 @@ static bool save_one(UNUSED const char *name, void *value, void *txn)
     return true;
 }
 
-void holds_save(struct store *store)
+void holds_save(struct store *store, struct txn *txn)
 {
-    AUTO(change_drop) struct change change = { 0 };
-    struct error ignored; /* the clients then upload those blobs again */
-
-    if (!store->holds.count && !store->holds_saved)
-        return;
-    change_begin(store, &change);
-    for (struct key at = { 0 }; txn_next(&change.txn, T_HOLDS, (struct key){ 0 }, &at, NULL);)
-        txn_delete(&change.txn, T_HOLDS, at);
-    table_filter(&store->holds, save_one, &change.txn);
-    change_commit(&change, &ignored);
+    for (struct key at = { 0 }; txn_next(txn, T_HOLDS, (struct key){ 0 }, &at, NULL);)
+        txn_delete(txn, T_HOLDS, at);
+    table_filter(&store->holds, save_one, txn);
 }

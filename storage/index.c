@@ -1,4 +1,4 @@
-/* The index's files: opening them, and noticing and repairing what others do to them. */
+/* Opens the index's files, and detects and repairs changes that other programs make to them. */
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -7,15 +7,15 @@
 #include <unistd.h>
 
 #include "common/log.h"
-#include "common/text.h"
 #include "storage/index_private.h"
+#include "storage/paths.h"
 
-/* Address space only: a map cannot grow while there are readers. */
+/* This takes only address space. It is large because a map cannot grow while it has readers. */
 #define MAP_SIZE (32 * GIB)
 #define MAX_READERS 1024
 #define LOCK_FILE_SIZE ((MAX_READERS + 64) * (uint64_t)64)
 
-/* Allocated ahead, so that deleting still finds pages on a full disk. */
+/* This much is allocated ahead, so that a delete can still be committed on a full disk. */
 #define SPARE_SIZE (128 * KIB)
 
 /* Copy-on-write can at most double the file, and changes are batched to stay under this. */
@@ -119,20 +119,12 @@ void index_measure(struct index *index)
 /* Adds the tables that are missing and migrates the others, all in one transaction. */
 static int open_tables(struct index *index)
 {
-    struct key key = key_text(NULL, "format");
     struct txn txn = { .index = index };
-    uint32_t found = 0, format = INDEX_FORMAT;
 
     txn.failure = mdb_txn_begin(index->env, NULL, 0, &txn.handle);
     for (size_t i = 0; i < T_COUNT && !txn.failure; i++)
         txn.failure = mdb_dbi_open(txn.handle, index_table_names[i], MDB_CREATE, &index->tables[i]);
-    if (txn_get_record(&txn, T_META, key, &found, sizeof found) && found < format)
-        index->migrate(&txn, found, index->migrate_arg);
-    txn_update_checksum(&txn);
-
-    /* The version is not part of the checksum. */
-    if (found != format)
-        txn_put(&txn, T_META, key, &format, sizeof format);
+    index->migrate(&txn, index->migrate_arg);
     buf_drop(&txn.value);
     if (!txn.failure)
         return mdb_txn_commit(txn.handle);
@@ -295,8 +287,8 @@ static int run_copy(void *arg)
     return mdb_env_copyfd(copy->env, copy->fd);
 }
 
-/* Writes a deleted index back from the file that is still open. The copy gets its name only when
- * it is whole. Needs `reopening`. */
+/* Writes a deleted index back from the file that is still open. The copy is renamed into place once
+ * it is complete. Needs `reopening`. */
 static bool write_back(struct index *index, struct error *err)
 {
     AUTO(drop_str) char *path = xformat("%s.new", index->data_path);
@@ -320,16 +312,14 @@ static bool write_back(struct index *index, struct error *err)
 /* Needs `reopening`. */
 static bool verify_data_file(struct index *index, bool *written_back, struct error *err)
 {
-    struct stat named, mapped;
     int code = index_check_file(index);
 
     if (code)
         return index_fail(index, err, "checking the index", code);
-    if (stat(index->data_path, &named) < 0)
+    if (access(index->data_path, F_OK) < 0)
         return errno == ENOENT ? (*written_back = write_back(index, err))
                                : fail_errno(err, "checking %s", index->data_path);
-    if (fstat(data_fd(index), &mapped) < 0 ||
-        (named.st_dev == mapped.st_dev && named.st_ino == mapped.st_ino))
+    if (file_is_at(data_fd(index), AT_FDCWD, index->data_path))
         return true;
     return fail(
         err, ERR_IO,
@@ -338,7 +328,7 @@ static bool verify_data_file(struct index *index, bool *written_back, struct err
         index->data_path);
 }
 
-/* LMDB's lock file holds nothing that lasts. One that was truncated is extended so that the mapping
+/* LMDB's lock file holds no persistent data. One that was truncated is extended so that the mapping
  * can be touched again. True if the index has to be reopened. Needs `reopening`. */
 static bool restore_lock_file(struct index *index)
 {

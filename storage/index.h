@@ -12,7 +12,7 @@
  * version. It needs one, and a step in migrate.c, when existing entries have to be rewritten. */
 #define INDEX_FORMAT 2
 
-/* Including those that a later release may add. */
+/* This includes the tables that a later release may add. */
 #define INDEX_MAX_TABLES 64
 
 /* A repo is "host/name\0", a digest its algorithm byte and its bytes. See docs/storage.md. */
@@ -56,7 +56,15 @@ struct key key_repo(const struct key *key, const struct repo *repo);
 struct key key_digest(const struct key *key, const struct digest *digest);
 
 struct key link_key(const struct repo *repo, const struct digest *digest);
+struct key holder_key(const struct digest *digest, const struct repo *repo);
 struct key name_key(const struct repo *repo, const char *name);
+
+/* Identifies a link in the tables that are in memory. By value: link_name(repo, digest).text. */
+struct link_name {
+    char text[sizeof(struct repo_text) + sizeof(struct digest_text)];
+};
+
+struct link_name link_name(const struct repo *repo, const struct digest *digest);
 
 /* Each reads the part at `offset`, and returns the offset of the next. */
 size_t key_read_repo(const struct key *key, size_t offset, struct repo *out);
@@ -66,8 +74,8 @@ void key_read_text(const struct key *key, size_t offset, char *out, size_t size)
 struct index;
 struct txn;
 
-/* Rewrites the entries of format `from`, in the transaction that sets the new version. */
-typedef void index_migration(struct txn *txn, uint32_t from, void *arg);
+/* Brings the index up to INDEX_FORMAT, in the transaction that opens its tables. */
+typedef void index_migration(struct txn *txn, void *arg);
 
 /* Creates it if it is missing, and migrates it if it is old. */
 struct index *index_open(const char *folder, index_migration *migrate, void *arg,
@@ -83,8 +91,8 @@ bool index_check(const char *folder, struct error *err);
  * entry "checksum" of T_META holds the sum of this over all entries but itself and "format". */
 uint32_t index_entry_sum(const char *table, struct value key, struct value value);
 
-/* Checks that the files are still the ones that were opened, and puts back what was deleted.
- * For the one thread that writes, between its transactions. */
+/* Checks that the files are still the ones that were opened, and restores deleted ones. For the one
+ * thread that writes, between its transactions. */
 bool index_verify(struct index *index, struct error *err);
 
 /* Bytes on disk, and what the next transaction may add. */
@@ -93,7 +101,7 @@ uint64_t index_charge(struct index *index);
 /* Frees the slots of other programs, such as a backup, that died while reading. */
 void index_release_stale_readers(struct index *index);
 
-/* Start from { 0 }; txn_drop aborts, and suits AUTO. */
+/* txn_drop aborts, and suits AUTO. */
 struct txn {
     struct index *index;
     struct MDB_txn *handle;
@@ -104,13 +112,14 @@ struct txn {
     uint64_t sum;     /* what its writes add to the checksum */
 };
 
-void txn_read(struct index *index, struct txn *txn);
-void txn_write(struct index *index, struct txn *txn);
+struct txn txn_read(struct index *index);
+struct txn txn_write(struct index *index);
 /* Makes one that has already failed with `reason`, which must outlive it. */
-void txn_refuse(struct txn *txn, const struct error *reason);
+struct txn txn_refuse(const struct error *reason);
 bool txn_ok(const struct txn *txn, struct error *err);
 bool txn_commit(struct txn *txn, struct error *err);
 void txn_drop(struct txn *txn);
+void txn_update_checksum(struct txn *txn); /* txn_commit calls this itself */
 
 bool txn_get(struct txn *txn, enum index_table table, struct key key, struct value *out);
 void txn_put(struct txn *txn, enum index_table table, struct key key, const void *bytes,
@@ -129,5 +138,8 @@ bool txn_next(struct txn *txn, enum index_table table, struct key prefix, struct
 /* Whether any key starts with `prefix`. */
 bool txn_any(struct txn *txn, enum index_table table, struct key prefix);
 
-/* A copy of a value that is a row of digests, for the caller to free; NULL if there is none. */
+/* A copy of a value that is an array of digests, for the caller to free; NULL if there is none. */
 struct digest *digests_get(struct txn *txn, enum index_table table, struct key key, size_t *count);
+
+/* Element `i` of an array of digests, or NULL past its end. */
+const struct digest *digest_at(const struct buf *array, size_t i);

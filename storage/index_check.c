@@ -19,7 +19,7 @@
 
 /* How the child exits. From VERDICT_NEWER up, the rest of the status is the format it found. */
 enum index_verdict {
-    VERDICT_SOUND,
+    VERDICT_VALID,
     VERDICT_DAMAGED,
     VERDICT_EMPTY,
     VERDICT_UNMAPPABLE,
@@ -51,7 +51,7 @@ static bool is_meta(const char *table, struct value key, const char *name)
            memcmp(key.bytes, name, key.length) == 0;
 }
 
-/* Over a sound index, these add up to nothing. */
+/* The sum of this over all entries of a valid index is 0. */
 static uint64_t balance_of(const char *table, struct value key, struct value value)
 {
     uint64_t checksum = 0;
@@ -63,7 +63,7 @@ static uint64_t balance_of(const char *table, struct value key, struct value val
 }
 
 /* Every entry is reachable, in order, and counted. LMDB's own tables have no `name`. */
-static bool table_is_sound(MDB_txn *txn, MDB_dbi table, const char *name, uint64_t *balance)
+static bool table_is_valid(MDB_txn *txn, MDB_dbi table, const char *name, uint64_t *balance)
 {
     MDB_val key, value, previous = { 0 };
     MDB_cursor *cursor;
@@ -87,14 +87,14 @@ static bool table_is_sound(MDB_txn *txn, MDB_dbi table, const char *name, uint64
     return code == MDB_NOTFOUND && count == stat.ms_entries;
 }
 
-static bool tables_are_sound(MDB_txn *txn, MDB_dbi catalog)
+static bool tables_are_valid(MDB_txn *txn, MDB_dbi catalog)
 {
     const MDB_dbi free_pages = 0;
     MDB_cursor *cursor;
     MDB_val key, value;
     uint64_t balance = 0;
 
-    if (!table_is_sound(txn, free_pages, NULL, NULL) || !table_is_sound(txn, catalog, NULL, NULL) ||
+    if (!table_is_valid(txn, free_pages, NULL, NULL) || !table_is_valid(txn, catalog, NULL, NULL) ||
         mdb_cursor_open(txn, catalog, &cursor))
         return false;
     while (mdb_cursor_get(cursor, &key, &value, MDB_NEXT) == 0) {
@@ -102,7 +102,7 @@ static bool tables_are_sound(MDB_txn *txn, MDB_dbi catalog)
         MDB_dbi table;
 
         memcpy(name, key.mv_data, MIN(key.mv_size, sizeof name - 1));
-        if (mdb_dbi_open(txn, name, 0, &table) || !table_is_sound(txn, table, name, &balance))
+        if (mdb_dbi_open(txn, name, 0, &table) || !table_is_valid(txn, table, name, &balance))
             return false;
     }
     return balance == 0;
@@ -120,7 +120,7 @@ static int check_index(const char *folder)
 
     if (mdb_env_create(&env) || mdb_env_set_maxdbs(env, INDEX_MAX_TABLES))
         return VERDICT_DAMAGED;
-    /* LMDB raises this to what the file uses, where it would otherwise take the writer's word. */
+    /* LMDB raises this to the size in use. Otherwise it would trust the stored map size. */
     mdb_env_set_mapsize(env, SMALLEST_INDEX);
     int code = mdb_env_open(env, folder, MDB_RDONLY | MDB_NOLOCK, 0);
     if (code)
@@ -135,7 +135,7 @@ static int check_index(const char *folder)
     memcpy(&format, value.mv_data, sizeof format);
     if (format > INDEX_FORMAT)
         return VERDICT_NEWER + (int)MIN(format, 250);
-    return format > 0 && tables_are_sound(txn, catalog) ? VERDICT_SOUND : VERDICT_DAMAGED;
+    return format > 0 && tables_are_valid(txn, catalog) ? VERDICT_VALID : VERDICT_DAMAGED;
 }
 
 static bool check_in_child(const char *folder, int *verdict, struct error *err)
@@ -144,7 +144,7 @@ static bool check_in_child(const char *folder, int *verdict, struct error *err)
     int status;
 
     if (child == 0) {
-        /* A crash is an answer here: no core file, and no word from LMDB's assertions. */
+        /* A crash only means a damaged index, so suppress core files and LMDB's messages. */
         setrlimit(RLIMIT_CORE, &(struct rlimit){ 0 });
         signal(SIGSEGV, SIG_DFL);
         signal(SIGBUS, SIG_DFL);
@@ -179,14 +179,14 @@ bool index_check(const char *folder, struct error *err)
     if (filesystem)
         return fail_filesystem(err, folder, filesystem);
     if (st.st_size >= SMALLEST_INDEX) {
-        /* One sequential read, where the walk would make thousands of scattered ones. */
+        /* Read the file once sequentially, instead of in thousands of random reads. */
         posix_fadvise(fd, 0, 0, POSIX_FADV_WILLNEED);
         if (!check_in_child(folder, &verdict, err))
             return false;
     }
 
     switch (verdict) {
-    case VERDICT_SOUND:
+    case VERDICT_VALID:
         return true;
     case VERDICT_EMPTY:
         return fail(err, ERR_NOT_FOUND, "the index %s is missing or empty", path);

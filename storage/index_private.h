@@ -8,7 +8,7 @@
 #include "storage/guard.h"
 #include "storage/index.h"
 
-/* Failures beside LMDB's own, which lie below -30000. */
+/* Our own failure codes. LMDB's are below -30000. */
 enum { INDEX_DAMAGED = -1, INDEX_REFUSED = -2 };
 
 extern const char *const index_table_names[T_COUNT];
@@ -23,7 +23,7 @@ struct index {
     MDB_dbi tables[T_COUNT];
     struct file_stamp lock_file;
 
-    /* As this process left them, to notice changes by anyone else. */
+    /* The values after our last commit, to detect changes by other programs. */
     _Atomic uint64_t last_commit, file_size;
     _Atomic uint64_t size; /* with the space that is allocated ahead */
     _Atomic bool damaged;  /* the mapping must not be touched */
@@ -43,6 +43,3 @@ void index_measure(struct index *index);
 
 /* After a failed write of its root page, LMDB refuses everything until it is opened again. */
 void index_recover_from_panic(struct index *index);
-
-/* Adds the transaction's writes to the checksum. */
-void txn_update_checksum(struct txn *txn);

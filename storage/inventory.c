@@ -2,7 +2,8 @@
 
 #include <string.h>
 
-#include "storage/private.h"
+#include "storage/deferred.h"
+#include "storage/delete.h"
 
 static bool is_garbage(struct txn *txn, const struct key *key)
 {
@@ -16,11 +17,10 @@ bool inventory_manifests(struct store *store, const struct repo *repo, struct st
 {
     struct key prefix = key_repo(NULL, repo), at = { 0 };
     AUTO(buf_drop) struct buf found = { 0 };
-    AUTO(txn_drop) struct txn txn = { 0 };
     struct stored_manifest entry;
     struct link_record link;
 
-    txn_read(store->index, &txn);
+    AUTO(txn_drop) struct txn txn = txn_read(store->index);
     while (txn_next(&txn, T_LINKS, prefix, &at, NULL)) {
         key_read_digest(&at, prefix.length, &entry.digest);
         if (!link_get(&txn, repo, &entry.digest, &link) || !(link.flags & LINK_MANIFEST) ||
@@ -42,10 +42,9 @@ bool inventory_pins(struct store *store, const struct repo *repo, struct stored_
 {
     struct key prefix = key_repo(NULL, repo), at = { 0 };
     AUTO(buf_drop) struct buf found = { 0 };
-    AUTO(txn_drop) struct txn txn = { 0 };
     struct value value;
 
-    txn_read(store->index, &txn);
+    AUTO(txn_drop) struct txn txn = txn_read(store->index);
     while (txn_next(&txn, T_PINS, prefix, &at, &value)) {
         struct stored_pin pin = { 0 };
 
@@ -60,10 +59,9 @@ bool inventory_pins(struct store *store, const struct repo *repo, struct stored_
 
 bool inventory_in_use(struct store *store, const struct repo *repo, const struct digest *digest)
 {
-    AUTO(txn_drop) struct txn txn = { 0 };
     struct link_record link;
 
-    txn_read(store->index, &txn);
+    AUTO(txn_drop) struct txn txn = txn_read(store->index);
     return link_get(&txn, repo, digest, &link) && link.uses > 0;
 }
 
@@ -79,7 +77,7 @@ static bool has_cached_parent(struct txn *txn, const struct repo *repo, const st
            backlink_exists(txn, repo, digest, BACKLINK_OTHER);
 }
 
-/* Removes a manifest and, if it is cached, all below it that has no other parent, tag or pin. */
+/* Removes a manifest and, if it is cached, each descendant that has no other parent, tag or pin. */
 static void remove_tree(struct change *change, const struct repo *repo, const struct digest *digest,
                         unsigned depth)
 {

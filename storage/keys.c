@@ -1,5 +1,6 @@
-/* Building the keys of the index, and taking them apart. */
+/* Builds and parses the keys of the index. */
 #include <assert.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "common/text.h"
@@ -43,6 +44,13 @@ struct key link_key(const struct repo *repo, const struct digest *digest)
     return key_digest(&key, digest);
 }
 
+struct key holder_key(const struct digest *digest, const struct repo *repo)
+{
+    struct key key = key_digest(NULL, digest);
+
+    return key_repo(&key, repo);
+}
+
 struct key name_key(const struct repo *repo, const char *name)
 {
     struct key key = key_repo(NULL, repo);
@@ -78,4 +86,19 @@ size_t key_read_digest(const struct key *key, size_t offset, struct digest *out)
     if (length > 1 && offset + length <= key->length)
         memcpy(out, key->bytes + offset, length);
     return offset + length;
+}
+
+struct link_name link_name(const struct repo *repo, const struct digest *digest)
+{
+    struct link_name name;
+
+    snprintf(name.text, sizeof name.text, "%s/%s@%s", repo->host, repo->name,
+             digest_text(digest).text);
+    return name;
+}
+
+const struct digest *digest_at(const struct buf *array, size_t i)
+{
+    return i < array->length / sizeof(struct digest) ? (const struct digest *)array->data + i
+                                                     : NULL;
 }

@@ -1,9 +1,6 @@
-/* When each blob was last used. A read notes that in memory, and the maintenance thread saves it in
- * batches.
- */
 #include <stdlib.h>
 
-#include "storage/private.h"
+#include "storage/last_use.h"
 
 #define BATCH 1024 /* per transaction, which bounds how far one can grow the index */
 
@@ -17,11 +14,11 @@ void last_use_note(struct store *store, const struct digest *digest, int64_t las
     struct digest_text key = digest_text(digest);
 
     LOCKED(&store->lock);
-    struct blob_use *use = table_get(&store->touches, key.text);
+    struct blob_use *use = table_get(&store->unsaved_uses, key.text);
     if (!use) {
         use = xalloc(sizeof *use);
         use->digest = *digest;
-        table_put(&store->touches, key.text, use);
+        table_put(&store->unsaved_uses, key.text, use);
     }
     use->time = MAX(use->time, last_use);
 }
@@ -29,7 +26,7 @@ void last_use_note(struct store *store, const struct digest *digest, int64_t las
 int64_t last_use_of(struct store *store, const struct digest *digest,
                     const struct blob_record *record)
 {
-    const struct blob_use *use = table_get(&store->touches, digest_text(digest).text);
+    const struct blob_use *use = table_get(&store->unsaved_uses, digest_text(digest).text);
 
     return MAX(record->last_use, use ? use->time : 0);
 }
@@ -43,7 +40,7 @@ static bool copy_use(UNUSED const char *key, void *use, void *list)
 static void save_uses(struct store *store, const struct blob_use *uses, size_t count)
 {
     AUTO(change_drop) struct change change = { 0 };
-    struct error ignored; /* losing uses only blurs the order of eviction */
+    struct error ignored; /* lost uses only make the eviction order less exact */
     struct blob_record old, new;
 
     change_begin(store, &change);
@@ -63,10 +60,10 @@ static void forget_uses(struct store *store, const struct blob_use *uses, size_t
     LOCKED(&store->lock);
     for (const struct blob_use *saved = uses; saved < uses + count; saved++) {
         struct digest_text key = digest_text(&saved->digest);
-        const struct blob_use *use = table_get(&store->touches, key.text);
+        const struct blob_use *use = table_get(&store->unsaved_uses, key.text);
 
         if (use && use->time == saved->time)
-            free(table_remove(&store->touches, key.text));
+            free(table_remove(&store->unsaved_uses, key.text));
     }
 }
 
@@ -76,7 +73,7 @@ void last_use_flush(struct store *store)
     AUTO(buf_drop) struct buf list = { 0 };
 
     pthread_mutex_lock(&store->lock);
-    table_filter(&store->touches, copy_use, &list);
+    table_filter(&store->unsaved_uses, copy_use, &list);
     pthread_mutex_unlock(&store->lock);
 
     const struct blob_use *uses = (const struct blob_use *)list.data;

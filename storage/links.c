@@ -1,26 +1,11 @@
 #include <endian.h>
-#include <stdio.h>
 #include <string.h>
 
-#include "storage/private.h"
+#include "storage/evicted.h"
+#include "storage/holds.h"
+#include "storage/links.h"
 
 #define LINK_HEAD offsetof(struct link_record, media_type)
-
-struct link_name link_name(const struct repo *repo, const struct digest *digest)
-{
-    struct link_name name;
-
-    snprintf(name.text, sizeof name.text, "%s/%s@%s", repo->host, repo->name,
-             digest_text(digest).text);
-    return name;
-}
-
-static struct key holder_key(const struct digest *digest, const struct repo *repo)
-{
-    struct key key = key_digest(NULL, digest);
-
-    return key_repo(&key, repo);
-}
 
 static struct key tagged_key(const struct repo *repo, const struct digest *digest, const char *tag)
 {
@@ -42,7 +27,7 @@ bool record_get(struct txn *txn, const struct digest *digest, struct blob_record
     return txn_get_record(txn, T_BLOBS, key_digest(NULL, digest), out, sizeof *out);
 }
 
-bool record_secure(struct change *change, const struct digest *digest, struct blob_record *out)
+bool record_protect(struct change *change, const struct digest *digest, struct blob_record *out)
 {
     bool first_time;
 
@@ -80,7 +65,7 @@ void record_replace(struct change *change, const struct digest *digest,
             xresize(change->removals, change->removal_count + 1, sizeof *change->removals);
         change->removals[change->removal_count++] =
             (struct removal){ *digest, old->size, eviction_exclude(change->store, digest, NULL),
-                              .expendable = !old->keeps };
+                              .cached = !old->keeps };
     }
 }
 
@@ -177,6 +162,24 @@ void link_put(struct change *change, const struct repo *repo, const struct diges
     after.keeps += (uint32_t)(link_keeps(repo, link) - link_keeps(repo, &old));
     if (!after.links || memcmp(&before, &after, sizeof before) != 0)
         record_replace(change, digest, &before, after.links ? &after : NULL);
+}
+
+void orphan_put(struct change *change, const struct repo *repo, const struct digest *digest,
+                bool deleted)
+{
+    struct store *store = change->store;
+    struct orphan_record orphan = {
+        .due = clock_wall_ms() + (deleted ? DELETE_GRACE : store->options.upload_timeout),
+        .deleted = deleted,
+    };
+
+    /* Storing the hold's end here lets it survive a kill. */
+    pthread_mutex_lock(&store->lock);
+    orphan.due = MAX(orphan.due, hold_until(store, repo, digest));
+    pthread_mutex_unlock(&store->lock);
+
+    txn_put(&change->txn, T_ORPHANS, link_key(repo, digest), &orphan, sizeof orphan);
+    store->next_orphan_due = MIN(store->next_orphan_due, orphan.due);
 }
 
 void link_add_blob(struct change *change, const struct repo *repo, const struct digest *digest)

@@ -1,7 +1,4 @@
-/* Checked copies of the manifests that were read last, since a rollout asks for the same few again
- * and again. A copy counts only while its file is unchanged, so damage is noticed as early as ever.
- */
-#include "storage/private.h"
+#include "storage/manifest_cache.h"
 
 #define LARGEST_COPY (16 * KIB)
 

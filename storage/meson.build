@@ -1,12 +1,24 @@
 storage_needs = [common, dependency('lmdb'), dependency('zlib')]
 
+# The layers, lowest first. A file calls only files that come before it.
+storage_sources = [
+  # Paths and accounting
+  'paths.c', 'accounting.c', 'evicted.c', 'partial_files.c', 'manifest_cache.c',
+  # The index
+  'guard.c', 'keys.c', 'index.c', 'txn.c', 'index_check.c', 'graph.c', 'folder.c',
+  # Links and changes
+  'holds.c', 'links.c', 'change.c', 'delete.c', 'last_use.c',
+  # Eviction, garbage collection and space
+  'evict.c', 'quarantine.c', 'gc.c', 'space.c', 'deferred.c',
+  # Readers and writers of blobs
+  'blob.c', 'blob_writer.c', 'resume.c',
+  # Repositories
+  'repository.c', 'pins.c', 'variants.c', 'answers.c', 'inventory.c',
+  # Opening, checking and closing the store
+  'migrate.c', 'recover.c', 'scrub.c', 'probe.c', 'store.c',
+]
+
 storage = declare_dependency(
   dependencies: storage_needs,
-  link_with: static_library('storage',
-    'answers.c', 'blob.c', 'blob_writer.c', 'change.c', 'deferred.c', 'evict.c', 'folder.c', 'gc.c',
-    'graph.c', 'guard.c', 'holds.c', 'index.c', 'index_check.c', 'inventory.c', 'keys.c', 'links.c',
-    'manifest_cache.c', 'migrate.c', 'pins.c', 'probe.c', 'recover.c', 'repository.c', 'partial_files.c',
-    'scrub.c', 'space.c', 'store.c', 'txn.c', 'last_use.c', 'variants.c',
-    dependencies: storage_needs,
-  ),
+  link_with: static_library('storage', storage_sources, dependencies: storage_needs),
 )

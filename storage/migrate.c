@@ -1,9 +1,6 @@
-/* Brings an index of an older format up to INDEX_FORMAT.
- *
- * All steps run in the one transaction that also adds the new tables and sets the version, and they
- * change no file. So a kill at any point leaves either the old format, untouched, or the new. */
+#include "storage/migrate.h"
 #include "common/log.h"
-#include "storage/private.h"
+#include "storage/links.h"
 
 /* A manifest that is damaged or of an unknown kind names nothing. */
 static void add_children(struct store *store, struct txn *txn, const struct repo *repo,
@@ -51,9 +48,19 @@ static void (*const steps[INDEX_FORMAT + 1])(struct store *, struct txn *) = {
     [2] = to_version_2,
 };
 
-void migrate(struct txn *txn, uint32_t from, void *store)
+void migrate(struct txn *txn, void *store)
 {
-    log_event(LOG_INFO, "migrating the index", LOG_NUM("from", from), LOG_NUM("to", INDEX_FORMAT));
-    for (uint32_t version = from + 1; version <= INDEX_FORMAT; version++)
-        steps[version](store, txn);
+    struct key key = key_text(NULL, "format");
+    uint32_t found = 0, format = INDEX_FORMAT;
+
+    if (txn_get_record(txn, T_META, key, &found, sizeof found) && found < format) {
+        log_event(LOG_INFO, "migrating the index", LOG_NUM("from", found), LOG_NUM("to", format));
+        for (uint32_t version = found + 1; version <= format; version++)
+            steps[version](store, txn);
+    }
+    txn_update_checksum(txn);
+
+    /* The version is not part of the checksum. */
+    if (found != format)
+        txn_put(txn, T_META, key, &format, sizeof format);
 }

@@ -1,7 +1,6 @@
 /* A pin is a named list of digests, each of which it counts as one use. */
-#include <string.h>
-
-#include "storage/private.h"
+#include "storage/deferred.h"
+#include "storage/repository.h"
 
 static bool release(struct change *change, const struct repo *repo, const char *name)
 {
@@ -26,12 +25,12 @@ bool repository_pin(struct store *store, const struct repo *repo, const char *na
     struct blob_record record;
     struct link_record link;
 
-    deferred_flush(store); /* shared blobs and answers of the image must last as the pin does */
+    deferred_flush(store); /* the image's shared blobs and answers must be durable too */
     if (!change_begin_growing(store, &change, err))
         return false;
     release(&change, repo, name);
     for (size_t i = 0; i < count; i++) {
-        if (!record_secure(&change, &digests[i], &record) ||
+        if (!record_protect(&change, &digests[i], &record) ||
             !link_get(&change.txn, repo, &digests[i], &link))
             return txn_ok(&change.txn, err) &&
                    fail(err, ERR_INCOMPLETE,
@@ -59,12 +58,6 @@ bool repository_unpin(struct store *store, const struct repo *repo, const char *
 bool repository_pinned(struct store *store, const struct repo *repo, const char *name,
                        struct digest *manifest)
 {
-    AUTO(txn_drop) struct txn txn = { 0 };
-    struct value value;
-
-    txn_read(store->index, &txn);
-    if (!txn_get(&txn, T_PINS, name_key(repo, name), &value) || value.length < sizeof *manifest)
-        return false;
-    memcpy(manifest, value.bytes, sizeof *manifest);
-    return true;
+    AUTO(txn_drop) struct txn txn = txn_read(store->index);
+    return txn_get_record(&txn, T_PINS, name_key(repo, name), manifest, sizeof *manifest);
 }

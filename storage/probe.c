@@ -1,15 +1,14 @@
-/* Whether the folder works. The write runs on a thread of its own, which a hung disk may keep. */
+/* Whether the folder works. The write runs on a thread of its own, since a hung disk blocks it. */
 #include <errno.h>
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "common/file.h"
-#include "storage/private.h"
+#include "storage/folder.h"
+#include "storage/space.h"
 
 #define PROBE_TIMEOUT (2 * SECOND)
 
-/* A busy disk can take many seconds to sync, so the probe does not; a stuck commit tells instead.
- */
+/* The probe does not sync, since that is slow on a busy disk. It looks for a stuck commit. */
 #define COMMIT_TIMEOUT MINUTE
 
 /* A full disk counts as working. One without inodes does so only if eviction can free some. */
@@ -71,11 +70,4 @@ bool store_probe(struct store *store, struct error *err)
                     store->options.path);
     *err = store->probe.error;
     return store->probe.ok;
-}
-
-void probe_await(struct store *store)
-{
-    LOCKED(&store->lock);
-    while (store->probe.running)
-        pthread_cond_wait(&store->probe.done, &store->lock);
 }

@@ -1,15 +1,17 @@
-/* At start: clears up after a crash, and accounts for every file under the folder. */
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/log.h"
-#include "storage/private.h"
+#include "storage/evicted.h"
+#include "storage/links.h"
+#include "storage/partial_files.h"
+#include "storage/quarantine.h"
+#include "storage/recover.h"
 
 /* Room for the CA, keys, the lock, new entries of dns-cache, and for tmp/ itself to grow. */
 #define SMALL_FILES (96 * KIB)
@@ -75,27 +77,6 @@ bool recover_has_blobs(struct store *store)
     return recovery.files > 0 || recovery.failed;
 }
 
-static uint64_t charge_of(struct store *store, const char *path)
-{
-    struct stat st;
-
-    return fstatat(store->folder_fd, path, &st, 0) == 0 ? space_charge((uint64_t)st.st_size) : 0;
-}
-
-bool set_aside(struct store *store, const char *path, struct error *err)
-{
-    AUTO(drop_str) char *target = xformat(ASIDE_FOLDER "/%s", strrchr(path, '/') + 1);
-
-    mkdirat(store->folder_fd, ASIDE_FOLDER, 0700);
-    if (renameat(store->folder_fd, path, store->folder_fd, target) < 0)
-        return fail_errno(err, "moving %s to " ASIDE_FOLDER "/", path);
-
-    uint64_t charge = charge_of(store, target);
-    LOCKED(&store->lock);
-    store->aside += charge;
-    return true;
-}
-
 static bool is_indexed(struct recovery *recovery, const struct digest *digest)
 {
     struct blob_record record;
@@ -115,7 +96,9 @@ static bool was_evicted(struct recovery *recovery, const struct digest *digest)
     if (!record_get(&recovery->txn, digest, &record) || record.keeps ||
         faccessat(store->folder_fd, blob_path(digest).text, F_OK, 0) == 0 || errno != ENOENT)
         return false;
-    eviction_adopt(store, digest, record.size);
+    struct evicted_blob *blob = eviction_begin(store, digest, record.size);
+    if (blob)
+        eviction_end(store, blob, true);
     return true;
 }
 
@@ -133,7 +116,7 @@ static void clear_temporary(struct recovery *recovery, const char *path, const c
     if (marker ? was_evicted(recovery, &digest) : partial_files_adopt(store, name))
         return;
 
-    /* The process died while publishing or removing this blob, so an unindexed file is its own. */
+    /* The process died while adding or removing this blob, so an unindexed file is a leftover. */
     if (marker && !is_indexed(recovery, &digest))
         unlinkat(store->folder_fd, blob_path(&digest).text, 0);
     if (!recovery->failed)
@@ -152,7 +135,7 @@ static void check_blob(struct recovery *recovery, const char *path, const char *
         recovery->files++;
         return;
     }
-    recovery->failed = !set_aside(recovery->store, path, recovery->err);
+    recovery->failed = !quarantine_file(recovery->store, path, recovery->err);
 }
 
 static void check_shard(struct recovery *recovery, const char *path, UNUSED const char *name)
@@ -161,20 +144,20 @@ static void check_shard(struct recovery *recovery, const char *path, UNUSED cons
     each_file(recovery, path, check_blob);
 }
 
-static void charge_aside(struct recovery *recovery, const char *path, UNUSED const char *name)
+static void charge_quarantined(struct recovery *recovery, const char *path, UNUSED const char *name)
 {
-    recovery->bytes += charge_of(recovery->store, path);
+    recovery->bytes += file_charge(recovery->store, path);
     recovery->files++;
 }
 
-uint64_t recover_measure_aside(struct store *store)
+uint64_t recover_measure_quarantine(struct store *store)
 {
     struct error ignored;
     struct recovery recovery = { .store = store, .err = &ignored };
 
-    each_file(&recovery, ASIDE_FOLDER, charge_aside);
+    each_file(&recovery, QUARANTINE_FOLDER, charge_quarantined);
     LOCKED(&store->lock);
-    store->aside = recovery.bytes;
+    store->quarantined = recovery.bytes;
     return recovery.files;
 }
 
@@ -182,10 +165,10 @@ bool recover_files(struct store *store, struct error *err)
 {
     struct recovery recovery = { .store = store, .err = err };
 
-    txn_read(store->index, &recovery.txn);
+    recovery.txn = txn_read(store->index);
     txn_get_record(&recovery.txn, T_META, key_text(NULL, "totals"), &store->totals,
                    sizeof store->totals);
-    store->overhead = SMALL_FILES + 2 * charge_of(store, "dns-cache"); /* with its next version */
+    store->overhead = SMALL_FILES + 2 * file_charge(store, "dns-cache"); /* and its next copy */
     each_file(&recovery, TMP_FOLDER, clear_temporary);
     each_shard(&recovery, check_shard);
     store->blobs_lost = recovery.files + store->evicted.count < store->totals.blobs;
@@ -193,11 +176,12 @@ bool recover_files(struct store *store, struct error *err)
     bool ok = !recovery.failed && txn_ok(&recovery.txn, err);
     txn_drop(&recovery.txn);
 
-    uint64_t files_aside = recover_measure_aside(store);
-    if (files_aside > 0)
+    uint64_t quarantined = recover_measure_quarantine(store);
+    if (quarantined > 0)
         log_printf(LOG_WARN,
-                   "%s/" ASIDE_FOLDER " holds %" PRIu64 " damaged or unindexed files, which count "
+                   "%s/" QUARANTINE_FOLDER " holds %" PRIu64
+                   " damaged or unindexed files, which count "
                    "against max_size; delete them when you are sure that nobody needs them",
-                   store->options.path, files_aside);
+                   store->options.path, quarantined);
     return ok;
 }

@@ -1,24 +1,25 @@
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "common/encoding.h"
-#include "storage/private.h"
+#include "storage/blob_writer_private.h"
+#include "storage/deferred.h"
+#include "storage/delete.h"
+#include "storage/holds.h"
+#include "storage/repository.h"
 
 /* What recording one reference to a digest may add to the index, with pages half full. */
 #define INDEX_ENTRY_SIZE 512
 
 bool repository_exists(struct store *store, const struct repo *repo)
 {
-    AUTO(txn_drop) struct txn txn = { 0 };
-
-    txn_read(store->index, &txn);
+    AUTO(txn_drop) struct txn txn = txn_read(store->index);
 
     bool exists = txn_any(&txn, T_REPOS, key_repo(NULL, repo));
     if (!txn.failure)
         return exists;
 
-    /* Saying no would let an upstream's image of the same name be served for a pushed one. */
+    /* Returning false would let an upstream's image of the same name replace a pushed one. */
     LOCKED(&store->lock);
     return repo_is_local(repo) && store->totals.charged > store->totals.evictable;
 }
@@ -27,10 +28,9 @@ bool repository_exists(struct store *store, const struct repo *repo)
 static bool list_names(struct store *store, enum index_table table, struct key prefix,
                        struct key at, size_t limit, struct strings *out, struct error *err)
 {
-    AUTO(txn_drop) struct txn txn = { 0 };
     char name[sizeof at.bytes + 1];
 
-    txn_read(store->index, &txn);
+    AUTO(txn_drop) struct txn txn = txn_read(store->index);
     for (size_t i = 0; i < limit && txn_next(&txn, table, prefix, &at, NULL); i++) {
         key_read_text(&at, prefix.length, name, sizeof name);
         strings_add(out, name);
@@ -71,10 +71,9 @@ bool repository_referrers(struct store *store, const struct repo *repo,
 {
     struct key prefix = link_key(repo, subject),
                at = after ? key_digest(&prefix, after) : (struct key){ 0 };
-    AUTO(txn_drop) struct txn txn = { 0 };
     struct value value;
 
-    txn_read(store->index, &txn);
+    AUTO(txn_drop) struct txn txn = txn_read(store->index);
     while (txn_next(&txn, T_REFERRERS, prefix, &at, &value)) {
         json_auto_t *descriptor = json_decode(value.bytes, value.length, 0, NULL);
 
@@ -94,10 +93,9 @@ static bool fail_missing(struct txn *txn, const struct repo *repo, const char *w
 bool repository_tag(struct store *store, const struct repo *repo, const char *name, struct tag *out,
                     struct error *err)
 {
-    AUTO(txn_drop) struct txn txn = { 0 };
     struct tag_record record;
 
-    txn_read(store->index, &txn);
+    AUTO(txn_drop) struct txn txn = txn_read(store->index);
     if (!txn_get_record(&txn, T_TAGS, name_key(repo, name), &record, sizeof record))
         return fail_missing(&txn, repo, "tag", name, err);
     *out = (struct tag){ record.digest, record.checked };
@@ -126,7 +124,8 @@ bool repository_link(struct store *store, const struct repo *repo, const struct 
 
     if (!change_begin_growing(store, &change, err))
         return false;
-    if (!record_secure(&change, digest, &record) || !blob_file_is_whole(store, digest, record.size))
+    if (!record_protect(&change, digest, &record) ||
+        !blob_file_is_whole(store, digest, record.size))
         return fail_missing(&change.txn, repo, "blob", digest_text(digest).text, err);
     link_add_blob(&change, repo, digest);
     return change_commit(&change, err);
@@ -152,20 +151,18 @@ bool repository_share(struct store *store, const struct repo *repo, const struct
 bool repository_names_blob(struct store *store, const struct repo *repo,
                            const struct digest *digest, uint64_t *size)
 {
-    AUTO(txn_drop) struct txn txn = { 0 };
     struct key at = { 0 };
 
-    txn_read(store->index, &txn);
+    AUTO(txn_drop) struct txn txn = txn_read(store->index);
     return txn_next(&txn, T_BACKLINKS, backlink_prefix(repo, digest, BACKLINK_BLOB), &at, NULL) &&
            (!size || txn_get_record(&txn, T_BACKLINKS, at, size, sizeof *size));
 }
 
 void repository_hold(struct store *store, const struct repo *repo, const struct digest *digest)
 {
-    AUTO(txn_drop) struct txn txn = { 0 };
     struct link_record link;
 
-    txn_read(store->index, &txn);
+    AUTO(txn_drop) struct txn txn = txn_read(store->index);
     if (!repo_is_local(repo) || !link_get(&txn, repo, digest, &link))
         return;
 
@@ -192,7 +189,7 @@ static bool find_child(struct change *change, const struct new_manifest *new,
     struct digest_text name = digest_text(&child->digest);
     struct blob_record record;
 
-    if (!record_secure(change, &child->digest, &record) ||
+    if (!record_protect(change, &child->digest, &record) ||
         !link_get(&change->txn, new->repo, &child->digest, link) ||
         !(link->flags & (is_manifest ? LINK_MANIFEST : LINK_BLOB)) ||
         !blob_file_is_whole(change->store, &child->digest, record.size))
@@ -215,7 +212,7 @@ static bool find_child(struct change *change, const struct new_manifest *new,
     return true;
 }
 
-/* Checks everything that a pushed manifest names and, if it is `fresh`, lays claim to it. */
+/* Checks everything that a pushed manifest names and, if it is `fresh`, counts a use of each. */
 static bool claim_children(struct change *change, const struct new_manifest *new, bool fresh,
                            uint8_t *depth, struct error *err)
 {
@@ -272,7 +269,7 @@ static void release_holds(struct change *change, const struct new_manifest *new,
     }
 }
 
-static void enter_referrer(struct change *change, const struct new_manifest *new)
+static void index_referrer(struct change *change, const struct new_manifest *new)
 {
     const struct document *document = new->document;
     const struct manifest *manifest = new->pushed;
@@ -288,7 +285,7 @@ static void enter_referrer(struct change *change, const struct new_manifest *new
     txn_put(&change->txn, T_REFERRERS, key_digest(&subject, &document->digest), text, strlen(text));
 }
 
-static bool enter_manifest(struct change *change, const void *arg, struct error *err)
+static bool index_manifest(struct change *change, const void *arg, struct error *err)
 {
     const struct new_manifest *new = arg;
     const struct digest *digest = &new->document->digest;
@@ -301,11 +298,11 @@ static bool enter_manifest(struct change *change, const void *arg, struct error 
         if (!claim_children(change, new, fresh, &link.depth, err))
             return false;
         if (new->pushed->subject.algorithm)
-            enter_referrer(change, new);
+            index_referrer(change, new);
         txn_delete(&change->txn, T_ORPHANS, link_key(new->repo, digest));
         release_holds(change, new, fresh);
 
-        /* Without a tag, it may be one platform of an index that is still to come. */
+        /* Without a tag, it may be one platform of an index that will be pushed next. */
         if (!new->tag_count)
             hold_add(change->store, new->repo, digest, PUSH_GRACE, true);
     } else {
@@ -326,7 +323,7 @@ static bool write_manifest(struct store *store, const struct new_manifest *new, 
 
     return writer && blob_writer_reserve(writer, body->length, err) &&
            blob_writer_write(writer, body->data, body->length, 0, err) &&
-           blob_writer_commit(writer, &new->document->digest, body->length, enter_manifest, new,
+           blob_writer_commit(writer, &new->document->digest, body->length, index_manifest, new,
                               err);
 }
 

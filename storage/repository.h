@@ -9,7 +9,7 @@
 #include "storage/blob.h"
 
 /* A repository exists while it has a manifest. While the index cannot be read, every local one is
- * taken to exist, unless the store is nothing but a cache. */
+ * assumed to exist, unless the store holds only evictable content. */
 bool repository_exists(struct store *store, const struct repo *repo);
 
 /* Up to `limit` names that sort after `after`, bytewise. `host` is "" for local repositories; with
@@ -21,8 +21,8 @@ bool repository_list(struct store *store, const char *host, const char *after, s
 bool repository_link(struct store *store, const struct repo *repo, const struct digest *digest,
                      struct error *err);
 
-/* The same for an upstream's repository, with effect at once and on disk about a second later.
- * It never waits for the disk to write. */
+/* The same for an upstream's repository, visible at once and on disk about a second later. It never
+ * waits for the disk to write. */
 bool repository_share(struct store *store, const struct repo *repo, const struct digest *digest,
                       struct error *err);
 
@@ -40,8 +40,8 @@ void repository_hold(struct store *store, const struct repo *repo, const struct 
 bool repository_cache_manifest(struct store *store, const struct repo *repo,
                                const struct document *document, const char *tag, struct error *err);
 
-/* Stores a pushed manifest under its `tags`. ERR_INCOMPLETE if it names something that the
- * repository lacks. */
+/* Stores a pushed manifest under its `tags`. ERR_INCOMPLETE if it refers to content that is missing
+ * from the repository. */
 bool repository_push_manifest(struct store *store, const struct repo *repo,
                               const struct document *document, const struct manifest *manifest,
                               const struct strings *tags, struct error *err);
@@ -65,8 +65,8 @@ bool repository_referrers(struct store *store, const struct repo *repo,
                           bool (*visit)(void *arg, json_t *descriptor), void *arg,
                           struct error *err);
 
-/* ERR_IN_USE while a manifest, an index or a pin needs it. What only a deleted manifest needed
- * goes a few seconds later, once no pull or push is under way in the repository. */
+/* ERR_IN_USE while a manifest, an index or a pin needs it. Garbage collection removes a deleted
+ * manifest's unreferenced layers a few seconds later, once the repository is idle. */
 bool repository_delete_blob(struct store *store, const struct repo *repo,
                             const struct digest *digest, struct error *err);
 bool repository_delete_manifest(struct store *store, const struct repo *repo,

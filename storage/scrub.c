@@ -1,9 +1,12 @@
-/* Finds flipped bits by hashing stored files again. */
 #include <errno.h>
 #include <fcntl.h>
 
 #include "common/log.h"
-#include "storage/private.h"
+#include "storage/blob.h"
+#include "storage/change.h"
+#include "storage/evicted.h"
+#include "storage/quarantine.h"
+#include "storage/scrub.h"
 
 #define STEP (4 * MIB)
 #define MISSING_BATCH 256
@@ -22,7 +25,7 @@ struct scrub {
     uint64_t rate;
     struct digest last;
     struct scrub_report report;
-    int64_t sleep_due; /* microseconds of sleep that the rate calls for */
+    int64_t sleep_due; /* microseconds to sleep in order to keep to the rate */
 };
 
 /* False when the store is closing. */
@@ -38,10 +41,9 @@ static bool pace(struct scrub *scrub, uint64_t bytes)
 static bool next_blob(struct scrub *scrub, uint64_t *size, bool *found, struct error *err)
 {
     struct key at = scrub->last.algorithm ? key_digest(NULL, &scrub->last) : (struct key){ 0 };
-    AUTO(txn_drop) struct txn txn = { 0 };
     struct blob_record record = { 0 };
 
-    txn_read(scrub->store->index, &txn);
+    AUTO(txn_drop) struct txn txn = txn_read(scrub->store->index);
     *found = txn_next(&txn, T_BLOBS, (struct key){ 0 }, &at, NULL);
     if (*found) {
         key_read_digest(&at, 0, &scrub->last);
@@ -51,7 +53,7 @@ static bool next_blob(struct scrub *scrub, uint64_t *size, bool *found, struct e
     return txn_ok(&txn, err);
 }
 
-/* False with the problem in `err`, unless the blob is sound or could not be judged. */
+/* False with the problem in `err`. True if the blob is intact or the scrub was interrupted. */
 static bool check_file(struct scrub *scrub, uint64_t size, struct error *err)
 {
     const struct digest *digest = &scrub->last;
@@ -93,7 +95,7 @@ static bool run(struct scrub *scrub, scrub_progress *progress, void *arg, struct
         if (!found)
             return true;
 
-        /* As a reader, it holds off eviction, so a file that is missing really has vanished. */
+        /* Being a reader prevents eviction, so a missing file really has vanished. */
         readers_enter(store, &scrub->last);
         bool sound =
             !blob_info(store, NULL, &scrub->last, &info) || check_file(scrub, size, &problem);
@@ -154,7 +156,7 @@ void scrub_missing_files(struct store *store)
 static void save_position(struct store *store, const struct scrub_position *position)
 {
     AUTO(change_drop) struct change change = { 0 };
-    struct error ignored; /* the worst that follows is checking some files twice */
+    struct error ignored; /* at worst, some files are checked twice */
 
     change_begin(store, &change);
     txn_put(&change.txn, T_META, key_text(NULL, "scrub"), position, sizeof *position);
@@ -163,10 +165,9 @@ static void save_position(struct store *store, const struct scrub_position *posi
 
 static struct scrub_position load_position(struct store *store)
 {
-    AUTO(txn_drop) struct txn txn = { 0 };
     struct scrub_position position = { 0 };
 
-    txn_read(store->index, &txn);
+    AUTO(txn_drop) struct txn txn = txn_read(store->index);
     txn_get_record(&txn, T_META, key_text(NULL, "scrub"), &position, sizeof position);
     return position;
 }

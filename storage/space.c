@@ -1,29 +1,24 @@
-/* The cap: room is reserved before it is written, and made by eviction where that suffices. */
 #include <sys/statvfs.h>
 
-#include "storage/private.h"
+#include "storage/evict.h"
+#include "storage/folder.h"
+#include "storage/gc.h"
+#include "storage/partial_files.h"
+#include "storage/space.h"
 
-#define BLOCK (4 * KIB)
-
-/* Left free even below max_size, for the index and for whatever else shares the filesystem. */
+/* This stays free even below max_size, for the index and for other users of the filesystem. */
 #define DISK_RESERVE (64 * MIB)
 
 /* Storing a blob takes a file, a marker, and perhaps a mark and a folder. */
 #define INODES_PER_BLOB 4
 #define INODE_RESERVE 16
 
-/* How long a push waits for room that it was promised and that clients have begun to read. */
+/* How long a push waits for promised space whose blobs clients have begun to read. */
 #define PROMISE_MAX_WAIT (20 * SECOND)
 #define PROMISE_RETRY 50
 
 /* A declared length can be anything, and must not overflow the sums. */
 #define MAX_CHARGE ((uint64_t)INT64_MAX / 8)
-
-uint64_t space_charge(uint64_t size)
-{
-    /* Whole blocks, the extent tree of a large file, and its name in a folder half full. */
-    return roundup(size, BLOCK) + size / (64 * MIB) * BLOCK + 256;
-}
 
 static uint64_t evictable(const struct store *store)
 {
@@ -33,7 +28,7 @@ static uint64_t evictable(const struct store *store)
 static uint64_t used(struct store *store)
 {
     return store->totals.charged - store->evicted_charge + store->reserved + store->overhead +
-           store->aside + index_charge(store->index);
+           store->quarantined + index_charge(store->index);
 }
 
 static void measure_disk(struct store *store)
@@ -79,7 +74,7 @@ static uint64_t promised_to(const struct space_request *request)
     return request->promised ? *request->promised : 0;
 }
 
-/* What the request lacks if nothing is freed. Needs `lock`. */
+/* How many bytes must be freed for the request. Needs `lock`. */
 static int64_t shortfall(struct store *store, const struct space_request *request)
 {
     return (int64_t)MIN(request->charge, MAX_CHARGE) - room(store);
@@ -95,7 +90,7 @@ static bool keeps_promises(struct store *store, const struct space_request *requ
            shortfall(store, request) + to_others <= (int64_t)(evictable(store) + spare);
 }
 
-/* Room that is being made for another request is not free, unless this one is that request. */
+/* Space that is being freed for one request is not available to the others. */
 static bool try_take(struct store *store, const struct space_request *request, uint64_t spare,
                      bool has_claim)
 {
@@ -119,7 +114,7 @@ bool space_take_free(struct store *store, const struct space_request *request)
     return try_take(store, request, 0, false);
 }
 
-static uint64_t lacking(struct store *store, const struct space_request *request)
+static uint64_t missing_space(struct store *store, const struct space_request *request)
 {
     LOCKED(&store->lock);
     return (uint64_t)MAX(shortfall(store, request), 0);
@@ -131,8 +126,8 @@ static uint64_t parked_charge(struct store *store, const struct space_request *r
            (request->for_push ? partial_files_parked_charge(store, PARKED_UPLOADS) : 0);
 }
 
-/* Whether freeing all that may go now would make enough room. */
-static bool is_attainable(struct store *store, const struct space_request *request, uint64_t parked)
+/* Whether evicting everything that can be evicted now would free enough space. */
+static bool can_make_room(struct store *store, const struct space_request *request, uint64_t parked)
 {
     pthread_mutex_lock(&store->lock);
     int64_t wanted = shortfall(store, request) - (int64_t)parked;
@@ -150,19 +145,19 @@ static void set_claim(struct store *store, uint64_t charge)
     store->claimed = charge;
 }
 
-/* One request at a time, so that two which each have room for half never both evict. */
+/* Requests evict one at a time. Otherwise two could each get half of the space, and both fail. */
 static bool make_room(struct store *store, const struct space_request *request)
 {
-    LOCKED(&store->making_room);
+    LOCKED(&store->evicting);
     uint64_t parked = parked_charge(store, request);
     bool taken = try_take(store, request, parked, true);
 
-    if (taken || !is_attainable(store, request, parked))
+    if (taken || !can_make_room(store, request, parked))
         return taken;
 
     set_claim(store, request->charge);
     for (bool freed = true; freed && !taken; taken = try_take(store, request, parked, true)) {
-        uint64_t wanted = lacking(store, request);
+        uint64_t wanted = missing_space(store, request);
 
         freed = wanted &&
                 (evict(store, wanted) || partial_files_discard_parked(store, PARKED_DOWNLOADS, 0) ||
@@ -234,9 +229,9 @@ bool space_promise(struct store *store, const struct space_request *request, str
     space_withdraw(store, request->promised);
     gc_run(store, true);
 
-    LOCKED(&store->making_room);
+    LOCKED(&store->evicting);
     measure_disk(store);
-    if (!is_attainable(store, request, parked_charge(store, request)))
+    if (!can_make_room(store, request, parked_charge(store, request)))
         return fail_no_room(store, request->charge, err);
 
     pthread_mutex_lock(&store->lock);
@@ -261,7 +256,7 @@ bool space_keep_inodes(struct store *store, struct error *err)
     if (store->free_inodes >= INODE_RESERVE)
         return true;
 
-    LOCKED(&store->making_room);
+    LOCKED(&store->evicting);
     store->short_of_inodes = true;
     gc_run(store, true);
     do {
@@ -286,8 +281,16 @@ void space_enforce(struct store *store)
 
     space_keep_inodes(store, &ignored);
 
-    LOCKED(&store->making_room);
-    while ((excess = lacking(store, &nothing)) > 0 &&
+    LOCKED(&store->evicting);
+    while ((excess = missing_space(store, &nothing)) > 0 &&
            (partial_files_discard_parked(store, PARKED_DOWNLOADS, 0) || evict(store, excess)))
         measure_disk(store);
+}
+
+bool change_begin_growing(struct store *store, struct change *change, struct error *err)
+{
+    if (!space_reserve(store, 0, err))
+        return false;
+    change_begin(store, change);
+    return true;
 }

@@ -1,22 +1,31 @@
-/* Opening and closing a data folder, and its housekeeping in between. */
+/* Opens and closes a data folder, and runs its maintenance thread. */
 #include <fcntl.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-#include "common/file.h"
 #include "common/log.h"
-#include "storage/private.h"
+#include "storage/deferred.h"
+#include "storage/evict.h"
+#include "storage/folder.h"
+#include "storage/gc.h"
+#include "storage/holds.h"
+#include "storage/manifest_cache.h"
+#include "storage/migrate.h"
+#include "storage/partial_files.h"
+#include "storage/recover.h"
+#include "storage/scrub.h"
 
-#define TOUCH_INTERVAL MINUTE
-#define TOUCH_BACKLOG 8192
+#define USE_FLUSH_INTERVAL MINUTE
+#define MAX_USES_IN_MEMORY 8192
 #define PARKED_LIFETIME (24 * HOUR)
 
 static bool has_many_unsaved_uses(struct store *store)
 {
     LOCKED(&store->lock);
-    return store->touches.count > TOUCH_BACKLOG || atomic_exchange(&store->touches_wanted, false);
+    return store->unsaved_uses.count > MAX_USES_IN_MEMORY ||
+           atomic_exchange(&store->use_flush_wanted, false);
 }
 
 static void maintenance_main(void *arg)
@@ -27,7 +36,7 @@ static void maintenance_main(void *arg)
     while (latch_sleep(&store->closing, SECOND)) {
         struct error logged;
 
-        /* A repair may need room. Otherwise a folder that is out of order is left as it is. */
+        /* A repair may need space. Otherwise an unusable folder is left as it is. */
         if (!folder_repair(store, &logged)) {
             if (logged.kind == ERR_NO_SPACE)
                 space_enforce(store);
@@ -35,10 +44,10 @@ static void maintenance_main(void *arg)
         }
         if (atomic_exchange(&store->blobs_lost, false))
             scrub_missing_files(store);
-        if (file_changed_at(store->folder_fd, ASIDE_FOLDER, &store->aside_stamp) ||
-            !store->aside_stamp.inode)
-            recover_measure_aside(store);
-        if (clock_ms() - flushed > TOUCH_INTERVAL || has_many_unsaved_uses(store)) {
+        if (file_changed_at(store->folder_fd, QUARANTINE_FOLDER, &store->quarantine_stamp) ||
+            !store->quarantine_stamp.inode)
+            recover_measure_quarantine(store);
+        if (clock_ms() - flushed > USE_FLUSH_INTERVAL || has_many_unsaved_uses(store)) {
             last_use_flush(store);
             index_release_stale_readers(store->index);
             gc_expire(store);
@@ -75,7 +84,7 @@ static bool open_index(struct store *store, struct error *err)
     if (!store->index)
         return false;
 
-    /* Each time, since the process that made these entries may have died before it synced them. */
+    /* Sync at every start, since the process that created these may have died before it did. */
     static const char *const folders[] = { "index", "blobs/sha256", "blobs/sha512", "blobs", "." };
     for (size_t i = 0; i < LENGTH(folders); i++)
         if (!file_sync_folder(store->folder_fd, folders[i], err))
@@ -132,6 +141,16 @@ struct store *store_open(const struct store_options *options, struct error *err)
     return TAKE(store);
 }
 
+static void save_holds(struct store *store)
+{
+    AUTO(change_drop) struct change change = { 0 };
+    struct error ignored; /* the clients then upload those blobs again */
+
+    change_begin(store, &change);
+    holds_save(store, &change.txn);
+    change_commit(&change, &ignored);
+}
+
 void store_drop(struct store **pointer)
 {
     AUTO(drop_mem) struct store *store = TAKE(*pointer);
@@ -141,7 +160,10 @@ void store_drop(struct store **pointer)
     latch_raise(&store->closing);
     for (size_t i = 0; i < store->thread_count; i++)
         pthread_join(store->threads[i], NULL);
-    probe_await(store);
+    pthread_mutex_lock(&store->lock);
+    while (store->probe.running)
+        pthread_cond_wait(&store->probe.done, &store->lock);
+    pthread_mutex_unlock(&store->lock);
     if (store->thread_count) {
         struct error logged;
 
@@ -149,7 +171,8 @@ void store_drop(struct store **pointer)
         deferred_flush(store);
         last_use_flush(store);
         evictions_commit(store);
-        holds_save(store);
+        if (store->holds.count || store->holds_saved)
+            save_holds(store);
     }
 
     index_drop(&store->index);
@@ -157,7 +180,7 @@ void store_drop(struct store **pointer)
     table_clear(&store->activity, free);
     table_clear(&store->partial_files, free);
     table_clear(&store->holds, free);
-    table_clear(&store->touches, free);
+    table_clear(&store->unsaved_uses, free);
     table_clear(&store->evicted, free);
     drop_fd(&store->folder_fd);
     drop_fd(&store->lock_fd);

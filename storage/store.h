@@ -1,4 +1,4 @@
-/* A data folder: content-addressed files, an index of who may serve them, and a cap on both.
+/* A data folder: content-addressed files, an index of their repositories, and a size limit.
  *
  * Ownership: one process owns a folder. Blobs and blob writers must be closed before the store is.
  * Threads: any function, any thread. Reads never wait for writes. */
@@ -15,7 +15,7 @@ struct store_options {
     uint64_t scrub_rate;    /* bytes per second; 0 for no background scrub */
 };
 
-/* Locks the folder, checks it and clears up after a crash. It forks, so call it before any other
+/* Locks the folder, checks it and cleans up after a crash. It forks, so call it before any other
  * thread exists. */
 struct store *store_open(const struct store_options *options, struct error *err);
 void store_drop(struct store **store); /* accepts NULL; suits AUTO */
@@ -30,8 +30,7 @@ struct store_usage {
 /* Never touches the disk, so it answers while that hangs. */
 struct store_usage store_usage(struct store *store);
 
-/* Whether the folder is in order and takes a write within two seconds. A full disk still counts as
- * working. */
+/* Whether the folder is usable and accepts a write within two seconds, even if the disk is full. */
 bool store_probe(struct store *store, struct error *err);
 
 struct scrub_report {

@@ -55,34 +55,34 @@ static int try_begin(struct txn *txn, unsigned flags)
     return code;
 }
 
-static void begin(struct index *index, unsigned flags, struct txn *txn)
+static struct txn begin(struct index *index, unsigned flags)
 {
-    *txn = (struct txn){ .index = index };
+    struct txn txn = { .index = index, .writes = !(flags & MDB_RDONLY) };
+
     pthread_rwlock_rdlock(&index->reopening);
-    txn->failure = try_begin(txn, flags);
-    if (txn->failure != MDB_PANIC)
-        return;
-
-    pthread_rwlock_unlock(&index->reopening);
-    index_recover_from_panic(index);
-    pthread_rwlock_rdlock(&index->reopening);
-    txn->failure = try_begin(txn, flags);
+    txn.failure = try_begin(&txn, flags);
+    if (txn.failure == MDB_PANIC) {
+        pthread_rwlock_unlock(&index->reopening);
+        index_recover_from_panic(index);
+        pthread_rwlock_rdlock(&index->reopening);
+        txn.failure = try_begin(&txn, flags);
+    }
+    return txn;
 }
 
-void txn_read(struct index *index, struct txn *txn)
+struct txn txn_read(struct index *index)
 {
-    begin(index, MDB_RDONLY, txn);
+    return begin(index, MDB_RDONLY);
 }
 
-void txn_write(struct index *index, struct txn *txn)
+struct txn txn_write(struct index *index)
 {
-    begin(index, 0, txn);
-    txn->writes = true;
+    return begin(index, 0);
 }
 
-void txn_refuse(struct txn *txn, const struct error *reason)
+struct txn txn_refuse(const struct error *reason)
 {
-    *txn = (struct txn){ .failure = INDEX_REFUSED, .refusal = reason };
+    return (struct txn){ .failure = INDEX_REFUSED, .refusal = reason };
 }
 
 bool txn_ok(const struct txn *txn, struct error *err)
@@ -140,7 +140,7 @@ void txn_drop(struct txn *txn)
     MDB_txn *handle = TAKE(txn->handle);
     int ignored;
 
-    /* A write that a fault cut short leaves LMDB with pointers into a stack that is gone. */
+    /* After a fault in a write, LMDB holds pointers into a stack frame that no longer exists. */
     if (handle && !(txn->writes && txn->faulted))
         guard_run(run_abort, handle, &ignored);
     if (txn->index)

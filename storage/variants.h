@@ -1,8 +1,8 @@
 /* Content that was derived here from other content: recompressed layers, and the manifests that
  * name them.
  *
- * It belongs to each repository separately, and enters one only while that holds its source. It can
- * always be evicted, outlasts the eviction of its source, and goes when its source is deleted.
+ * It belongs to each repository separately, and is added only while the source is there. It can
+ * always be evicted. It survives the eviction of its source, but is deleted together with it.
  * Threads: any function, any thread. */
 #pragma once
 
@@ -15,7 +15,7 @@ struct derived {
     uint64_t size;
 };
 
-/* The latest that was derived from `source`, if it and all its derived parts are stored. */
+/* Finds the latest variant of `source`, if it and all its derived parts are stored. */
 bool derived_find(struct store *store, const struct repo *repo, const struct digest *source,
                   struct derived *out);
 

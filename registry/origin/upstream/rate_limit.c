@@ -188,8 +188,7 @@ void rate_limit_accepted(struct rate_limit *limit, const struct rate_request *re
     if (!request->gap || !is_paced(limit, request) || request->sent_at < pace->slowed_at)
         return;
     pace->refused_since = 0;
-    if (pace->near_limit &&
-        request->gap > 2 * pace->interval) /* the request was too late to test the pace */
+    if (pace->near_limit && request->gap > 2 * pace->interval) /* too late to test the pace */
         return;
     pace->accepted++;
     pace->good_interval = pace->interval;

@@ -344,7 +344,7 @@ static void write_partly(struct blob_writer *writer)
     blob_writer_checkpoint(writer, 4 * MIB);
 }
 
-static void a_draft_resumes_from_its_furthest_checkpoint(UNUSED void **state)
+static void a_blob_writer_resumes_from_its_furthest_checkpoint(UNUSED void **state)
 {
     uint64_t idle = store_usage(store).used;
     struct blob_writer *writer = resume(0);
@@ -364,7 +364,7 @@ static void a_draft_resumes_from_its_furthest_checkpoint(UNUSED void **state)
     assert_int_equal(store_usage(store).used, idle);
 }
 
-static void a_parked_draft_gives_way_to_a_push(UNUSED void **state)
+static void a_parked_download_is_deleted_for_a_push(UNUSED void **state)
 {
     struct blob_writer *writer = resume(0);
 
@@ -375,7 +375,7 @@ static void a_parked_draft_gives_way_to_a_push(UNUSED void **state)
     blob_writer_drop(&writer);
 }
 
-static void a_damaged_pushed_blob_is_set_aside_and_a_push_mends_it(UNUSED void **state)
+static void a_damaged_pushed_blob_is_quarantined_and_a_push_repairs_it(UNUSED void **state)
 {
     struct digest digest = add(&local, 'a', 100), image;
     AUTO(drop_str) char *aside = xformat("aside/%s", digest_text(&digest).text + 7);
@@ -458,9 +458,9 @@ int main(void)
         TEST(answers_are_bounded_and_a_pinned_image_keeps_its_own),
         TEST(a_deleted_blob_counts_until_it_is_closed),
         TEST(a_manifest_holds_its_blobs_until_it_is_deleted),
-        TEST(a_draft_resumes_from_its_furthest_checkpoint),
-        TEST(a_parked_draft_gives_way_to_a_push),
-        TEST(a_damaged_pushed_blob_is_set_aside_and_a_push_mends_it),
+        TEST(a_blob_writer_resumes_from_its_furthest_checkpoint),
+        TEST(a_parked_download_is_deleted_for_a_push),
+        TEST(a_damaged_pushed_blob_is_quarantined_and_a_push_repairs_it),
         TEST(a_scrub_finds_a_flipped_bit_and_keeps_to_its_rate),
         TEST(a_flipped_bit_in_a_record_stops_the_start),
         TEST(an_index_that_was_never_finished_is_made_again),
