@@ -3,8 +3,6 @@
 #include <libgen.h>
 #include <stdatomic.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <unistd.h>
 
 #include "common/encoding.h"

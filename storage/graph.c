@@ -7,20 +7,12 @@ struct key backlink_prefix(const struct repo *repo, const struct digest *from, e
     return key_bytes(&key, &(uint8_t){ kind }, 1);
 }
 
-static void backlink_put(struct txn *txn, const struct repo *repo, const struct digest *from,
-                         enum backlink kind, const struct digest *to)
+static struct key backlink_key(const struct repo *repo, const struct digest *from,
+                               enum backlink kind, const struct digest *to)
 {
     struct key prefix = backlink_prefix(repo, from, kind);
 
-    txn_put(txn, T_BACKLINKS, key_digest(&prefix, to), NULL, 0);
-}
-
-static void backlink_delete(struct txn *txn, const struct repo *repo, const struct digest *from,
-                            enum backlink kind, const struct digest *to)
-{
-    struct key prefix = backlink_prefix(repo, from, kind);
-
-    txn_delete(txn, T_BACKLINKS, key_digest(&prefix, to));
+    return key_digest(&prefix, to);
 }
 
 bool backlink_exists(struct txn *txn, const struct repo *repo, const struct digest *from,
@@ -36,13 +28,12 @@ void children_put(struct txn *txn, const struct repo *repo, const struct digest 
 
     for (size_t i = 0; i < manifest->child_count; i++) {
         const struct descriptor *child = &manifest->children[i];
-        struct key as_blob = backlink_prefix(repo, &child->digest, BACKLINK_BLOB);
+        bool is_blob = !child->is_manifest && !child->foreign;
 
-        if (child->is_manifest || child->foreign)
-            backlink_put(txn, repo, &child->digest, BACKLINK_OTHER, digest);
-        else
-            txn_put(txn, T_BACKLINKS, key_digest(&as_blob, digest), &child->size,
-                    sizeof child->size);
+        txn_put(
+            txn, T_BACKLINKS,
+            backlink_key(repo, &child->digest, is_blob ? BACKLINK_BLOB : BACKLINK_OTHER, digest),
+            &child->size, is_blob ? sizeof child->size : 0);
         buf_add(&row, &child->digest, sizeof child->digest);
     }
     if (row.length)
@@ -56,8 +47,8 @@ void children_forget(struct txn *txn, const struct repo *repo, const struct dige
     struct digest *row = digests_get(txn, T_CHILDREN, link_key(repo, digest), &count);
 
     for (size_t i = 0; i < count; i++) {
-        backlink_delete(txn, repo, &row[i], BACKLINK_BLOB, digest);
-        backlink_delete(txn, repo, &row[i], BACKLINK_OTHER, digest);
+        txn_delete(txn, T_BACKLINKS, backlink_key(repo, &row[i], BACKLINK_BLOB, digest));
+        txn_delete(txn, T_BACKLINKS, backlink_key(repo, &row[i], BACKLINK_OTHER, digest));
     }
     txn_delete(txn, T_CHILDREN, link_key(repo, digest));
 }
@@ -74,9 +65,11 @@ void derivation_put(struct txn *txn, const struct repo *repo, const struct diges
     struct key key = link_key(repo, digest);
 
     txn_put(txn, T_SOURCES, key_digest(&key, source), parts.bytes, parts.length);
-    backlink_put(txn, repo, source, BACKLINK_VARIANT, digest);
+    txn_put(txn, T_BACKLINKS, backlink_key(repo, source, BACKLINK_VARIANT, digest), NULL, 0);
     for (size_t i = 0; i < parts.length / sizeof *digest; i++)
-        backlink_put(txn, repo, (const struct digest *)parts.bytes + i, BACKLINK_PART, digest);
+        txn_put(txn, T_BACKLINKS,
+                backlink_key(repo, (const struct digest *)parts.bytes + i, BACKLINK_PART, digest),
+                NULL, 0);
 }
 
 void derivation_forget(struct txn *txn, const struct repo *repo, const struct digest *digest,
@@ -89,7 +82,7 @@ void derivation_forget(struct txn *txn, const struct repo *repo, const struct di
     struct digest *parts = digests_get(txn, T_SOURCES, key_digest(&key, source), &count);
 
     txn_delete(txn, T_SOURCES, key_digest(&key, source));
-    backlink_delete(txn, repo, source, BACKLINK_VARIANT, digest);
+    txn_delete(txn, T_BACKLINKS, backlink_key(repo, source, BACKLINK_VARIANT, digest));
     if (variant_get(txn, repo, source, &latest) && digest_equal(&latest, digest))
         txn_delete(txn, T_VARIANTS, holder_key(source, repo));
 
@@ -97,7 +90,7 @@ void derivation_forget(struct txn *txn, const struct repo *repo, const struct di
     if (txn_any(txn, T_SOURCES, key))
         return;
     for (size_t i = 0; i < count; i++)
-        backlink_delete(txn, repo, &parts[i], BACKLINK_PART, digest);
+        txn_delete(txn, T_BACKLINKS, backlink_key(repo, &parts[i], BACKLINK_PART, digest));
 }
 
 void derivations_forget(struct txn *txn, const struct repo *repo, const struct digest *digest)

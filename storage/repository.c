@@ -316,17 +316,6 @@ static bool index_manifest(struct change *change, const void *arg, struct error 
     return true;
 }
 
-static bool write_manifest(struct store *store, const struct new_manifest *new, struct error *err)
-{
-    const struct buf *body = &new->document->body;
-    AUTO(blob_writer_drop) struct blob_writer *writer = blob_writer_new(store, new->repo, err);
-
-    return writer && blob_writer_reserve(writer, body->length, err) &&
-           blob_writer_write(writer, body->data, body->length, 0, err) &&
-           blob_writer_commit(writer, &new->document->digest, body->length, index_manifest, new,
-                              err);
-}
-
 /* `growth` is what it adds to the index beyond an ordinary change. */
 static bool store_manifest(struct store *store, const struct new_manifest *new, uint64_t growth,
                            struct error *err)
@@ -334,7 +323,12 @@ static bool store_manifest(struct store *store, const struct new_manifest *new, 
     if (!space_reserve(store, growth, err))
         return false;
 
-    bool ok = write_manifest(store, new, err);
+    const struct buf *body = &new->document->body;
+    AUTO(blob_writer_drop) struct blob_writer *writer = blob_writer_new(store, new->repo, err);
+    bool ok =
+        writer && blob_writer_reserve(writer, body->length, err) &&
+        blob_writer_write(writer, body->data, body->length, 0, err) &&
+        blob_writer_commit(writer, &new->document->digest, body->length, index_manifest, new, err);
     space_release(store, growth);
     return ok;
 }

@@ -1,5 +1,4 @@
 /* Opens and closes a data folder, and runs its maintenance thread. */
-#include <fcntl.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/statvfs.h>

@@ -1,6 +1,5 @@
 /* Transactions. Every call that touches the mapping runs under index_call, and what it finds is
  * copied out there, so that a file damaged from outside is an error and not a crash. */
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 #include <zlib.h>
