@@ -9,22 +9,24 @@
 #include "storage/manifest_cache.h"
 #include "storage/quarantine.h"
 
+/* Finds content that `repo`, or with NULL any repository, has as one of these `kinds`. */
 static bool look_up(struct store *store, const struct repo *repo, const struct digest *digest,
-                    enum link_flag kind, struct link_record *link, uint64_t *size,
+                    unsigned kinds, struct link_record *link, struct blob_record *record,
                     struct error *err)
 {
-    struct blob_record record;
-    bool shared = kind == LINK_BLOB && deferred_find(store, DEFERRED_LINK, repo, digest, NULL);
-    bool going = is_evicted(store, digest) || is_being_collected(store, repo, digest);
-
+    bool shared =
+        !repo || ((kinds & LINK_BLOB) && deferred_find(store, DEFERRED_LINK, repo, digest, NULL));
+    bool evicted = is_evicted(store, digest);
+    bool collected = repo && is_being_collected(store, repo, digest);
     AUTO(txn_drop) struct txn txn = txn_read(store->index);
-    link_get(&txn, repo, digest, link);
-    if (going || !(shared || (link->flags & kind)) || !record_get(&txn, digest, &record))
-        return txn_ok(&txn, err) &&
-               fail(err, ERR_NOT_FOUND, "%s has no %s %s", repo_text(repo).text,
-                    kind == LINK_BLOB ? "blob" : "manifest", digest_text(digest).text);
-    *size = record.size;
-    return true;
+
+    /* Eviction may list a blob that has just been pushed or pinned, but it then keeps the file. */
+    if (!collected && (shared || (link_get(&txn, repo, digest, link) && (link->flags & kinds))) &&
+        record_get(&txn, digest, record) && (!evicted || record->keeps))
+        return true;
+    return txn_ok(&txn, err) &&
+           fail(err, ERR_NOT_FOUND, "%s has no %s %s", repo ? repo_text(repo).text : "the store",
+                kinds & LINK_BLOB ? "blob" : "manifest", digest_text(digest).text);
 }
 
 static bool open_file(struct store *store, const struct digest *digest, uint64_t size, int *fd,
@@ -42,6 +44,7 @@ static bool open_file(struct store *store, const struct digest *digest, uint64_t
 bool blob_open(struct store *store, const struct repo *repo, const struct digest *digest,
                struct blob *out, struct error *err)
 {
+    struct blob_record record;
     struct link_record link;
     struct stat st;
 
@@ -50,11 +53,12 @@ bool blob_open(struct store *store, const struct repo *repo, const struct digest
     *out = (struct blob){
         .fd = -1, .store = store, .digest = *digest, .activity = activity_begin(store, repo)
     };
-    if (!look_up(store, repo, digest, LINK_BLOB, &link, &out->size, err) ||
-        !open_file(store, digest, out->size, &out->fd, &st, err)) {
+    if (!look_up(store, repo, digest, LINK_BLOB, &link, &record, err) ||
+        !open_file(store, digest, record.size, &out->fd, &st, err)) {
         blob_close(out);
         return false;
     }
+    out->size = record.size;
     last_use_note(store, digest, clock_wall_us());
     return true;
 }
@@ -92,13 +96,13 @@ bool document_peek(struct store *store, const struct repo *repo, const struct di
 {
     AUTO(document_drop) struct document document = { .digest = *digest };
     struct link_record link;
-    uint64_t size = 0;
+    struct blob_record record;
 
-    if (!look_up(store, repo, digest, LINK_MANIFEST, &link, &size, err))
+    if (!look_up(store, repo, digest, LINK_MANIFEST, &link, &record, err))
         return false;
-    document.memory = budget_reserve(BUDGET_DOCUMENTS, size);
+    document.memory = budget_reserve(BUDGET_DOCUMENTS, record.size);
     if (!manifest_cache_get(store, digest, &document.body) &&
-        !read_checked(store, digest, size, &document.body, err))
+        !read_checked(store, digest, record.size, &document.body, err))
         return false;
     TEXT_COPY(document.media_type, link.media_type);
 
@@ -138,13 +142,9 @@ bool blob_info(struct store *store, const struct repo *repo, const struct digest
 {
     struct blob_record record;
     struct link_record link;
-    bool shared = repo && deferred_find(store, DEFERRED_LINK, repo, digest, NULL);
+    struct error ignored;
 
-    if (is_evicted(store, digest))
-        return false;
-    AUTO(txn_drop) struct txn txn = txn_read(store->index);
-    if ((repo && !shared && !link_get(&txn, repo, digest, &link)) ||
-        !record_get(&txn, digest, &record))
+    if (!look_up(store, repo, digest, LINK_BLOB | LINK_MANIFEST, &link, &record, &ignored))
         return false;
 
     LOCKED(&store->lock);

@@ -81,4 +81,6 @@ void manifest_remove(struct change *change, const struct repo *repo, const struc
 
     link_get(txn, repo, digest, &link);
     link_put(change, repo, digest, &(struct link_record){ .flags = link.flags & LINK_BLOB });
+    if (repo_is_local(repo) && (link.flags & LINK_BLOB)) /* the same bytes were also uploaded */
+        orphan_put(change, repo, digest, false);
 }

@@ -107,7 +107,7 @@ struct txn {
     struct MDB_txn *handle;
     int failure;
     const struct error *refusal;
-    bool writes, faulted;
+    bool faulted;     /* a fault interrupted a write */
     struct buf value; /* the last one that was read */
     uint64_t sum;     /* what its writes add to the checksum */
 };

@@ -56,7 +56,7 @@ static int try_begin(struct txn *txn, unsigned flags)
 
 static struct txn begin(struct index *index, unsigned flags)
 {
-    struct txn txn = { .index = index, .writes = !(flags & MDB_RDONLY) };
+    struct txn txn = { .index = index };
 
     pthread_rwlock_rdlock(&index->reopening);
     txn.failure = try_begin(&txn, flags);
@@ -140,7 +140,7 @@ void txn_drop(struct txn *txn)
     int ignored;
 
     /* After a fault in a write, LMDB holds pointers into a stack frame that no longer exists. */
-    if (handle && !(txn->writes && txn->faulted))
+    if (handle && !txn->faulted)
         guard_run(run_abort, handle, &ignored);
     if (txn->index)
         pthread_rwlock_unlock(&TAKE(txn->index)->reopening);

@@ -5,14 +5,13 @@
 
 #include "storage/blob_writer_private.h"
 #include "storage/deferred.h"
-#include "storage/evicted.h"
 
 bool derived_find(struct store *store, const struct repo *repo, const struct digest *source,
                   struct derived *out)
 {
     AUTO(buf_drop) struct buf all = { 0 };
     struct blob_record record;
-    struct link_record link;
+    struct blob_info info;
     struct digest latest;
 
     AUTO(txn_drop) struct txn txn = txn_read(store->index);
@@ -21,12 +20,7 @@ bool derived_find(struct store *store, const struct repo *repo, const struct dig
     derivation_gather(&txn, repo, &latest, &all);
     txn_drop(&txn);
     for (size_t i = 0; digest_at(&all, i); i++)
-        if (is_evicted(store, digest_at(&all, i)))
-            return false;
-
-    txn = txn_read(store->index);
-    for (size_t i = 0; digest_at(&all, i); i++)
-        if (!link_get(&txn, repo, digest_at(&all, i), &link))
+        if (!blob_info(store, repo, digest_at(&all, i), &info))
             return false;
     *out = (struct derived){ latest, record.size };
     return true;

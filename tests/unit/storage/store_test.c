@@ -10,6 +10,7 @@
 #include "common/file.h"
 #include "storage/answers.h"
 #include "storage/blob_writer.h"
+#include "storage/evicted.h"
 #include "storage/repository.h"
 #include "tests/unit/check.h"
 
@@ -325,6 +326,36 @@ static void a_manifest_holds_its_blobs_until_it_is_deleted(UNUSED void **state)
     assert_false(has_file(&blob) || repository_exists(store, &local));
 }
 
+static void a_blob_with_the_bytes_of_a_deleted_manifest_is_collected(UNUSED void **state)
+{
+    struct digest config = add(&local, 'a', 1), image;
+
+    assert_ok(push_image("v1", &config, 1, &image));
+    store_drop(&store);
+    store = store_open(&(struct store_options){ folder, CAP, .upload_timeout = 0 }, &err);
+    assert_ok(repository_link(store, &local, &image, &err));
+    assert_ok(repository_delete_manifest(store, &local, &image, &err));
+
+    /* A push that does not fit collects all garbage before it fails. */
+    assert_fails(try_add(&other, 'b', CAP, &config), ERR_NO_SPACE);
+    assert_false(has_file(&image));
+}
+
+/* Eviction lists a candidate before it checks that no push or pin has been committed since. */
+static void a_pushed_blob_is_served_while_eviction_considers_it(UNUSED void **state)
+{
+    struct digest digest = add(&local, 'a', 100);
+    struct blob_info info;
+
+    pthread_mutex_lock(&store->lock);
+    struct evicted_blob *candidate = eviction_begin(store, &digest, 100);
+    pthread_mutex_unlock(&store->lock);
+
+    bool served = use(&local, &digest) && blob_info(store, &local, &digest, &info);
+    eviction_end(store, candidate, false);
+    assert_ok(served);
+}
+
 static struct blob_writer *resume(uint64_t expected)
 {
     uint64_t held;
@@ -458,6 +489,8 @@ int main(void)
         TEST(answers_are_bounded_and_a_pinned_image_keeps_its_own),
         TEST(a_deleted_blob_counts_until_it_is_closed),
         TEST(a_manifest_holds_its_blobs_until_it_is_deleted),
+        TEST(a_blob_with_the_bytes_of_a_deleted_manifest_is_collected),
+        TEST(a_pushed_blob_is_served_while_eviction_considers_it),
         TEST(a_blob_writer_resumes_from_its_furthest_checkpoint),
         TEST(a_parked_download_is_deleted_for_a_push),
         TEST(a_damaged_pushed_blob_is_quarantined_and_a_push_repairs_it),
