@@ -5,7 +5,7 @@ import re
 import pytest
 
 from harness import ROOT, run
-from rig.cluster import PATIENCE, STALL, eventually, is_ready
+from rig.cluster import STALL, TIMEOUT, eventually, is_ready
 from rig.node import CONTAINERD_CONFIG
 from rig.release import SERVICE
 
@@ -27,7 +27,7 @@ def test_the_quick_start_runs_as_written_and_uninstalling_restores_the_nodes(
         node1.write("etc/containerd/certs.d/ghcr.io/hosts.toml", OPERATORS_HOSTS)
         before = [node.runtime_files() for node in cluster.nodes]
 
-        output = run("bash", "-exc", commands, env=cluster.env, cwd=ROOT, timeout=PATIENCE).stdout
+        output = run("bash", "-exc", commands, env=cluster.env, cwd=ROOT, timeout=TIMEOUT).stdout
 
         assert registries.downloaders(image) == {"cache"}
         assert image.reference in output

@@ -41,6 +41,8 @@ def test_layers_are_spread_over_the_replicas(cluster, registries, release, node2
 
     replicas = {pod["status"]["podIP"] for pod in release.pods("registry")}
     assert len(replicas) == 3
+    answer = node2.run("getent", "hosts", f"stowage-replicas.{release.namespace}.svc.cluster.local")
+    assert {line.split()[0] for line in answer.stdout.splitlines()} == replicas
     eventually(lambda: fetchers() == replicas, "HAProxy to use all replicas")
 
 

@@ -21,14 +21,14 @@ from .node import Node
 
 # Seconds before a wait counts as a hang. A pod that fails to start is tried again after 10 s, then
 # after 20 s, 40 s and so on.
-PATIENCE = 180
+TIMEOUT = 180
 
 # A pull that waits for a dead mirror by containerd's default timeout takes at least this long.
 STALL = 30
 
 
-def eventually(condition, what, timeout=PATIENCE):
-    """As wait_until, at a pace that leaves the processors to the cluster."""
+def eventually(condition, what, timeout=TIMEOUT):
+    """Like wait_until, but it polls less often, to leave the processors to the cluster."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
@@ -103,7 +103,7 @@ class Cluster:
             with contextlib.suppress(OSError):
                 return self._api.get("/readyz").status == 200
 
-        self._server.wait_for(answers, "the API server to be ready", PATIENCE)
+        self._server.wait_for(answers, "the API server to be ready", TIMEOUT)
         common = f"--kubeconfig={self.folder}/kubeconfig", "--leader-elect=false", "--secure-port=0"
         self._start("kube-controller-manager", *common, f"--root-ca-file={self.ca.cert}",
                     "--kube-api-qps=200", "--pvclaimbinder-sync-period=2s")
@@ -129,7 +129,7 @@ class Cluster:
 
         def feed():
             while not stopped.wait(0.5):
-                self.network.publish(dict(self._dns_records()))
+                self.network.publish(set(self._dns_records()))
 
         thread = threading.Thread(target=feed, daemon=True)
         thread.start()
@@ -137,13 +137,18 @@ class Cluster:
         self._stack.callback(stopped.set)
 
     def _dns_records(self):
+        """A headless Service resolves to its ready pods, and each hostname to its own pod."""
         for service in self.get("/api/v1/services")["items"]:
             if (address := service["spec"]["clusterIP"]) != "None":
                 yield "{name}.{namespace}.svc.cluster.local".format(**service["metadata"]), address
         for part in self.get("/apis/discovery.k8s.io/v1/endpointslices")["items"]:
-            service = part["metadata"]["labels"]["kubernetes.io/service-name"]
-            domain = f"{service}.{part['metadata']['namespace']}.svc.cluster.local"
+            labels, namespace = part["metadata"]["labels"], part["metadata"]["namespace"]
+            domain = f"{labels['kubernetes.io/service-name']}.{namespace}.svc.cluster.local"
             for endpoint in part["endpoints"] or []:
+                if not endpoint["conditions"].get("ready", True):
+                    continue
+                if "service.kubernetes.io/headless" in labels:
+                    yield domain, endpoint["addresses"][0]
                 if "hostname" in endpoint:
                     yield f"{endpoint['hostname']}.{domain}", endpoint["addresses"][0]
 
@@ -162,10 +167,10 @@ class Cluster:
         assert self._api.delete(path).status in (200, 202, 404)
 
     def kubectl(self, *arguments, **options):
-        return run("kubectl", *arguments, env=self.env, timeout=PATIENCE, **options)
+        return run("kubectl", *arguments, env=self.env, timeout=TIMEOUT, **options)
 
     def helm(self, *arguments, **options):
-        return run(need("helm"), *arguments, env=self.env, timeout=2 * PATIENCE, **options)
+        return run(need("helm"), *arguments, env=self.env, timeout=2 * TIMEOUT, **options)
 
     def pods(self, selector="", namespace=None):
         scope = f"namespaces/{namespace}/" if namespace else ""
@@ -230,7 +235,7 @@ class Cluster:
                    for number, unit in re.findall(r"([\d.]+)([a-z]+)", took))
 
     def describe(self):
-        """What helps to understand a failure."""
+        """Pods, events and logs, for the report of a failed test."""
         report = [self.kubectl("get", "pods", "-A", "-o", "wide").stdout,
                   *self.kubectl("get", "events", "-A", "--sort-by=.lastTimestamp")
                   .stdout.splitlines()[-25:]]

@@ -27,17 +27,18 @@ class Network:
             self.hub.add_address(f"{address}/24", "bridge0")
 
         self._folder, self._hosts, self._dns = folder, folder / "hosts", None
-        self.records = {name: HUB for name in HUB_NAMES} | dict.fromkeys(UPSTREAM_NAMES, UPSTREAM)
-        self.publish({})
+        self._fixed = {(name, HUB) for name in HUB_NAMES} \
+            | {(name, UPSTREAM) for name in UPSTREAM_NAMES}
+        self.publish(set())
         self._dns = start(stack, folder / "dns.log", need("dnsmasq"), "--no-daemon",
                           "--conf-file=/dev/null", "--no-resolv", "--no-hosts", "--local=/#/",
                           f"--addn-hosts={self._hosts}", f"--listen-address={HUB}",
                           "--bind-interfaces")
         self._dns.wait_for_log("read .*hosts")
 
-    def publish(self, pods):
-        """Has DNS answer for `records` and `pods`, which are both {name: address}."""
-        text = "".join(f"{address} {name}\n" for name, address in (self.records | pods).items())
+    def publish(self, records):
+        """Makes DNS answer for the registries and for `records`, a set of (name, address)."""
+        text = "".join(f"{address} {name}\n" for name, address in sorted(self._fixed | records))
         if not self._dns or text != self._hosts.read_text():
             self._hosts.write_text(text)
             if self._dns:

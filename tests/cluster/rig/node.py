@@ -34,7 +34,7 @@ WITH_CONFIG_PATH = CONTAINERD_CONFIG + """
   config_path = "/etc/containerd/certs.d"
 """
 
-# The nodes run no systemd. This is what `systemctl restart SERVICE` comes to.
+# The nodes run no systemd. This script stands in for `systemctl restart SERVICE`.
 _SYSTEMCTL = """\
 #!/bin/sh -e
 [ "$1" = restart ]
