@@ -106,7 +106,7 @@ def test_a_node_that_says_http_but_asks_in_https(doctor, sealed, make_containerd
     image = "192.0.2.1:5000/gpu:latest"
     server = make_stowage(upstreams={origin.name: {}})
     node = make_containerd()
-    node.write(CONFIG, READ)
+    node.write(CONFIG, 'disabled_plugins = ["io.containerd.grpc.v1.cri"]\n' + READ)
     node.write(f"etc/containerd/certs.d/{origin.name}/hosts.toml", f'server = "{origin.url}"\n')
     assert "HTTP response to HTTPS client" in node.pull(image, check=False).stderr
 
