@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "common/oci/image_walk.h"
 #include "storage/deferred.h"
 #include "storage/delete.h"
 
@@ -78,23 +79,28 @@ static bool has_cached_parent(struct txn *txn, const struct repo *repo, const st
 }
 
 /* Removes a manifest and, if it is cached, each descendant that has no other parent, tag or pin. */
-static void remove_tree(struct change *change, const struct repo *repo, const struct digest *digest,
-                        unsigned depth)
+static void remove_tree(struct change *change, const struct repo *repo, const struct digest *root)
 {
+    AUTO(image_walk_drop) struct image_walk walk = image_walk_from(root);
+    const struct digest *digest = &walk.part.digest;
     struct txn *txn = &change->txn;
     struct link_record link;
-    size_t count;
-    AUTO(drop_mem)
-    struct digest *parts = digests_get(txn, T_CHILDREN, link_key(repo, digest), &count);
 
-    manifest_remove(change, repo, digest); /* for a layer, that removes only its variant */
-    for (size_t i = 0; i < count && depth <= MANIFEST_MAX_NESTING; i++) {
-        if (!link_get(txn, repo, &parts[i], &link) || link.uses > 0 ||
-            txn_any(txn, T_TAGGED, link_key(repo, &parts[i])) ||
-            has_cached_parent(txn, repo, &parts[i]))
+    while (image_walk_next(&walk)) {
+        if (walk.step == WALK_LEAVE && walk.depth > 0)
+            link_put(change, repo, digest, &(struct link_record){ 0 });
+        if (walk.step == WALK_LEAVE ||
+            (walk.depth > 0 && (!link_get(txn, repo, digest, &link) || link.uses > 0 ||
+                                txn_any(txn, T_TAGGED, link_key(repo, digest)) ||
+                                has_cached_parent(txn, repo, digest))))
             continue;
-        remove_tree(change, repo, &parts[i], depth + 1);
-        link_put(change, repo, &parts[i], &(struct link_record){ 0 });
+
+        size_t count;
+        AUTO(drop_mem)
+        struct digest *parts = digests_get(txn, T_CHILDREN, link_key(repo, digest), &count);
+
+        manifest_remove(change, repo, digest); /* for a layer, that removes only its variant */
+        image_walk_enter_digests(&walk, parts, walk.depth <= MANIFEST_MAX_NESTING ? count : 0);
     }
 }
 
@@ -128,7 +134,7 @@ bool inventory_purge(struct store *store, const struct repo *repo, const struct 
     bool tagged = purge->tag && txn_any(&change.txn, T_TAGGED, link_key(repo, &purge->manifest));
     *out = (struct purge_result){ .removed = !needed && !tagged };
     if (out->removed)
-        remove_tree(&change, repo, &purge->manifest, 0);
+        remove_tree(&change, repo, &purge->manifest);
     for (size_t i = 0; i < change.removal_count; i++)
         out->freed += change.removals[i].size;
     return change_commit(&change, err);

@@ -1,14 +1,16 @@
 """Many nodes pull many cold images through one slow uplink, into a cache that is full."""
 
+import multiprocessing
 import random
 import statistics
-import threading
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from multiprocessing.connection import Connection
+from multiprocessing.synchronize import Event
 
 from ..client import Curl, Repository, Session, get, pull, push_image
 from ..content import KIB, MIB, Blob, Image, digest_of
@@ -101,14 +103,15 @@ def pull_images(stowage: Stowage, images: Sequence[Image]) -> Counter[str]:
     return errors
 
 
-def time_manifests(repository: Repository, image: Image, done: threading.Event) -> list[float]:
+def time_manifests(repository: Repository, image: Image, done: Event, results: Connection) -> None:
+    """Runs in a process of its own, or it would time this interpreter's other threads too."""
     milliseconds = []
     with closing(Session(repository)) as session:
         while not done.wait(0.02):
             start = time.perf_counter()
             session.ask("GET", repository.manifest(image.digest))
             milliseconds.append(1000 * (time.perf_counter() - start))
-    return milliseconds
+    results.send(milliseconds)
 
 
 def measure(lab: Lab) -> None:
@@ -133,9 +136,14 @@ def measure(lab: Lab) -> None:
     rate = largest.size / pull(origin.repository, largest)
     origin.take_count()
 
-    done = threading.Event()
-    with ThreadPoolExecutor(3) as pool:
-        latencies = pool.submit(time_manifests, repository_of(stowage, cached), cached, done)
+    forking = multiprocessing.get_context("fork")
+    done, (latencies, results) = forking.Event(), forking.Pipe(duplex=False)
+    timer = forking.Process(target=time_manifests,
+                            args=(repository_of(stowage, cached), cached, done, results))
+    timer.start()
+    lab.callback(timer.join)
+    results.close()
+    with ThreadPoolExecutor(2) as pool:
         start = time.perf_counter()
         warm = pool.submit(run, lab.settings.binary, "warm", "--server", stowage.repository.url,
                            f"{UPSTREAM}/team/warmed:warmed")
@@ -152,5 +160,5 @@ def measure(lab: Lab) -> None:
     lab.record("Rollout: time", "s", stowage.name, seconds)
     lab.record("Rollout: time", "s", "the uplink alone", needed / rate)
     lab.record("Rollout: cached manifest p99", "ms", stowage.name,
-               statistics.quantiles(latencies.result(), n=100)[98])
+               statistics.quantiles(latencies.recv(), n=100)[98])
     lab.record("Rollout: peak memory", "MiB", stowage.name, stowage.process.peak_mib())

@@ -12,15 +12,7 @@ static char *own_address(const struct config_source *source, struct error *err)
 {
     AUTO(config_drop) struct config *config = config_load(source, err);
 
-    if (!config)
-        return NULL;
-
-    const char *host = config->listen_host;
-    if (!host || text_equal(host, "0.0.0.0"))
-        host = "127.0.0.1";
-    else if (text_equal(host, "::"))
-        host = "::1";
-    return xformat("http://%s", url_endpoint(host, config->listen_port).text);
+    return config ? client_own_server(config) : NULL;
 }
 
 static int run(const struct command *command, int argc, char **argv)
