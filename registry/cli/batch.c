@@ -115,7 +115,7 @@ static int send_all(const struct batch *batch, struct client *client, const stru
         const char *image = images->items[tried];
         json_auto_t *request = json_pack("{ss sO*}", "image", image, "platforms", platforms);
         struct error err;
-        json_auto_t *result = batch->send(client, request, &err);
+        json_auto_t *result = batch->send(client, batch->path, request, &err);
 
         if (!result) {
             fprintf(stderr, "stowage: %s: %s\n", image, error_message(&err).text);
@@ -137,8 +137,9 @@ static int send_all(const struct batch *batch, struct client *client, const stru
     return finish_output(failures ? EXIT_FAILED : EXIT_DONE);
 }
 
-int batch_run(const struct batch *batch, const struct command *command, int argc, char **argv)
+int batch_run(const struct command *command, int argc, char **argv)
 {
+    const struct batch *batch = command->batch;
     AUTO(client_drop) struct client client = { 0 };
     AUTO(strings_drop) struct strings lists = { 0 };
     AUTO(strings_drop) struct strings platform_flags = { 0 };

@@ -10,12 +10,14 @@
     "its host, as stowage ls shows it. " CLIENT_LOGIN_HELP
 
 struct batch {
-    bool takes_platforms;
+    const char *path;
     /* Sends the request for one image, and returns the result for the caller to json_decref. */
-    json_t *(*send)(struct client *client, const json_t *request, struct error *err);
+    json_t *(*send)(struct client *client, const char *path, const json_t *request,
+                    struct error *err);
     void (*print)(const json_t *result);
+    bool takes_platforms;
     bool removes; /* a list that can be read in two ways is refused */
 };
 
 /* The whole command. Every name is checked before the first is sent. */
-int batch_run(const struct batch *batch, const struct command *command, int argc, char **argv);
+int batch_run(const struct command *command, int argc, char **argv);

@@ -24,15 +24,9 @@ static int run(const struct command *command, int argc, char **argv)
         { "config", "FILE", "the file to check (default: $STOWAGE_CONFIG)", &source.path },
         { 0 },
     };
-    int first = options_parse(command, flags, argc, argv);
-    struct error err;
+    AUTO(config_drop)
+    struct config *config = options_load_config(command, flags, &source, argc, argv);
 
-    if (first < argc)
-        return usage_error(command, "unexpected argument \"%s\"; write --config FILE", argv[first]);
-
-    AUTO(config_drop) struct config *config = config_load(&source, &err);
-    if (!config)
-        return report(EXIT_USAGE, &err);
     for (size_t i = 0; i < config->warnings.count; i++)
         fprintf(stderr, "stowage: warning: %s\n", config->warnings.items[i]);
     print_summary(config);

@@ -278,25 +278,25 @@ json_t *client_call(struct client *client, const char *path, const json_t *body,
     return reply;
 }
 
-/* Consumes the whole lines at the start of `pending`. */
-static bool visit_lines(struct buf *pending, client_visitor *visit, void *arg)
+/* Consumes the whole lines at the start of `pending`, and keeps the latest in `*last`. */
+static bool visit_lines(struct buf *pending, client_visitor *visit, void *arg, json_t **last)
 {
     char *start = pending->data, *stop = start + pending->length;
 
     for (char *end; (end = memchr(start, '\n', (size_t)(stop - start))); start = end + 1) {
-        json_auto_t *line = parse_object(start, (size_t)(end - start));
-
-        if (!line)
+        json_decref(*last);
+        *last = parse_object(start, (size_t)(end - start));
+        if (!*last)
             return false;
-        visit(arg, line);
+        visit(arg, *last);
     }
     pending->length = (size_t)(stop - start);
     memmove(pending->data, start, pending->length + 1);
     return pending->length <= MAX_REPLY_SIZE;
 }
 
-bool client_stream(struct client *client, const char *path, const json_t *body,
-                   client_visitor *visit, void *arg, struct error *err)
+static bool read_lines(struct client *client, const char *path, const json_t *body,
+                       client_visitor *visit, void *arg, json_t **last, struct error *err)
 {
     AUTO(http_close) struct http_stream *stream = send_request(client, path, body, err);
     AUTO(buf_drop) struct buf pending = { 0 };
@@ -307,8 +307,21 @@ bool client_stream(struct client *client, const char *path, const json_t *body,
         return false;
     while ((count = http_read(stream, piece, sizeof piece, max_wait(client), err)) > 0) {
         buf_add(&pending, piece, (size_t)count);
-        if (!visit_lines(&pending, visit, arg))
+        if (!visit_lines(&pending, visit, arg, last))
             return not_stowage(client, err);
     }
     return count == 0 && (!pending.length || not_stowage(client, err));
+}
+
+json_t *client_stream(struct client *client, const char *path, const json_t *body,
+                      client_visitor *visit, void *arg, struct error *err)
+{
+    json_auto_t *last = NULL;
+
+    if (!read_lines(client, path, body, visit, arg, &last, err))
+        return NULL;
+    if (text_equal(json_member(last, "state"), "done"))
+        return TAKE(last);
+    error_set(err, ERR_UPSTREAM, "%s", json_member(last, "error") ?: "the reply ended early");
+    return NULL;
 }

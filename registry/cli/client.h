@@ -55,10 +55,11 @@ bool client_get(struct client *client, const char *path, size_t limit, struct bu
 /* Returns an object, for the caller to json_decref. */
 json_t *client_call(struct client *client, const char *path, const json_t *body, struct error *err);
 
-/* For a reply of one JSON object per line: lends each to `visit` as it arrives. */
+/* For a job that replies with one JSON object per line: lends each to `visit` as it arrives.
+ * Returns the last for the caller to json_decref, or NULL unless its state is "done". */
 typedef void client_visitor(void *arg, json_t *line);
-bool client_stream(struct client *client, const char *path, const json_t *body,
-                   client_visitor *visit, void *arg, struct error *err);
+json_t *client_stream(struct client *client, const char *path, const json_t *body,
+                      client_visitor *visit, void *arg, struct error *err);
 
 /* Replaces terminal control characters in place. Returns `text`. */
 char *make_printable(char *text);

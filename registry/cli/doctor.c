@@ -133,14 +133,6 @@ static bool report_bypass(const struct doctor_run *doctor)
         doctor->runtime->name, asked);
 }
 
-static bool report_problem(const struct doctor_run *doctor)
-{
-    const struct inspection *inspection = &doctor->inspection;
-    AUTO(drop_str) char *usual = mirroring_fix(doctor);
-
-    return step_error(doctor->findings, "node", &inspection->problem, usual);
-}
-
 static bool check_node(struct doctor_run *doctor)
 {
     const struct inspection *inspection = &doctor->inspection;
@@ -155,10 +147,11 @@ static bool check_node(struct doctor_run *doctor)
                             "no container runtime was found under %s", doctor->root);
 
     AUTO(drop_str) char *command = node_config_fix(doctor);
+    AUTO(drop_str) char *usual_fix = mirroring_fix(doctor);
     const struct endpoint *endpoint = doctor->endpoint;
 
     if (inspection->problem.kind)
-        return report_problem(doctor);
+        return step_error(doctor->findings, "node", &inspection->problem, usual_fix);
     if (!endpoint)
         return report_bypass(doctor);
     if (endpoint->digests_only && !doctor->reference.digest.algorithm)
@@ -383,11 +376,10 @@ static void print_result(const struct doctor_run *doctor, const char *image, boo
     json_auto_t *result = json_pack("{so sb sO}", "image", json_text(image), "ok",
                                     !findings_failed(doctor->findings), "steps", doctor->findings);
 
-    if (!as_json) {
+    if (as_json)
+        print_json_line(result);
+    else
         print_findings(doctor->findings);
-        return;
-    }
-    print_json_line(result);
 }
 
 static bool open_root(struct doctor_run *doctor, const char *root, struct error *err)

@@ -7,18 +7,9 @@
 #define HEALTH_TIMEOUT (4 * SECOND)
 #define MAX_REPLY_SIZE KIB
 
-/* Where a server with these settings listens. /readyz takes plain HTTP even under tls.required. */
-static char *own_address(const struct config_source *source, struct error *err)
-{
-    AUTO(config_drop) struct config *config = config_load(source, err);
-
-    return config ? client_own_server(config) : NULL;
-}
-
 static int run(const struct command *command, int argc, char **argv)
 {
     struct config_source source = { 0 };
-    AUTO(drop_str) char *address = NULL;
     AUTO(client_drop) struct client client = { 0 };
     AUTO(buf_drop) struct buf reply = { 0 };
     const struct flag flags[] = {
@@ -32,7 +23,11 @@ static int run(const struct command *command, int argc, char **argv)
     if (first < argc)
         return usage_error(command, "unexpected argument \"%s\"", argv[first]);
 
-    client.server = address = own_address(&source, &err);
+    AUTO(config_drop) struct config *config = config_load(&source, &err);
+    /* /readyz takes plain HTTP even under tls.required. */
+    AUTO(drop_str) char *address = config ? client_own_server(config) : NULL;
+
+    client.server = address;
     if (!address || !client_open(&client, &err))
         return report(EXIT_USAGE, &err);
     client.timeout = HEALTH_TIMEOUT;

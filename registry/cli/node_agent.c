@@ -213,7 +213,7 @@ static bool take_lease(struct node_agent *agent, struct error *err)
     const struct strings *leases = &agent->options->leases;
 
     for (size_t i = 0; i < leases->count && !agent->lease; i++)
-        if (kubernetes_take_lease(leases->items[i], err))
+        if (kubernetes_update_lease(leases->items[i], true, err))
             agent->lease = leases->items[i];
     return agent->lease || !leases->count;
 }
@@ -227,7 +227,7 @@ static void renew_or_release_lease(struct node_agent *agent)
     if (!agent->lease || (keeps && clock_ms() < agent->renew_at))
         return;
     agent->renew_at = clock_ms() + LEASE_INTERVAL;
-    if (!(keeps ? kubernetes_take_lease : kubernetes_release_lease)(agent->lease, &err))
+    if (!kubernetes_update_lease(agent->lease, keeps, &err))
         log_event(LOG_WARN, "cannot update the lease", LOG_ERR(&err));
     else if (!keeps)
         agent->lease = NULL;

@@ -69,3 +69,18 @@ int options_parse(const struct command *command, const struct flag *flags, int a
     }
     return optind;
 }
+
+struct config *options_load_config(const struct command *command, const struct flag *flags,
+                                   const struct config_source *source, int argc, char **argv)
+{
+    int first = options_parse(command, flags, argc, argv);
+    struct error err;
+
+    if (first < argc)
+        exit(usage_error(command, "unexpected argument \"%s\"; write --config FILE", argv[first]));
+
+    struct config *config = config_load(source, &err);
+    if (!config)
+        exit(report(EXIT_USAGE, &err));
+    return config;
+}

@@ -23,19 +23,15 @@
 #define BAR_LEAST 10
 #define BAR_MOST 40
 
-struct human_duration human_duration(int64_t ms)
+/* Appends "45s", "3m05s" or "2h10m". */
+static void add_duration(struct buf *text, int seconds)
 {
-    int64_t seconds = howmany(ms, SECOND);
-    struct human_duration out;
-
     if (seconds < 60)
-        snprintf(out.text, sizeof out.text, "%ds", (int)seconds);
+        buf_printf(text, "%ds", seconds);
     else if (seconds < 3600)
-        snprintf(out.text, sizeof out.text, "%dm%02ds", (int)(seconds / 60), (int)(seconds % 60));
+        buf_printf(text, "%dm%02ds", seconds / 60, seconds % 60);
     else
-        snprintf(out.text, sizeof out.text, "%dh%02dm", (int)(seconds / 3600),
-                 (int)(seconds / 60 % 60));
-    return out;
+        buf_printf(text, "%dh%02dm", seconds / 3600, seconds / 60 % 60);
 }
 
 static void measure(struct progress_line *line, uint64_t moved)
@@ -76,8 +72,11 @@ static char *describe(const struct progress_line *line, const struct progress_st
 
     double left = (double)(state->total - MIN(state->done, state->total)) / line->rate * SECOND;
     buf_printf(&text, ", %s/s", human_size((uint64_t)line->rate).text);
-    if (state->in_bytes && left < 100 * HOUR)
-        buf_printf(&text, ", %s left", human_duration((int64_t)left).text);
+    if (state->in_bytes && left < 100 * HOUR) {
+        buf_add_str(&text, ", ");
+        add_duration(&text, (int)howmany((int64_t)left, SECOND));
+        buf_add_str(&text, " left");
+    }
     return buf_take(&text);
 }
 

@@ -24,9 +24,3 @@ void progress_show(struct progress_line *line, const struct progress_state *stat
 
 /* Takes the bar off the screen, before anything else is printed. */
 void progress_clear(struct progress_line *line);
-
-/* "45s", "3m05s", "2h10m". By value. */
-struct human_duration {
-    char text[24];
-};
-struct human_duration human_duration(int64_t ms);

@@ -4,11 +4,6 @@
 #include "registry/cli/batch.h"
 #include "registry/cli/output.h"
 
-static json_t *send_rm(struct client *client, const json_t *request, struct error *err)
-{
-    return client_call(client, "/api/v1/remove", request, err);
-}
-
 static void print_removed(const json_t *result)
 {
     const char *image = member_text(result, "image");
@@ -21,12 +16,6 @@ static void print_removed(const json_t *result)
         printf("removed %s (%s freed)\n", image, human_size(member_count(result, "freed")).text);
 }
 
-static int run_rm(const struct command *command, int argc, char **argv)
-{
-    return batch_run(&(struct batch){ false, send_rm, print_removed, .removes = true }, command,
-                     argc, argv);
-}
-
 const struct command rm_command = {
     .name = "rm",
     .summary = "remove images, and the layers that only they need",
@@ -35,22 +24,13 @@ const struct command rm_command = {
             "its tags. A pinned image has to be unpinned first. A pushed one is gone for "
             "good.\n" BATCH_NAMES_HELP
             "\n\nExample: stowage rm ubuntu:22.04 127.0.0.1:5000/team/app:old",
-    .run = run_rm,
+    .run = batch_run,
+    .batch = &(const struct batch){ "/api/v1/remove", client_call, print_removed, .removes = true },
 };
-
-static json_t *send_unpin(struct client *client, const json_t *request, struct error *err)
-{
-    return client_call(client, "/api/v1/unpin", request, err);
-}
 
 static void print_unpinned(const json_t *result)
 {
     printf("unpinned %s\n", member_text(result, "image"));
-}
-
-static int run_unpin(const struct command *command, int argc, char **argv)
-{
-    return batch_run(&(struct batch){ false, send_unpin, print_unpinned }, command, argc, argv);
 }
 
 const struct command unpin_command = {
@@ -59,5 +39,6 @@ const struct command unpin_command = {
     .arguments = "[--file FILE] IMAGE...",
     .help = "Releases the pin of a tag, or every pin that holds a digest. The image stays "
             "cached.\n" BATCH_NAMES_HELP "\n\nExample: stowage unpin registry.k8s.io/pause:3.10",
-    .run = run_unpin,
+    .run = batch_run,
+    .batch = &(const struct batch){ "/api/v1/unpin", client_call, print_unpinned },
 };

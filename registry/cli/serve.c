@@ -176,15 +176,10 @@ static int run(const struct command *command, int argc, char **argv)
         { "data-dir", "DIR", "where images, the index and the CA are kept", &source.data_dir },
         { 0 },
     };
-    int first = options_parse(command, flags, argc, argv);
+    AUTO(config_drop)
+    struct config *config = options_load_config(command, flags, &source, argc, argv);
     struct error err;
 
-    if (first < argc)
-        return usage_error(command, "unexpected argument \"%s\"; write --config FILE", argv[first]);
-
-    AUTO(config_drop) struct config *config = config_load(&source, &err);
-    if (!config)
-        return report(EXIT_USAGE, &err);
     apply_logging(config);
     if (serve(&source, config, &err))
         return EXIT_DONE;

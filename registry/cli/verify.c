@@ -8,7 +8,7 @@
 struct verify_output {
     bool as_json;
     struct progress_line line;
-    json_t *last, *problems;
+    json_t *problems;
 };
 
 static void on_line(void *arg, json_t *line)
@@ -16,8 +16,6 @@ static void on_line(void *arg, json_t *line)
     json_t *problems = json_object_get(line, "problems");
     struct verify_output *watch = arg;
 
-    json_decref(watch->last);
-    watch->last = json_incref(line);
     json_array_extend(watch->problems, problems);
     for (size_t i = 0; i < json_array_size(problems) && !watch->as_json; i++) {
         progress_clear(&watch->line);
@@ -35,17 +33,14 @@ static void on_line(void *arg, json_t *line)
 
 static int verify(struct client *client, bool as_json)
 {
-    json_auto_t *order = json_object();
+    json_auto_t *request = json_object();
     json_auto_t *problems = json_array();
     struct verify_output watch = { .as_json = as_json, .problems = problems };
     struct error err;
-    bool whole = client_stream(client, "/api/v1/verify", order, on_line, &watch, &err);
-    json_auto_t *last = watch.last;
+    json_auto_t *last = client_stream(client, "/api/v1/verify", request, on_line, &watch, &err);
 
     progress_clear(&watch.line);
-    if (whole && !text_equal(member_text(last, "state"), "done"))
-        whole = fail(&err, ERR_IO, "%s", json_member(last, "error") ?: "the reply ended early");
-    if (!whole)
+    if (!last)
         return report(EXIT_FAILED, &err);
 
     json_object_set(last, "problems", problems);

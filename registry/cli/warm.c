@@ -6,41 +6,25 @@
 #include "registry/cli/output.h"
 #include "registry/cli/progress.h"
 
-struct warm_output {
-    struct progress_line line;
-    json_t *last;
-};
-
-static void on_line(void *arg, json_t *line)
+static void on_line(void *progress, json_t *line)
 {
-    struct warm_output *watch = arg;
-
-    json_decref(watch->last);
-    watch->last = json_incref(line);
     if (text_equal(member_text(line, "state"), "running"))
-        progress_show(&watch->line, &(struct progress_state){
-                                        .label = member_text(line, "image"),
-                                        .done = member_count(line, "stored"),
-                                        .total = member_count(line, "size"),
-                                        .moved = member_count(line, "fetched"),
-                                        .in_bytes = true,
-                                    });
+        progress_show(progress, &(struct progress_state){
+                                    .label = member_text(line, "image"),
+                                    .done = member_count(line, "stored"),
+                                    .total = member_count(line, "size"),
+                                    .moved = member_count(line, "fetched"),
+                                    .in_bytes = true,
+                                });
 }
 
 static json_t *follow(struct client *client, const char *path, const json_t *request,
                       struct error *err)
 {
-    struct warm_output watch = { 0 };
-    bool whole = client_stream(client, path, request, on_line, &watch, err);
-    json_auto_t *last = watch.last;
+    struct progress_line progress = { 0 };
+    json_t *last = client_stream(client, path, request, on_line, &progress, err);
 
-    progress_clear(&watch.line);
-    if (!whole)
-        return NULL;
-    if (!text_equal(member_text(last, "state"), "done")) {
-        error_set(err, ERR_UPSTREAM, "%s", json_member(last, "error") ?: "the reply ended early");
-        return NULL;
-    }
+    progress_clear(&progress);
     if (member_flag(last, "stale"))
         fprintf(stderr,
                 "stowage: warning: the upstream did not confirm %s; this is what the tag meant "
@@ -49,7 +33,7 @@ static json_t *follow(struct client *client, const char *path, const json_t *req
     if (json_member(last, "attachments_error"))
         fprintf(stderr, "stowage: warning: %s may lack signatures or other attachments: %s\n",
                 member_text(last, "image"), member_text(last, "attachments_error"));
-    return TAKE(last);
+    return last;
 }
 
 static void print_result(const char *verb, const json_t *result)
@@ -73,19 +57,9 @@ static void print_result(const char *verb, const json_t *result)
     printf("%s %s (%s)\n", verb, member_text(result, "image"), details.data);
 }
 
-static json_t *send_warm(struct client *client, const json_t *request, struct error *err)
-{
-    return follow(client, "/api/v1/warm", request, err);
-}
-
 static void print_warmed(const json_t *result)
 {
     print_result("warmed", result);
-}
-
-static int run_warm(const struct command *command, int argc, char **argv)
-{
-    return batch_run(&(struct batch){ true, send_warm, print_warmed }, command, argc, argv);
 }
 
 const struct command warm_command = {
@@ -96,22 +70,13 @@ const struct command warm_command = {
             "fails, the rest still run. FILE is a list of names with # comments, Kubernetes\n"
             "manifests in YAML or JSON, or a compose file.\n" BATCH_NAMES_HELP "\n\n"
             "Example: stowage warm --platform linux/amd64,linux/arm64 ubuntu:24.04",
-    .run = run_warm,
+    .run = batch_run,
+    .batch = &(const struct batch){ "/api/v1/warm", follow, print_warmed, .takes_platforms = true },
 };
-
-static json_t *send_pin(struct client *client, const json_t *request, struct error *err)
-{
-    return follow(client, "/api/v1/pin", request, err);
-}
 
 static void print_pinned(const json_t *result)
 {
     print_result("pinned", result);
-}
-
-static int run_pin(const struct command *command, int argc, char **argv)
-{
-    return batch_run(&(struct batch){ true, send_pin, print_pinned }, command, argc, argv);
 }
 
 const struct command pin_command = {
@@ -121,5 +86,6 @@ const struct command pin_command = {
     .help = "Fetches what is missing of each image, then holds it until stowage unpin. If its tag\n"
             "moves, pulls follow the tag; pin it again to hold the new image.\n" BATCH_NAMES_HELP
             "\n\nExample: stowage pin registry.k8s.io/pause:3.10",
-    .run = run_pin,
+    .run = batch_run,
+    .batch = &(const struct batch){ "/api/v1/pin", follow, print_pinned, .takes_platforms = true },
 };

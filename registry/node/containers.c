@@ -190,6 +190,23 @@ static bool plan(const struct runtime *runtime, const struct mirror *mirror, str
     return true;
 }
 
+/* Takes our blocks out of a file. */
+static void undo_blocks(struct setup *setup, const char *path)
+{
+    struct file_change *change = setup_open(setup, path);
+    struct error err;
+
+    if (!change || !change->before)
+        return;
+
+    char *theirs = block_strip(change->before, &err);
+    change->needs_restart = true;
+    if (theirs)
+        change_restore(change, theirs);
+    else
+        change_refuse(change, "%s", error_message(&err).text);
+}
+
 static void undo(UNUSED const struct runtime *runtime, struct setup *setup)
 {
     AUTO(strings_drop) struct strings files = { 0 };

@@ -72,16 +72,11 @@ char *hosts_loose_certificates(const char *root, const char *file)
     return buf_take(&lines);
 }
 
-static bool has_mirrors(const struct toml *toml)
-{
-    return toml_below(toml, "host");
-}
-
 bool hosts_has_mirrors(const char *root, const char *file)
 {
     AUTO(toml_drop) struct toml toml = { 0 };
 
-    return toml_replace(&toml, root_text(root, file)) && has_mirrors(&toml);
+    return toml_replace(&toml, root_text(root, file)) && toml_below(&toml, "host");
 }
 
 /* Always with a [host] table: containerd 1.6 ignores a file that has none. Never with the
@@ -97,7 +92,7 @@ static char *host_lines(const struct mirror *mirror, struct hosts_entry entry,
         buf_printf(&lines, "server = \"%s\"\n%s", mirror->url, ca);
     buf_printf(&lines, "[host.\"%s\"]\n%s%s", mirror->url,
                entry.is_own ? OWN_CAPABILITIES : MIRROR_CAPABILITIES DIAL_TIMEOUT_LINE, ca);
-    if (entry.more_hosts && !has_mirrors(theirs))
+    if (entry.more_hosts && !toml_below(theirs, "host"))
         buf_add_str(&lines, entry.more_hosts);
     return buf_take(&lines);
 }

@@ -123,7 +123,7 @@ static json_t *held_spec(const char *holder)
                      "leaseDurationSeconds", LEASE_SECONDS);
 }
 
-static bool update_lease(const char *name, bool takes, struct error *err)
+bool kubernetes_update_lease(const char *name, bool takes, struct error *err)
 {
     AUTO(drop_str) char *self = holder_name();
     AUTO(url_drop) struct url url = { 0 };
@@ -147,14 +147,4 @@ static bool update_lease(const char *name, bool takes, struct error *err)
     json_object_set_new(lease, "spec", takes ? held_spec(self) : json_object());
     json_auto_t *stored = call(&url, lease, &status, err);
     return stored || fail_context(err, "the Lease %s", name);
-}
-
-bool kubernetes_take_lease(const char *name, struct error *err)
-{
-    return update_lease(name, true, err);
-}
-
-bool kubernetes_release_lease(const char *name, struct error *err)
-{
-    return update_lease(name, false, err);
 }

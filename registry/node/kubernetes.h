@@ -11,8 +11,6 @@ bool kubernetes_is_name(const char *name);
 /* Sets `*is_deleted`. 401 and 403 count as deleted, since an uninstall deletes the account too. */
 bool kubernetes_check_daemonset(const char *name, bool *is_deleted, struct error *err);
 
-/* Takes a Lease that exists, or renews it. ERR_BUSY while another node holds it. */
-bool kubernetes_take_lease(const char *name, struct error *err);
-
-/* Does nothing unless this node holds it. */
-bool kubernetes_release_lease(const char *name, struct error *err);
+/* With `takes`, takes or renews a Lease that exists; ERR_BUSY while another node holds it.
+ * Otherwise releases the Lease if this node holds it. */
+bool kubernetes_update_lease(const char *name, bool takes, struct error *err);

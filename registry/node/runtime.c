@@ -110,12 +110,9 @@ char *runtime_proxy_file(const struct runtime *runtime, const char *root, const 
 
     list_service_files(runtime, root, &files);
     for (size_t i = 0; i < files.count; i++) {
-        AUTO(drop_secret) char *text = NULL;
-        struct error ignored;
+        AUTO(drop_secret) char *text = root_text(root, files.items[i]);
 
-        if (!root_read(root, files.items[i], &text, &ignored) || !text)
-            continue;
-        if (strcasestr(text, "_proxy="))
+        if (text && strcasestr(text, "_proxy="))
             source = files.items[i];
         read_variables(text, &variables);
     }
@@ -272,22 +269,6 @@ void undo_own_files(struct setup *setup, const char *pattern)
         root_glob(setup->root, pattern, &files);
     for (size_t i = 0; i < files.count; i++)
         setup_put(setup, files.items[i], NULL);
-}
-
-void undo_blocks(struct setup *setup, const char *path)
-{
-    struct file_change *change = setup_open(setup, path);
-    struct error err;
-
-    if (!change || !change->before)
-        return;
-
-    char *theirs = block_strip(change->before, &err);
-    change->needs_restart = true;
-    if (theirs)
-        change_restore(change, theirs);
-    else
-        change_refuse(change, "%s", error_message(&err).text);
 }
 
 struct repo_text host_as_prefix(const char *host)

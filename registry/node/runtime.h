@@ -141,8 +141,5 @@ void plan_certs_folder(const struct mirror *mirror, struct setup *setup, const c
 /* Removes the files that match, unless a file that may name them was refused. Call it last. */
 void undo_own_files(struct setup *setup, const char *pattern);
 
-/* Takes our blocks out of a file. */
-void undo_blocks(struct setup *setup, const char *path);
-
 /* A host as the first part of a name on Stowage: "registry.lan_5000". "" if it has no such form. */
 struct repo_text host_as_prefix(const char *host);
