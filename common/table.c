@@ -46,6 +46,15 @@ void *table_put(struct table *table, const char *key, void *value)
     return old;
 }
 
+void *table_get_or_add(struct table *table, const char *key, size_t size)
+{
+    void *value = table_get(table, key);
+
+    if (!value)
+        table_put(table, key, value = xalloc(size));
+    return value;
+}
+
 void *table_remove(struct table *table, const char *key)
 {
     AUTO(drop_mem) struct table_entry *entry = find(table, key);

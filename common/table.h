@@ -13,6 +13,9 @@ struct table {
 
 void *table_get(const struct table *table, const char *key);
 
+/* The key's value. A missing one is first added as `size` zeroed bytes, for the caller to free. */
+void *table_get_or_add(struct table *table, const char *key, size_t size);
+
 /* Both return the value that the key had, or NULL. */
 void *table_put(struct table *table, const char *key, void *value);
 void *table_remove(struct table *table, const char *key);

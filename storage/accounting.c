@@ -20,11 +20,7 @@ void readers_enter(struct store *store, const struct digest *digest)
     struct digest_text key = digest_text(digest);
 
     LOCKED(&store->lock);
-    struct readers *readers = table_get(&store->readers, key.text);
-    if (!readers) {
-        readers = xalloc(sizeof *readers);
-        table_put(&store->readers, key.text, readers);
-    }
+    struct readers *readers = table_get_or_add(&store->readers, key.text, sizeof *readers);
     readers->count++;
 }
 

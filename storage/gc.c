@@ -14,25 +14,13 @@ struct activity {
     int64_t last_transfer, last_upload;
 };
 
-/* Needs `lock`. */
-static struct activity *activity_of(struct store *store, const struct repo *repo)
-{
-    struct activity *activity = table_get(&store->activity, repo->name);
-
-    if (!activity) {
-        activity = xalloc(sizeof *activity);
-        table_put(&store->activity, repo->name, activity);
-    }
-    return activity;
-}
-
 struct activity *activity_begin(struct store *store, const struct repo *repo)
 {
     if (!repo_is_local(repo))
         return NULL;
 
     LOCKED(&store->lock);
-    struct activity *activity = activity_of(store, repo);
+    struct activity *activity = table_get_or_add(&store->activity, repo->name, sizeof *activity);
     activity->transfers++;
     return activity;
 }
@@ -50,7 +38,8 @@ void activity_end(struct store *store, struct activity *activity)
 void activity_note_upload(struct store *store, const struct repo *repo)
 {
     LOCKED(&store->lock);
-    activity_of(store, repo)->last_upload = clock_ms();
+    struct activity *activity = table_get_or_add(&store->activity, repo->name, sizeof *activity);
+    activity->last_upload = clock_ms();
 }
 
 static bool is_pulled_from(const struct activity *activity)

@@ -19,17 +19,12 @@ struct held_link {
 static struct hold *find_or_add(struct store *store, const struct repo *repo,
                                 const struct digest *digest)
 {
-    struct link_name name = link_name(repo, digest);
-    struct held_link *held = table_get(&store->holds, name.text);
+    struct key key = link_key(repo, digest);
+    struct held_link *held =
+        table_get_or_add(&store->holds, link_name(repo, digest).text, sizeof *held + key.length);
 
-    if (!held) {
-        struct key key = link_key(repo, digest);
-
-        held = xalloc(sizeof *held + key.length);
-        held->key_length = key.length;
-        memcpy(held->key, key.bytes, key.length);
-        table_put(&store->holds, name.text, held);
-    }
+    held->key_length = key.length;
+    memcpy(held->key, key.bytes, key.length);
     return &held->hold;
 }
 

@@ -140,6 +140,3 @@ bool txn_any(struct txn *txn, enum index_table table, struct key prefix);
 
 /* A copy of a value that is an array of digests, for the caller to free; NULL if there is none. */
 struct digest *digests_get(struct txn *txn, enum index_table table, struct key key, size_t *count);
-
-/* Element `i` of an array of digests, or NULL past its end. */
-const struct digest *digest_at(const struct buf *array, size_t i);

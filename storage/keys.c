@@ -96,9 +96,3 @@ struct link_name link_name(const struct repo *repo, const struct digest *digest)
              digest_text(digest).text);
     return name;
 }
-
-const struct digest *digest_at(const struct buf *array, size_t i)
-{
-    return i < array->length / sizeof(struct digest) ? (const struct digest *)array->data + i
-                                                     : NULL;
-}

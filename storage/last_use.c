@@ -14,13 +14,8 @@ void last_use_note(struct store *store, const struct digest *digest, int64_t las
     struct digest_text key = digest_text(digest);
 
     LOCKED(&store->lock);
-    struct blob_use *use = table_get(&store->unsaved_uses, key.text);
-    if (!use) {
-        use = xalloc(sizeof *use);
-        use->digest = *digest;
-        table_put(&store->unsaved_uses, key.text, use);
-    }
-    use->time = MAX(use->time, last_use);
+    struct blob_use *use = table_get_or_add(&store->unsaved_uses, key.text, sizeof *use);
+    *use = (struct blob_use){ *digest, MAX(use->time, last_use) };
 }
 
 int64_t last_use_of(struct store *store, const struct digest *digest,

@@ -40,10 +40,7 @@ bool partial_file_claim(struct store *store, const char *name, int64_t max_wait,
     while ((entry = table_get(&store->partial_files, name)) && entry->open)
         if (!cond_wait_until(&store->writer_closed, &store->lock, deadline))
             return false;
-    if (!entry) {
-        entry = xalloc(sizeof *entry);
-        table_put(&store->partial_files, name, entry);
-    }
+    entry = table_get_or_add(&store->partial_files, name, sizeof *entry);
     *out = *entry;
     entry->open = true;
     return true;

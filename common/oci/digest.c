@@ -123,6 +123,25 @@ struct digest digest_of(enum digest_algorithm algorithm, const void *bytes, size
     return digest;
 }
 
+struct digest_text digest_of_texts(const void *salt, size_t salt_size, const char *const *texts,
+                                   size_t count)
+{
+    AUTO(hasher_drop) struct hasher *hasher = hasher_new(DIGEST_SHA256);
+
+    hasher_add(hasher, salt, salt_size);
+    for (size_t i = 0; i < count; i++)
+        hasher_add(hasher, texts[i] ?: "", strlen(texts[i] ?: "") + 1);
+
+    struct digest digest = hasher_result(hasher);
+    return digest_text(&digest);
+}
+
+const struct digest *digest_at(const struct buf *array, size_t i)
+{
+    return i < array->length / sizeof(struct digest) ? (const struct digest *)array->data + i
+                                                     : NULL;
+}
+
 struct hasher {
     enum digest_algorithm algorithm;
     EVP_MD_CTX *context;

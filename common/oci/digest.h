@@ -1,6 +1,7 @@
 /* Content digests and the hashing that checks them. */
 #pragma once
 
+#include "common/buf.h"
 #include "common/error.h"
 
 /* The values are part of the index format. */
@@ -27,6 +28,13 @@ const char *digest_algorithm_name(enum digest_algorithm algorithm);
 size_t digest_size(enum digest_algorithm algorithm); /* in bytes; 0 if unknown */
 
 struct digest digest_of(enum digest_algorithm algorithm, const void *bytes, size_t length);
+
+/* A SHA-256 key for a salt and a list of texts, in which NULL counts as "". */
+struct digest_text digest_of_texts(const void *salt, size_t salt_size, const char *const *texts,
+                                   size_t count);
+
+/* Element `i` of an array of digests, or NULL past its end. */
+const struct digest *digest_at(const struct buf *array, size_t i);
 
 /* A running hash. Ownership: the creator's, until hasher_drop. Threads: one at a time. */
 struct hasher;

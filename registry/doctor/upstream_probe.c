@@ -40,11 +40,6 @@ static struct deadline step_deadline(const struct upstream *upstream)
     return (struct deadline){ clock_ms() + MIN(STEP_TIMEOUT, upstream->limits->upstream_timeout) };
 }
 
-static const char *entry_name(const struct upstream *upstream)
-{
-    return upstream->config->name;
-}
-
 static bool check_dns(struct probe *probe)
 {
     const struct strings *fixed = probe->route.proxy.kind ? NULL : probe->route.addresses;
@@ -65,14 +60,15 @@ static bool check_dns(struct probe *probe)
                         ? xstrdup("mend the server's DNS, or write the proxy's address in its URL")
                         : xformat("mend the server's DNS (/etc/resolv.conf), or set `resolve: "
                                   "[ADDRESS]` for \"%s\" under `upstreams`; " PROXY_FIX,
-                                  probe->upstream->host, entry_name(probe->upstream));
+                                  probe->upstream->host, probe->upstream->config->name);
 
         return step_failed(probe->findings, "dns", fix, "%s", error_message(&err).text);
     }
     for (size_t i = 0; i < probe->addresses.count; i++)
         buf_printf(&list, "%s%s", i ? ", " : "", probe->addresses.items[i]);
     if (err.kind)
-        return step_warned(probe->findings, "dns", "repair the server's DNS before the upstream's addresses change",
+        return step_warned(probe->findings, "dns",
+                           "repair the server's DNS before the upstream's addresses change",
                            "%s, so the last known addresses are used: %s", error_message(&err).text,
                            list.data);
     return step_passed(probe->findings, "dns", "%s is %s%s", probe->host, list.data,
@@ -188,8 +184,8 @@ static bool check_connect(const struct probe *probe)
     char *fix =
         ipv4 == ECONNREFUSED || ipv6 == ECONNREFUSED
             ? xformat("start the registry, or correct the `url` of \"%s\" under `upstreams`",
-                      entry_name(probe->upstream))
-            : xformat(PROXY_FIX, entry_name(probe->upstream));
+                      probe->upstream->config->name)
+            : xformat(PROXY_FIX, probe->upstream->config->name);
     return step_failed(probe->findings, "connect", fix, "cannot reach %s without a proxy (%s)",
                        probe->host, text.data);
 }
@@ -293,7 +289,7 @@ static bool fail_rate_limit(struct upstream *upstream, const struct error *err, 
     AUTO(drop_str)
     char *fix = xformat("wait, or raise the limit with a login: set `username` and `password_file` "
                         "for \"%s\" under `upstreams`",
-                        entry_name(upstream));
+                        upstream->config->name);
 
     return step_failed(findings, "rate-limit", fix, "%s", error_message(err).text);
 }

@@ -7,16 +7,6 @@
 #define TRANSFERS 4     /* blobs at once; a large one takes several connections by itself */
 #define TRANSFER_WAIT 5 /* milliseconds for one transfer, before the next has its turn */
 
-struct image_part {
-    struct digest digest;
-    uint64_t size;
-};
-
-struct part_list {
-    struct image_part *parts;
-    size_t count, taken;
-};
-
 struct blob_transfer {
     struct blob_reader *reader;
     uint64_t size, counted;
@@ -30,7 +20,8 @@ struct image_fetch {
 
     struct image_walk walk;
     bool is_planned; /* every manifest has been read */
-    struct part_list manifests, blobs;
+    uint64_t *sizes; /* of status.blobs */
+    size_t blob_count, started;
     struct strings offered; /* platforms */
     bool matched[PLATFORM_MAX_COUNT];
     struct blob_transfer transfers[TRANSFERS];
@@ -55,8 +46,9 @@ void image_fetch_drop(struct image_fetch **pointer)
         return;
     for (size_t i = 0; i < TRANSFERS; i++)
         blob_reader_close(&fetch->transfers[i].reader);
-    drop_mem(&fetch->manifests.parts);
-    drop_mem(&fetch->blobs.parts);
+    buf_drop(&fetch->status.manifests);
+    buf_drop(&fetch->status.blobs);
+    drop_mem(&fetch->sizes);
     image_walk_drop(&fetch->walk);
     strings_drop(&fetch->offered);
     strings_drop(&fetch->status.platforms);
@@ -95,18 +87,11 @@ static bool wants_entry(struct image_fetch *fetch, const struct descriptor *entr
     return wanted;
 }
 
-static void add_part(struct part_list *list, const struct descriptor *part)
+static void add_blob(struct image_fetch *fetch, const struct descriptor *blob)
 {
-    list->parts = xresize(list->parts, list->count + 1, sizeof *list->parts);
-    list->parts[list->count++] = (struct image_part){ part->digest, part->size };
-}
-
-static bool fail_for_space(const struct image_fetch *fetch, struct error *err)
-{
-    return fail(err, ERR_NO_SPACE,
-                "its %s do not fit in the cache at once" FIX
-                "raise max_size, or unpin or remove other images",
-                human_size(fetch->status.size).text);
+    buf_add(&fetch->status.blobs, &blob->digest, sizeof blob->digest);
+    fetch->sizes = xresize(fetch->sizes, fetch->blob_count + 1, sizeof *fetch->sizes);
+    fetch->sizes[fetch->blob_count++] = blob->size;
 }
 
 static bool check_platforms(const struct image_fetch *fetch, struct error *err)
@@ -129,8 +114,8 @@ static bool check_plan(struct image_fetch *fetch, struct error *err)
 
     if (fetch->request.needs_every_platform && !check_platforms(fetch, err))
         return false;
-    for (size_t i = 0; i < fetch->blobs.count; i++)
-        *size += MIN(fetch->blobs.parts[i].size, INT64_MAX - *size);
+    for (size_t i = 0; i < fetch->blob_count; i++)
+        *size += MIN(fetch->sizes[i], INT64_MAX - *size);
     return *size <= fetch->request.room || image_fetch_check_stored(fetch, err);
 }
 
@@ -150,7 +135,7 @@ static bool read_manifest(struct image_fetch *fetch, struct error *err)
         fetch->status.digest = walk->part.digest = document.digest;
         fetch->status.stale = outcome == OUTCOME_STALE;
     }
-    add_part(&fetch->manifests, &walk->part);
+    buf_add(&fetch->status.manifests, &walk->part.digest, sizeof walk->part.digest);
     return image_walk_enter(walk, document.body.data, document.body.length, err);
 }
 
@@ -164,7 +149,7 @@ static bool plan_step(struct image_fetch *fetch, struct error *err)
             return fail(err, ERR_TOO_LARGE, "the image has more than the limit of %d parts",
                         IMAGE_MAX_PARTS);
         if (walk->step == WALK_BLOB && !walk->part.foreign)
-            add_part(&fetch->blobs, &walk->part);
+            add_blob(fetch, &walk->part);
         if (walk->step == WALK_MANIFEST && wants_entry(fetch, &walk->part) && !walk->repeated)
             return read_manifest(fetch, err);
     }
@@ -175,16 +160,16 @@ static bool plan_step(struct image_fetch *fetch, struct error *err)
 /* A stored blob is opened, which delays its eviction, but is not counted as a client's hit. */
 static bool start_blob(struct image_fetch *fetch, struct blob_transfer *transfer, struct error *err)
 {
-    const struct image_part *part = &fetch->blobs.parts[fetch->blobs.taken++];
+    const struct digest *digest = digest_at(&fetch->status.blobs, fetch->started);
+    uint64_t size = fetch->sizes[fetch->started++];
     AUTO(blob_close) struct blob blob = { 0 };
 
-    if (blob_open(cache_store(fetch->cache), &fetch->target->repo, &part->digest, &blob, err)) {
-        fetch->status.stored += part->size;
+    if (blob_open(cache_store(fetch->cache), &fetch->target->repo, digest, &blob, err)) {
+        fetch->status.stored += size;
         return true;
     }
     *transfer =
-        (struct blob_transfer){ blob_reader_open(fetch->cache, fetch->target, &part->digest, err),
-                                part->size };
+        (struct blob_transfer){ blob_reader_open(fetch->cache, fetch->target, digest, err), size };
     return transfer->reader;
 }
 
@@ -214,7 +199,7 @@ static bool step(struct image_fetch *fetch, struct error *err)
     struct blob_transfer *transfer = &fetch->transfers[fetch->turn++ % TRANSFERS];
     if (transfer->reader)
         return await_blob(fetch, transfer, err);
-    return fetch->blobs.taken == fetch->blobs.count || start_blob(fetch, transfer, err);
+    return fetch->started == fetch->blob_count || start_blob(fetch, transfer, err);
 }
 
 static bool has_work(const struct image_fetch *fetch)
@@ -222,7 +207,7 @@ static bool has_work(const struct image_fetch *fetch)
     for (size_t i = 0; i < TRANSFERS; i++)
         if (fetch->transfers[i].reader)
             return true;
-    return !fetch->is_planned || fetch->blobs.taken < fetch->blobs.count;
+    return !fetch->is_planned || fetch->started < fetch->blob_count;
 }
 
 enum progress image_fetch_step(struct image_fetch *fetch, struct error *err)
@@ -234,12 +219,12 @@ enum progress image_fetch_step(struct image_fetch *fetch, struct error *err)
     return image_fetch_check_stored(fetch, err) ? PROGRESS_STORED : PROGRESS_FAILED;
 }
 
-static bool all_stored(const struct image_fetch *fetch, const struct part_list *list)
+static bool all_stored(const struct image_fetch *fetch, const struct buf *digests)
 {
     struct blob_info info;
 
-    for (size_t i = 0; i < list->count; i++)
-        if (!inventory_has(cache_store(fetch->cache), &fetch->target->repo, &list->parts[i].digest,
+    for (size_t i = 0; digest_at(digests, i); i++)
+        if (!inventory_has(cache_store(fetch->cache), &fetch->target->repo, digest_at(digests, i),
                            &info))
             return false;
     return true;
@@ -247,22 +232,10 @@ static bool all_stored(const struct image_fetch *fetch, const struct part_list *
 
 bool image_fetch_check_stored(const struct image_fetch *fetch, struct error *err)
 {
-    return (all_stored(fetch, &fetch->manifests) && all_stored(fetch, &fetch->blobs)) ||
-           fail_for_space(fetch, err);
-}
-
-static void add_digests(const struct part_list *list, struct buf *out)
-{
-    for (size_t i = 0; i < list->count; i++)
-        buf_add(out, &list->parts[i].digest, sizeof(struct digest));
-}
-
-void image_fetch_manifests(const struct image_fetch *fetch, struct buf *out)
-{
-    add_digests(&fetch->manifests, out);
-}
-
-void image_fetch_blobs(const struct image_fetch *fetch, struct buf *out)
-{
-    add_digests(&fetch->blobs, out);
+    if (all_stored(fetch, &fetch->status.manifests) && all_stored(fetch, &fetch->status.blobs))
+        return true;
+    return fail(err, ERR_NO_SPACE,
+                "its %s do not fit in the cache at once" FIX
+                "raise max_size, or unpin or remove other images",
+                human_size(fetch->status.size).text);
 }

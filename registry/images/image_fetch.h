@@ -11,10 +11,11 @@
 
 struct image_fetch_status {
     struct digest digest;
-    bool stale;               /* the upstream did not confirm the tag */
-    uint64_t size;            /* of the blobs; 0 until every manifest is read */
-    uint64_t stored, fetched; /* how much of that is there, and had to be downloaded */
-    struct strings platforms; /* those taken from an index */
+    bool stale;                  /* the upstream did not confirm the tag */
+    uint64_t size;               /* of the blobs; 0 until every manifest is read */
+    uint64_t stored, fetched;    /* how much of that is there, and had to be downloaded */
+    struct strings platforms;    /* that were chosen from an index */
+    struct buf manifests, blobs; /* arrays of digests; the top manifest comes first */
 };
 
 struct image_fetch_request {
@@ -39,7 +40,3 @@ const struct image_fetch_status *image_fetch_status(const struct image_fetch *fe
 
 /* ERR_NO_SPACE if a part has been evicted since it was fetched. */
 bool image_fetch_check_stored(const struct image_fetch *fetch, struct error *err);
-
-/* Append a struct digest for each manifest, the top one first, or for each blob. */
-void image_fetch_manifests(const struct image_fetch *fetch, struct buf *out);
-void image_fetch_blobs(const struct image_fetch *fetch, struct buf *out);

@@ -69,13 +69,13 @@ static void pin(struct pod_pins *pins, const struct repo *repo, const char *name
     AUTO(stored_image_drop) struct stored_image stored = { cache_store(pins->cache), repo };
     struct pin_key key = pin_key(repo, name);
     struct error err;
-    size_t count;
 
     if (table_get(&pins->current, key.text))
         return;
     stored_image_add(&stored, manifest);
 
-    const struct digest *held = stored_image_held(&stored, &count);
+    const struct digest *held = digest_at(&stored.held, 0);
+    size_t count = stored.held.length / sizeof *held;
     const struct digest *before = table_get(&pins->previous, key.text);
     struct digest *hash = xalloc(sizeof *hash);
 

@@ -90,12 +90,6 @@ bool stored_image_add(struct stored_image *stored, const struct digest *manifest
     return state_of(stored, manifest) == WHOLE;
 }
 
-const struct digest *stored_image_held(const struct stored_image *stored, size_t *count)
-{
-    *count = stored->held.length / sizeof(struct digest);
-    return (const struct digest *)stored->held.data;
-}
-
 void stored_image_drop(struct stored_image *stored)
 {
     table_clear(&stored->seen, NULL);

@@ -22,7 +22,6 @@ struct stored_image {
  * platform is there and none is there in part. */
 bool stored_image_add(struct stored_image *stored, const struct digest *manifest);
 
-const struct digest *stored_image_held(const struct stored_image *stored, size_t *count);
 void stored_image_drop(struct stored_image *stored);
 
 /* False if it is not stored, or is of a kind that Stowage serves without understanding it. */

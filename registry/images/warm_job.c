@@ -48,8 +48,8 @@ static void queue_add(struct digest_queue *queue, const struct digest *digest)
 
 static void queue_add_all(struct digest_queue *queue, const struct buf *digests)
 {
-    for (size_t i = 0; i < digests->length / sizeof(struct digest); i++)
-        queue_add(queue, (const struct digest *)digests->data + i);
+    for (size_t i = 0; digest_at(digests, i); i++)
+        queue_add(queue, digest_at(digests, i));
 }
 
 static void queue_drop(struct digest_queue *queue)
@@ -150,13 +150,12 @@ static bool pin(struct warm_job *job, struct error *err)
 
 static void take_parts(struct warm_job *job, const struct image_fetch *fetch)
 {
-    AUTO(buf_drop) struct buf digests = { 0 };
+    const struct image_fetch_status *status = image_fetch_status(fetch);
 
-    image_fetch_manifests(fetch, &digests);
-    queue_add_all(&job->subjects, &digests);
-    image_fetch_blobs(fetch, &digests);
-    queue_add_all(&job->parts, &digests);
-    job->room -= MIN(job->room, image_fetch_status(fetch)->size);
+    queue_add_all(&job->subjects, &status->manifests);
+    queue_add_all(&job->parts, &status->manifests);
+    queue_add_all(&job->parts, &status->blobs);
+    job->room -= MIN(job->room, status->size);
 }
 
 /* So that pinning another platform releases neither the first nor its attachments. */

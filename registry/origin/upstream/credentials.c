@@ -290,13 +290,8 @@ struct digest_text credentials_version(const struct credentials *credentials)
     char *text = path ? read_secret("", path, DOCKER_CONFIG_MAX_SIZE, &ignored) : NULL;
     const char *parts[] = { credentials->host, config->username, config->password,
                             config->credential_helper, text };
-    AUTO(hasher_drop) struct hasher *hasher = hasher_new(DIGEST_SHA256);
 
-    for (size_t i = 0; i < LENGTH(parts); i++)
-        hasher_add(hasher, parts[i] ? parts[i] : "", parts[i] ? strlen(parts[i]) + 1 : 1);
-
-    struct digest digest = hasher_result(hasher);
-    return digest_text(&digest);
+    return digest_of_texts("", 0, parts, LENGTH(parts));
 }
 
 bool credentials_get(struct credentials *credentials, const char *name, int64_t not_before,

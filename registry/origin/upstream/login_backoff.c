@@ -56,20 +56,6 @@ void login_backoff_drop(struct login_backoff **backoff)
         table_clear(&self->records, free);
 }
 
-static struct digest_text key_of(const struct login_backoff *backoff,
-                                 const struct login_query *query)
-{
-    const char *parts[] = { query->registry, query->login->username, query->login->secret };
-    AUTO(hasher_drop) struct hasher *hasher = hasher_new(DIGEST_SHA256);
-
-    hasher_add(hasher, backoff->salt, sizeof backoff->salt);
-    for (size_t i = 0; i < LENGTH(parts); i++)
-        hasher_add(hasher, parts[i], strlen(parts[i]) + 1);
-
-    struct digest digest = hasher_result(hasher);
-    return digest_text(&digest);
-}
-
 static uint32_t scope_hash(const char *scope)
 {
     struct digest digest = digest_of(DIGEST_SHA256, scope, strlen(scope));
@@ -138,7 +124,9 @@ static bool wait_for_turn(struct login_backoff *backoff, struct login_record *re
 bool login_backoff_begin(struct login_backoff *backoff, const struct login_query *query,
                          struct login_attempt *attempt, struct error *err)
 {
-    struct digest_text key = key_of(backoff, query);
+    const char *parts[] = { query->registry, query->login->username, query->login->secret };
+    struct digest_text key =
+        digest_of_texts(backoff->salt, sizeof backoff->salt, parts, LENGTH(parts));
     uint32_t scope = scope_hash(query->scope);
 
     if (attempt->record && attempt->scope == scope &&

@@ -54,11 +54,6 @@ struct rate_limit *rate_limit_new(void)
     return limit;
 }
 
-void rate_limit_drop(struct rate_limit **limit)
-{
-    free(TAKE(*limit));
-}
-
 static int64_t pause_end(const struct rate_limit *limit, const struct rate_request *request,
                          bool is_long)
 {

@@ -9,8 +9,7 @@
 
 struct rate_limit;
 
-struct rate_limit *rate_limit_new(void);
-void rate_limit_drop(struct rate_limit **limit); /* accepts NULL */
+struct rate_limit *rate_limit_new(void); /* for the caller to free */
 
 /* Registries limit these separately, so only a kind that has received a 429 is paced. */
 enum rate_kind { RATE_MANIFESTS, RATE_BLOBS, RATE_TOKENS, RATE_KINDS };

@@ -51,20 +51,6 @@ void tokens_drop(struct tokens **tokens)
         table_clear(&self->entries, entry_free);
 }
 
-static struct digest_text key_of(const struct tokens *tokens, const struct token_query *query)
-{
-    const char *parts[] = { query->audience, query->realm, query->service, query->scope,
-                            query->login };
-    AUTO(hasher_drop) struct hasher *hasher = hasher_new(DIGEST_SHA256);
-
-    hasher_add(hasher, tokens->salt, sizeof tokens->salt);
-    for (size_t i = 0; i < LENGTH(parts); i++)
-        hasher_add(hasher, parts[i] ? parts[i] : "", parts[i] ? strlen(parts[i]) + 1 : 1);
-
-    struct digest digest = hasher_result(hasher);
-    return digest_text(&digest);
-}
-
 /* Removes what has expired, and finds the least recently used of the rest. */
 static bool sweep(UNUSED const char *key, void *value, void *arg)
 {
@@ -166,7 +152,10 @@ static bool obtain(struct tokens *tokens, struct cached_token *entry,
 
 char *tokens_get(struct tokens *tokens, const struct token_query *query, struct error *err)
 {
-    struct digest_text key = key_of(tokens, query);
+    const char *parts[] = { query->audience, query->realm, query->service, query->scope,
+                            query->login };
+    struct digest_text key =
+        digest_of_texts(tokens->salt, sizeof tokens->salt, parts, LENGTH(parts));
 
     LOCKED(&tokens->lock);
     struct cached_token *entry = entry_get(tokens, &key);

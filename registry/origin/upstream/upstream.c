@@ -58,7 +58,7 @@ static void state_drop(struct upstream_state **state)
 
     if (!self || --self->references > 0)
         return;
-    rate_limit_drop(&self->rate_limit);
+    free(self->rate_limit);
     challenge_drop(&self->challenge);
     free(self->challenge_name);
     free(self);
@@ -179,11 +179,6 @@ static struct upstream_logins *logins_new(void)
     logins->tokens = tokens_new();
     logins->backoff = login_backoff_new(FIRST_LOGIN_DELAY);
     return logins;
-}
-
-struct upstream_set *upstream_set_new(struct config *config)
-{
-    return upstream_set_reload(NULL, config);
 }
 
 struct upstream_set *upstream_set_reload(struct upstream_set *previous, struct config *config)

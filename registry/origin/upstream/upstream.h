@@ -23,9 +23,7 @@ void upstream_global_init(void);
 /* Keeps the last good DNS answers in the data folder, and loads those of the previous run. */
 void upstream_keep_addresses(const char *data_dir);
 
-struct upstream_set *upstream_set_new(struct config *config);
-
-/* The same, but it keeps the counters of `previous`, which may be NULL, and as much else of what
+/* Makes a set. It keeps the counters of `previous`, which may be NULL, and as much else of what
  * that has learned as still applies: health, rate limits, tokens and refused logins. */
 struct upstream_set *upstream_set_reload(struct upstream_set *previous, struct config *config);
 struct upstream_set *upstream_set_ref(struct upstream_set *set);
