@@ -1,7 +1,6 @@
 #include "common/table.h"
 
 #include <search.h>
-#include <stdlib.h>
 #include <string.h>
 
 struct table_entry {

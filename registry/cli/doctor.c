@@ -1,7 +1,6 @@
 /* stowage doctor: checks each step of a pull. The node is checked here, the rest by the server. */
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/stat.h>
 
 #include "common/encoding.h"

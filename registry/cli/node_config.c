@@ -1,6 +1,5 @@
 /* stowage node-config: prints, writes or removes a node's files, or hands over to the agent. */
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "registry/cli/node_agent.h"

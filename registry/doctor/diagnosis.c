@@ -1,7 +1,5 @@
 #include "registry/doctor/diagnosis.h"
 
-#include <string.h>
-
 #include "common/encoding.h"
 #include "common/file.h"
 #include "registry/doctor/upstream_probe.h"

@@ -1,7 +1,5 @@
 #include "registry/images/completion.h"
 
-#include <string.h>
-
 #include "common/log.h"
 #include "common/table.h"
 #include "registry/images/image_fetch.h"

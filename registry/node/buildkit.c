@@ -1,5 +1,4 @@
 /* BuildKit: the [registry."HOST"] tables of buildkitd.toml. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "common/encoding.h"

@@ -1,5 +1,4 @@
 /* containerd: a hosts.toml for each upstream, in the folders that config_path names. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "registry/node/block.h"

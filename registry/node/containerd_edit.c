@@ -1,6 +1,5 @@
 /* Sets config_path in containerd's config, and takes it out again. */
 #include <fnmatch.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "common/encoding.h"

@@ -2,7 +2,6 @@
  *
  * A [[registry]] in a later file replaces one with the same prefix, mirrors and all. So where the
  * user has one, our mirror goes into it; our own drop-in has the rest. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "registry/node/block.h"

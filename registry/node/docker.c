@@ -3,7 +3,6 @@
  * With the containerd image store, the default from Docker 29, dockerd takes a mirror's CA only
  * from Docker Hub's own folder. A hosts.toml there trusts the CA for the mirror and for nothing
  * else. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "common/encoding.h"

@@ -1,6 +1,5 @@
 #include "registry/node/hosts_file.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "common/encoding.h"

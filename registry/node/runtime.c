@@ -6,7 +6,6 @@
 #include <string.h>
 
 #include "common/table.h"
-#include "registry/node/block.h"
 #include "registry/node/trust.h"
 
 const struct runtime *const runtimes[] = {

@@ -2,8 +2,6 @@
 
 #include <string.h>
 
-#include "common/text.h"
-
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
 
 struct expansion {

@@ -5,7 +5,6 @@
 #include <string.h>
 
 #include "common/encoding.h"
-#include "common/oci/manifest.h"
 
 #define TOKEN_REPLY_MAX_SIZE (128 * KIB)
 #define TOKEN_MAX_LENGTH (32 * KIB)

@@ -1,6 +1,5 @@
 #include "registry/origin/upstream/rate_limit.h"
 
-#include <stdlib.h>
 #include <sys/queue.h>
 
 #include "common/oci/digest.h"

@@ -6,7 +6,6 @@
 
 #include "common/clock.h"
 #include "common/encoding.h"
-#include "common/oci/manifest.h"
 
 #define WORD_MAX_LENGTH 80 /* a digest fits; most tokens do not */
 

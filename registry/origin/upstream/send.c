@@ -1,8 +1,6 @@
 /* Sends one HTTP request. The proxy, TLS trust and address check are chosen for each URL. */
 #include "registry/origin/upstream/private.h"
 
-#include <string.h>
-
 #include "common/metrics.h"
 #include "registry/origin/upstream/reply.h"
 
