@@ -28,7 +28,7 @@ void *must(void *pointer) __attribute__((returns_nonnull));
 void *xalloc(size_t size) __attribute__((returns_nonnull)); /* zeroed */
 void *xresize(void *array, size_t count, size_t item_size) __attribute__((returns_nonnull));
 char *xstrdup(const char *text);                            /* NULL for NULL */
-char *xvformat(const char *fmt, va_list args) PRINTF(1, 0); /* leaves `args` unread */
+char *xvformat(const char *fmt, va_list args) PRINTF(1, 0); /* `args` can be used again */
 char *xformat(const char *fmt, ...) PRINTF(1, 2) __attribute__((returns_nonnull));
 
 /* For AUTO. They accept NULL or -1, reset the variable and preserve errno. */
@@ -37,7 +37,7 @@ void drop_secret(char **text); /* wipes it first */
 void drop_mem(void *address_of_pointer);
 void drop_fd(int *fd);
 
-/* Hand-overs out of an AUTO variable. */
+/* These move a value out of an AUTO variable, so that it is not dropped. */
 int take_fd(int *fd);
 #define TAKE(pointer)                           \
     ({                                          \

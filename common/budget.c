@@ -18,12 +18,12 @@ static struct pool_state {
     pthread_mutex_t lock;
     pthread_cond_t freed;
     size_t used;
-    int64_t moved; /* when a reservation was last made or dropped */
+    int64_t changed_at; /* when a reservation was last made or dropped */
 } pools[LENGTH(uncounted)];
 
 static _Thread_local unsigned held[LENGTH(pools)];
 
-static bool is_under_way(enum budget_pool pool)
+static bool thread_holds_from(enum budget_pool pool)
 {
     for (size_t later = pool; later < LENGTH(held); later++)
         if (held[later])
@@ -39,7 +39,7 @@ static bool has_room(const struct pool_state *state, size_t size)
 static struct reservation grant(enum budget_pool pool, size_t size)
 {
     pools[pool].used += size;
-    pools[pool].moved = clock_ms();
+    pools[pool].changed_at = clock_ms();
     held[pool]++;
     return (struct reservation){ pool, size, gettid() };
 }
@@ -52,9 +52,9 @@ struct reservation budget_reserve(enum budget_pool pool, size_t size)
         return (struct reservation){ 0 };
 
     LOCKED(&state->lock);
-    while (!has_room(state, size) && !is_under_way(pool) &&
-           clock_ms() < state->moved + STALL_TIMEOUT)
-        cond_wait_until(&state->freed, &state->lock, state->moved + STALL_TIMEOUT);
+    while (!has_room(state, size) && !thread_holds_from(pool) &&
+           clock_ms() < state->changed_at + STALL_TIMEOUT)
+        cond_wait_until(&state->freed, &state->lock, state->changed_at + STALL_TIMEOUT);
     return grant(pool, size);
 }
 
@@ -85,7 +85,7 @@ void reservation_drop(struct reservation *reservation)
 
     LOCKED(&state->lock);
     state->used -= reservation->size;
-    state->moved = clock_ms();
+    state->changed_at = clock_ms();
     pthread_cond_broadcast(&state->freed);
     *reservation = (struct reservation){ 0 };
 }

@@ -1,4 +1,4 @@
-/* Bounds the memory that large manifests and other JSON take together, by making them take turns.
+/* Limits the total memory of large manifests and other JSON, by making their users wait.
  * Ordinary sizes are not counted and never wait.
  *
  * Ownership: a reservation is a plain value that is dropped once; start it from { 0 }.
@@ -10,12 +10,12 @@
 #define BUDGET_SIZE (24 * MIB) /* of each pool */
 #define BUDGET_UNCOUNTED (64 * KIB)
 
-/* In the order in which work moves through them. A thread that already holds some of a pool, or of
- * a later one, does not wait for it, so that waits cannot form a cycle. */
+/* Work uses the pools in this order. A thread that already holds a reservation in a pool, or in a
+ * later one, does not wait for that pool, which prevents deadlock. */
 enum budget_pool {
     BUDGET_REQUESTS,  /* bodies that clients are sending */
     BUDGET_DOCUMENTS, /* bytes from the store or from an upstream */
-    BUDGET_COPIES,    /* of those, one for each client of a shared fetch */
+    BUDGET_COPIES,    /* copies of documents, one for each client of a shared fetch */
     BUDGET_PARSED,    /* jansson's trees */
 };
 

@@ -1,4 +1,4 @@
-/* A growing run of bytes, always followed by a NUL once anything was added.
+/* A growable byte buffer, always followed by a NUL once anything was added.
  *
  * Ownership: start from { 0 }; buf_drop frees it and suits AUTO. Threads: one at a time. */
 #pragma once

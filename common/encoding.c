@@ -117,7 +117,7 @@ void quote_encode(struct buf *out, const char *text)
 
     while (isprint((unsigned char)text[plain]) && text[plain] != '"' && text[plain] != '\\')
         plain++;
-    if (!text[plain]) { /* nearly every log field: spare it the allocations */
+    if (!text[plain]) { /* a fast path for most log fields, without allocations */
         buf_add_str(out, "\"");
         buf_add(out, text, plain);
         buf_add_str(out, "\"");

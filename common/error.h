@@ -1,4 +1,4 @@
-/* Why something failed. Lower layers describe; the boundary logs once and picks a status.
+/* Why something failed. Lower layers set the error; the top one logs it and picks a status.
  *
  * The cause and the fix are shown to clients and operators, so they never hold a secret.
  * Ownership: a plain value, owned by the caller. */
@@ -51,7 +51,8 @@ void error_wrap(struct error *err, enum error_kind kind, const char *fmt, ...) P
 void error_set_errno(struct error *err, const char *fmt, ...) PRINTF(2, 3);
 void error_prefix(struct error *err, const char *fmt, ...) PRINTF(2, 3);
 
-/* All are false, so failing is one statement; macros, so that analysers can see that. */
+/* These return false, so failing takes one statement. They are macros so that static analysers can
+ * see the result. */
 #define fail(err, kind, ...) (error_set(err, kind, __VA_ARGS__), failed())
 /* Rewords an error whose cause is among the arguments. Its fix stays, before any new one. */
 #define fail_wrapped(err, kind, ...) (error_wrap(err, kind, __VA_ARGS__), failed())

@@ -9,7 +9,7 @@
 /* Appends the file to `out`. ERR_NOT_FOUND if it is missing, ERR_TOO_LARGE past `limit`. */
 bool file_read(const char *path, size_t limit, struct buf *out, struct error *err);
 
-/* The same, less a UTF-8 byte order mark at the start: for files that people edit. */
+/* The same for files that people edit: it removes a UTF-8 byte order mark at the start. */
 bool file_read_text(const char *path, size_t limit, struct buf *out, struct error *err);
 
 /* Replaces the file atomically and durably. */

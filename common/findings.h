@@ -10,7 +10,7 @@
 
 enum verdict { VERDICT_OK, VERDICT_SKIPPED, VERDICT_WARNING, VERDICT_FAILED };
 
-/* Returns whether the check goes on, which it does unless the step failed. */
+/* Returns false if the step failed, which ends the check. */
 bool finding_add(json_t *findings, enum verdict verdict, const char *step, const char *fix,
                  const char *fmt, ...) PRINTF(5, 6);
 

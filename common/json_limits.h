@@ -8,7 +8,7 @@
 /* jansson alone recurses to a depth of 2048, more than a thread's stack holds. */
 #define JSON_MAX_DEPTH 32
 
-/* Of the parsed tree. That is about 35,000 objects, or 110,000 short strings. */
+/* The size of the parsed tree. That is about 35,000 objects, or 110,000 short strings. */
 #define JSON_MAX_MEMORY (12 * MIB)
 
 /* json_loadb within those limits. A large tree waits for its turn in BUDGET_PARSED; the caller

@@ -14,12 +14,12 @@
 #include "common/thread.h"
 
 static _Atomic enum log_format line_format = LOG_TEXT;
-static _Atomic enum log_level least_level = LOG_INFO;
+static _Atomic enum log_level minimum_level = LOG_INFO;
 
-void log_configure(enum log_format format, enum log_level least)
+void log_configure(enum log_format format, enum log_level minimum)
 {
     line_format = format;
-    least_level = least;
+    minimum_level = minimum;
 }
 
 static void add_time(struct buf *line)
@@ -40,7 +40,7 @@ static void add_time(struct buf *line)
     buf_add_str(line, fraction);
 }
 
-/* As it is if printable and free of `special` characters, otherwise quoted. */
+/* Quotes the text unless it is printable and has no `special` character. */
 static void add_word(struct buf *line, const char *text, const char *special)
 {
     size_t length = 0;
@@ -74,7 +74,7 @@ static void add_field(struct buf *line, const struct log_field *field, bool json
 
 static void write_line(const struct buf *line)
 {
-    /* A pipe keeps only short writes whole. */
+    /* Long writes to a pipe are not atomic, so lines could be interleaved. */
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
     LOCKED(&lock);
@@ -94,7 +94,7 @@ void log_fields(enum log_level level, const char *message, const struct log_fiel
     bool json = line_format == LOG_JSON;
     int saved = errno;
 
-    if (level < least_level)
+    if (level < minimum_level)
         return;
 
     buf_add_str(&line, json ? "{\"time\":\"" : "");

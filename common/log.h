@@ -9,7 +9,7 @@
 enum log_level { LOG_DEBUG, LOG_INFO, LOG_WARN, LOG_ERROR };
 enum log_format { LOG_TEXT, LOG_JSON };
 
-void log_configure(enum log_format format, enum log_level least);
+void log_configure(enum log_format format, enum log_level minimum);
 
 /* A text field whose text is NULL is left out. */
 struct log_field {

@@ -1,4 +1,4 @@
-/* The parameters of a query or a form, decoded. Pure. */
+/* The parameters of a query or a form, decoded. Threads: all are reentrant. */
 #pragma once
 
 #include "common/error.h"

@@ -73,7 +73,7 @@ bool thread_start(pthread_t *joinable, const char *name, void (*run)(void *), vo
 
 void thread_lower_priority(void)
 {
-    /* Linux applies both to the one thread. The idle I/O class could starve it for ever. */
+    /* Linux applies both to this thread only. The idle I/O class could starve it for ever. */
     setpriority(PRIO_PROCESS, (id_t)gettid(), 19);
     syscall(SYS_ioprio_set, IOPRIO_WHO_PROCESS, gettid(), IOPRIO_PRIO_VALUE(IOPRIO_CLASS_BE, 7));
 }

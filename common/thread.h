@@ -16,7 +16,7 @@ void drop_lock(pthread_mutex_t **mutex);
 bool thread_start(pthread_t *joinable, const char *name, void (*run)(void *), void *arg,
                   struct error *err);
 
-/* Leaves the CPU and the disk to everything else. For the calling thread, and for good. */
+/* Permanently gives the calling thread the lowest CPU and disk priority. */
 void thread_lower_priority(void);
 
 /* False once `deadline` has passed. As with any wait, check the condition in a loop. */
@@ -33,7 +33,7 @@ bool client_is_gone(void);
 /* As cond_wait_until, and false also within half a second of client_is_gone(). */
 bool cond_wait_for_client(pthread_cond_t *cond, pthread_mutex_t *mutex, int64_t deadline);
 
-/* A flag that is raised once and cuts sleeps short: how background work is told to stop.
+/* A flag that is set once and interrupts sleeps. It tells background work to stop.
  * Start from { 0 }. Threads: any. */
 struct latch {
     pthread_mutex_t lock;

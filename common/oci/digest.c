@@ -22,7 +22,7 @@ static struct {
     [DIGEST_SHA512] = { "sha512", 64 },
 };
 
-/* Once, because OpenSSL 3 takes a global lock for each look-up. */
+/* This runs once, because OpenSSL 3 takes a global lock for each look-up. */
 static void fetch_algorithms(void)
 {
     for (size_t i = DIGEST_SHA256; i < LENGTH(algorithms); i++)
@@ -55,7 +55,7 @@ size_t digest_size(enum digest_algorithm algorithm)
     return algorithm < LENGTH(algorithms) ? algorithms[algorithm].size : 0;
 }
 
-/* Of "sha256@sha256:<hex>" or "sha256:sha256:<hex>", what follows the first name; else NULL. */
+/* Skips the first name in "sha256@sha256:<hex>" or "sha256:sha256:<hex>". Otherwise NULL. */
 static const char *after_doubled_algorithm(const char *text)
 {
     for (size_t i = DIGEST_SHA256; i < LENGTH(algorithms); i++) {

@@ -82,7 +82,7 @@ static bool next_part(struct image_walk *walk, struct walk_frame *frame)
         struct digest_text key = digest_text(&walk->part.digest);
         walk->repeated = table_get(&walk->visited, key.text);
         walk->step = walk->part.is_manifest ? WALK_MANIFEST : WALK_BLOB;
-        /* Another manifest may need a layer that this one leaves to another host. */
+        /* A layer that is foreign here may be an ordinary layer of another manifest. */
         if (walk->step == WALK_BLOB && !walk->part.foreign)
             table_put(&walk->visited, key.text, frame);
         if (walk->step == WALK_MANIFEST || !walk->repeated)

@@ -19,8 +19,8 @@ struct platform platform_native(void);
 /* The text is empty if the entry names none. */
 struct platform platform_of(const struct descriptor *entry);
 
-/* What BuildKit lists its attestations under. */
+/* Whether it is unknown/unknown, which BuildKit gives its attestations. */
 bool platform_is_unknown(const struct platform *platform);
 
-/* Without a variant, `wanted` takes every variant, since nodes choose by their own CPU. */
+/* Without a variant, `wanted` matches every variant, since nodes choose by their own CPU. */
 bool platform_matches(const struct platform *wanted, const struct platform *offered);

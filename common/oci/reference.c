@@ -79,9 +79,9 @@ static size_t hostname_length(const char *host)
     struct in6_addr address;
 
     if (*host != '[') {
-        bool dotted_well = isalnum((unsigned char)*host) && !strstr(host, "..");
+        bool has_valid_dots = isalnum((unsigned char)*host) && !strstr(host, "..");
 
-        return dotted_well ? strspn(host, LOWER_AND_DIGITS ".-_") : 0;
+        return has_valid_dots ? strspn(host, LOWER_AND_DIGITS ".-_") : 0;
     }
 
     size_t length = strcspn(host + 1, "]");

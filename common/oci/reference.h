@@ -32,7 +32,7 @@ struct repo_text {
 bool name_check(const char *name, struct error *err);
 bool tag_check(const char *tag, struct error *err);
 
-/* Checks "host" or "host:port", and gives its one spelling: lowercase, without :443, and
+/* Checks "host" or "host:port", and gives its canonical form: lowercase, without :443, and
  * docker.io for Docker Hub's other names. */
 bool host_normalize(const char *host, char out[NAME_MAX_LENGTH + 1], struct error *err);
 

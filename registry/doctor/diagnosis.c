@@ -78,7 +78,7 @@ static bool fail_platform(const struct diagnosis *d, const char *offered)
                        "the image is not for %s, only for %s", d->platform->text, offered);
 }
 
-static bool descend(struct diagnosis *d)
+static bool load_platform_entry(struct diagnosis *d)
 {
     AUTO(buf_drop) struct buf offered = { 0 };
 
@@ -95,7 +95,7 @@ static bool descend(struct diagnosis *d)
     return fail_platform(d, offered.data ?: "no platform at all");
 }
 
-/* NULL if the image's config cannot be had. */
+/* Returns NULL if the image's config cannot be read. */
 static json_t *read_config(const struct diagnosis *d)
 {
     const struct descriptor *config = &d->image.children[0];
@@ -129,7 +129,7 @@ static bool check_platform(struct diagnosis *d)
         if (depth == MANIFEST_MAX_NESTING)
             return step_failed(d->findings, "platform", "push the image with a flat index",
                                "its indexes are nested more than %d deep", MANIFEST_MAX_NESTING);
-        if (!descend(d))
+        if (!load_platform_entry(d))
             return false;
     }
 
@@ -149,7 +149,7 @@ static uint64_t add_sizes(uint64_t a, uint64_t b)
     return a + MIN(b, UINT64_MAX - a);
 }
 
-/* Takes a pull's way to a blob, but stops at the first byte of one that must be downloaded. */
+/* Requests a blob as a pull would, but downloads only its first byte. */
 static bool try_blob(struct diagnosis *d, const struct descriptor *blob, struct error *err)
 {
     AUTO(upstream_session_drop) struct upstream_session session = { 0 };
@@ -221,8 +221,7 @@ static void pull(struct diagnosis *d)
         check_layers(d);
 }
 
-/* The pull itself would succeed, streamed through; but no later one would be spared the upstream.
- */
+/* An image that does not fit can still be pulled, but every pull then goes to the upstream. */
 static bool check_room(const struct diagnosis *d, json_t *findings)
 {
     struct store_usage usage = store_usage(cache_store(d->cache));
@@ -241,22 +240,22 @@ static bool check_room(const struct diagnosis *d, json_t *findings)
                        human_size(usage.limit).text);
 }
 
-/* Whether the upstream failed the pull, or would have without the cache. A 404 is an answer. */
+/* Whether a request to the upstream failed, even if the cache hid that. A 404 is no failure. */
 static bool upstream_failed(const struct diagnosis *d)
 {
     return d->trace.failure.kind && d->trace.failure.kind != ERR_NOT_FOUND && !d->needs_pods_login;
 }
 
 /* Whether the pull failed at a step that depends on the upstream. */
-static bool failed_upstream(const struct diagnosis *d)
+static bool pull_failed_at_upstream(const struct diagnosis *d)
 {
     const json_t *last = json_array_get(d->findings, json_array_size(d->findings) - 1);
 
     return findings_failed(d->findings) && !text_equal(json_member(last, "step"), "platform");
 }
 
-/* The probes only explain what the pull met, and never overrule it. Returns whether the pull's own
- * steps should follow. */
+/* The probes explain the result of the pull, and never change it. Returns whether the steps of the
+ * pull should be reported too. */
 static bool explain_upstream(const struct diagnosis *d, json_t *findings)
 {
     struct upstream *upstream = d->target.upstream;
@@ -266,7 +265,7 @@ static bool explain_upstream(const struct diagnosis *d, json_t *findings)
          (upstream_failed(d) ? explain_manifest_failure(upstream, &d->trace.failure, findings)
                              : explain_access(upstream, d->trace.asked, findings))))
         return true;
-    if (failed_upstream(d))
+    if (pull_failed_at_upstream(d))
         return false;
 
     findings_downgrade(findings);
@@ -286,11 +285,11 @@ void cache_diagnose(struct cache *cache, const struct target *target,
     AUTO(diagnosis_drop) struct diagnosis d = { cache, *target, reference, platform, json_array() };
     struct error err;
 
-    /* Out of turn, because every later step would hang on a data folder that does. */
+    /* This is checked first, because every other step would hang if the data folder hangs. */
     if (!store_probe(cache_store(cache), &err)) {
         finding_add(findings, VERDICT_FAILED, "disk",
-                    "mend or remount the volume under `data_dir`, or move it to a local disk", "%s",
-                    error_message(&err).text);
+                    "repair or remount the volume under `data_dir`, or move it to a local disk",
+                    "%s", error_message(&err).text);
         return;
     }
 

@@ -12,7 +12,7 @@
 
 #define STEP_TIMEOUT (5 * SECOND)
 #define OTHER_FAMILY_MAX_WAIT (SECOND / 2) /* once one address has answered */
-#define MAX_DIALS 16
+#define MAX_ADDRESSES 16
 #define LOW_RATE_LIMIT 10
 
 #define PROXY_FIX                                                                               \
@@ -55,11 +55,12 @@ static bool check_dns(struct probe *probe)
     if (!is_fixed && !resolver_find(probe->host, STEP_TIMEOUT, step_deadline(probe->upstream),
                                     &probe->addresses, &err)) {
         AUTO(drop_str)
-        char *fix = probe->route.proxy.kind
-                        ? xstrdup("mend the server's DNS, or write the proxy's address in its URL")
-                        : xformat("mend the server's DNS (/etc/resolv.conf), or set `resolve: "
-                                  "[ADDRESS]` for \"%s\" under `upstreams`; " PROXY_FIX,
-                                  probe->upstream->host, probe->upstream->config->name);
+        char *fix =
+            probe->route.proxy.kind
+                ? xstrdup("repair the server's DNS, or write the proxy's address in its URL")
+                : xformat("repair the server's DNS (/etc/resolv.conf), or set `resolve: "
+                          "[ADDRESS]` for \"%s\" under `upstreams`; " PROXY_FIX,
+                          probe->upstream->host, probe->upstream->config->name);
 
         return step_failed(probe->findings, "dns", fix, "%s", error_message(&err).text);
     }
@@ -90,7 +91,7 @@ static bool check_public(const struct probe *probe)
 }
 
 /* Returns an errno, which is EINPROGRESS if `*fd` is to be waited for. */
-static int start_dial(const char *address, uint16_t port, int *fd)
+static int start_connect(const char *address, uint16_t port, int *fd)
 {
     struct addrinfo hints = { .ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM }, *found;
     AUTO(drop_str) char *service = xformat("%u", port);
@@ -107,36 +108,37 @@ static int start_dial(const char *address, uint16_t port, int *fd)
     return result;
 }
 
-/* Dials all addresses at once, and gives an errno for each. */
-static void dial_all(const struct probe *probe, size_t count, int *results)
+/* Connects to all addresses at once, and gives an errno for each. */
+static void connect_all(const struct probe *probe, size_t count, int *results)
 {
-    struct pollfd dials[MAX_DIALS];
+    struct pollfd sockets[MAX_ADDRESSES];
     int64_t until = step_deadline(probe->upstream).at;
     size_t pending = 0;
 
     for (size_t i = 0; i < count; i++) {
-        dials[i] = (struct pollfd){ .fd = -1, .events = POLLOUT };
-        results[i] = start_dial(probe->addresses.items[i], probe->port, &dials[i].fd);
-        pending += dials[i].fd >= 0;
+        sockets[i] = (struct pollfd){ .fd = -1, .events = POLLOUT };
+        results[i] = start_connect(probe->addresses.items[i], probe->port, &sockets[i].fd);
+        pending += sockets[i].fd >= 0;
     }
     for (int64_t left; pending && (left = until - clock_ms()) > 0;) {
-        if (poll(dials, count, (int)left) <= 0)
+        if (poll(sockets, count, (int)left) <= 0)
             continue;
         for (size_t i = 0; i < count; i++) {
-            if (dials[i].fd < 0 || !dials[i].revents)
+            if (sockets[i].fd < 0 || !sockets[i].revents)
                 continue;
-            getsockopt(dials[i].fd, SOL_SOCKET, SO_ERROR, &results[i], &(socklen_t){ sizeof(int) });
-            drop_fd(&dials[i].fd);
+            getsockopt(sockets[i].fd, SOL_SOCKET, SO_ERROR, &results[i],
+                       &(socklen_t){ sizeof(int) });
+            drop_fd(&sockets[i].fd);
             pending--;
             if (results[i] == 0)
                 until = MIN(until, clock_ms() + OTHER_FAMILY_MAX_WAIT);
         }
     }
     for (size_t i = 0; i < count; i++)
-        drop_fd(&dials[i].fd);
+        drop_fd(&sockets[i].fd);
 }
 
-/* Describes the best that one family did. Returns its errno, or -1 if it has no address. */
+/* Describes the best result for IPv4 or IPv6. Returns its errno, or -1 if there is no address. */
 static int describe_family(const struct probe *probe, size_t count, const int *results, bool ipv6,
                            struct buf *out)
 {
@@ -158,11 +160,11 @@ static int describe_family(const struct probe *probe, size_t count, const int *r
 
 static bool check_connect(const struct probe *probe)
 {
-    size_t count = MIN(probe->addresses.count, MAX_DIALS);
+    size_t count = MIN(probe->addresses.count, MAX_ADDRESSES);
     AUTO(buf_drop) struct buf text = { 0 };
-    int results[MAX_DIALS] = { 0 };
+    int results[MAX_ADDRESSES] = { 0 };
 
-    dial_all(probe, count, results);
+    connect_all(probe, count, results);
 
     int ipv4 = describe_family(probe, count, results, false, &text);
     int ipv6 = describe_family(probe, count, results, true, &text);
@@ -189,7 +191,7 @@ static bool check_connect(const struct probe *probe)
                        probe->host, text.data);
 }
 
-static void pass_proxy(const struct probe *probe)
+static void report_proxy(const struct probe *probe)
 {
     if (probe->route.proxy.kind)
         step_passed(probe->findings, "proxy", "through %s, from %s",
@@ -199,7 +201,7 @@ static void pass_proxy(const struct probe *probe)
         step_passed(probe->findings, "proxy", "none is used");
 }
 
-static void pass_protocol(const struct probe *probe)
+static void report_protocol(const struct probe *probe)
 {
     const struct url *url = &probe->upstream->url;
 
@@ -207,7 +209,7 @@ static void pass_protocol(const struct probe *probe)
                 url->secure ? "HTTPS" : "plain HTTP");
 }
 
-/* A real request words the failure, with its advice; a bare one says which step it belongs to. */
+/* `err` has the message and the fix. A second, direct request shows which step failed. */
 static bool explain_ping(const struct probe *probe, const struct http_request *ping,
                          const struct error *err)
 {
@@ -228,9 +230,9 @@ static bool explain_ping(const struct probe *probe, const struct http_request *p
         return step_failed(probe->findings, "proxy",
                            "let the proxy reach that host, or set `proxy: none` for this upstream",
                            "%s", error_message(err).text);
-    pass_proxy(probe);
+    report_proxy(probe);
     if (http_fault_is_certificate(fault) || fault == HTTP_FAULT_CLIENT_CERT) {
-        pass_protocol(probe);
+        report_protocol(probe);
         return step_error(probe->findings, "certificate", err, NULL);
     }
     return step_error(probe->findings, "protocol", err,
@@ -253,13 +255,13 @@ static bool check_ping(const struct probe *probe)
         reply = send_to_url(&call, ping, &err);
     if (!reply)
         return explain_ping(probe, &ping, &err);
-    pass_proxy(probe);
+    report_proxy(probe);
 
-    /* That is how many TLS ports answer plain HTTP. */
+    /* Many TLS ports answer plain HTTP with a 400. */
     if (http_status(reply) == 400 && !fail_with_status(&call, &url, "the registry", reply, &err) &&
         err.kind == ERR_MISCONFIGURED)
         return step_error(probe->findings, "protocol", &err, NULL);
-    pass_protocol(probe);
+    report_protocol(probe);
     if (!url.secure)
         return true;
     if (probe->route.skip_verify)
@@ -293,7 +295,7 @@ static bool fail_rate_limit(struct upstream *upstream, const struct error *err, 
     return step_failed(findings, "rate-limit", fix, "%s", error_message(err).text);
 }
 
-static bool pass_rate_limit(struct upstream *upstream, json_t *findings)
+static bool report_rate_limit(struct upstream *upstream, json_t *findings)
 {
     struct upstream_health health;
 
@@ -316,7 +318,7 @@ bool explain_access(struct upstream *upstream, bool asked, json_t *findings)
                 : config->username || config->docker_config || config->credential_helper
                     ? "the configured login is not refused"
                     : "none is needed");
-    return pass_rate_limit(upstream, findings);
+    return report_rate_limit(upstream, findings);
 }
 
 bool explain_manifest_failure(struct upstream *upstream, const struct error *err, json_t *findings)

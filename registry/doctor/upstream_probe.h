@@ -1,4 +1,4 @@
-/* Takes the way to an upstream one step at a time, so that a failure has one cause.
+/* Checks the route to an upstream one step at a time, so that a failure has one cause.
  * Threads: any. Each step waits a few seconds at most. */
 #pragma once
 
@@ -8,7 +8,7 @@
 /* DNS, IPv4 and IPv6, the proxy, HTTP or HTTPS, and certificates. False at the first that fails. */
 bool probe_route(struct upstream *upstream, json_t *findings);
 
-/* These send nothing. They turn what a pull met into steps, and return whether the walk goes on. */
+/* These send nothing. They report the result of a pull as steps, and return false if one failed. */
 
 /* The login and the rate limit, after a pull that was not refused or never `asked` the upstream. */
 bool explain_access(struct upstream *upstream, bool asked, json_t *findings);

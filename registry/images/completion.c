@@ -6,7 +6,7 @@
 #include "registry/images/pin_task.h"
 #include "registry/images/stored_image.h"
 
-/* After a manifest is served, so that the client's own requests for layers come first. */
+/* The delay after a manifest is served, so that the client's own requests for layers come first. */
 #define START_DELAY SECOND
 
 struct completion_job {
@@ -42,7 +42,7 @@ static void job_free(void *pointer)
     drop_str(&job->via);
 }
 
-static bool is_whole(struct cache *cache, const struct completion_job *job)
+static bool is_complete(struct cache *cache, const struct completion_job *job)
 {
     AUTO(stored_image_drop) struct stored_image stored = { cache_store(cache), &job->repo };
 
@@ -57,7 +57,7 @@ static bool complete(struct completion *completion, const struct completion_job 
     enum progress progress = PROGRESS_RUNNING;
 
     cache_await_writes(cache);
-    if (is_whole(cache, job))
+    if (is_complete(cache, job))
         return true;
     if (!cache_target(cache, &job->repo, &target, err))
         return false;
@@ -76,7 +76,7 @@ static bool complete(struct completion *completion, const struct completion_job 
     return progress != PROGRESS_FAILED || completion->stopping;
 }
 
-static bool may_pass(const struct error *err)
+static bool is_temporary(const struct error *err)
 {
     return err->kind == ERR_UPSTREAM || err->kind == ERR_TIMEOUT || err->kind == ERR_BUSY ||
            err->kind == ERR_RATE_LIMITED || err->kind == ERR_DIGEST;
@@ -114,7 +114,7 @@ static void completion_main(void *arg)
 
     for (struct completion_job *job; (job = next_job(completion));) {
         bool done = complete(completion, job, &err);
-        bool again = !done && may_pass(&err) && ++job->failures < COMPLETION_MAX_ATTEMPTS;
+        bool again = !done && is_temporary(&err) && ++job->failures < COMPLETION_MAX_ATTEMPTS;
 
         if (!done)
             log_event(LOG_WARN, again ? "image not completed yet" : "image not completed",
@@ -129,7 +129,7 @@ static void completion_main(void *arg)
     }
 }
 
-/* Needs the lock. A thread that is not running has released it for the last time. */
+/* Needs the lock. Joining is safe, because a thread that is not running never locks again. */
 static bool start_thread(struct completion *completion, struct error *err)
 {
     if (completion->joinable)
@@ -158,7 +158,8 @@ static bool enqueue(struct completion *completion, const struct target *target,
     return completion->running || start_thread(completion, err);
 }
 
-static void observe(void *arg, const struct target *target, const struct document *document)
+static void on_manifest_pulled(void *arg, const struct target *target,
+                               const struct document *document)
 {
     struct completion *completion = arg;
     struct error err;
@@ -181,7 +182,7 @@ struct completion *completion_new(struct cache *cache)
     struct completion *completion = xalloc(sizeof *completion);
 
     completion->cache = cache;
-    cache_observe(cache, CACHE_PULLED, observe, completion);
+    cache_observe(cache, CACHE_PULLED, on_manifest_pulled, completion);
     return completion;
 }
 

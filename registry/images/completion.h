@@ -1,6 +1,6 @@
 /* For upstreams with `complete_images`: fetches the layers of a pulled platform that its client did
- * not ask for because it had them. One image at a time, behind pulls, on a thread that exists only
- * while there is work.
+ * not ask for because it had them. It fetches one image at a time, at a lower priority than pulls,
+ * on a thread that exists only while there is work.
  *
  * Ownership: it borrows the cache, and observes its pulls. Create it before the first request, and
  * drop it after the last one and after cache_stop. */

@@ -178,7 +178,7 @@ static bool await_blob(struct image_fetch *fetch, struct blob_transfer *transfer
     uint64_t arrived;
     enum progress progress = blob_reader_await(transfer->reader, TRANSFER_WAIT, &arrived, err);
 
-    /* A download that starts over must not make the sum fall. */
+    /* Progress must not go backwards when a download restarts. */
     arrived = progress == PROGRESS_STORED ? transfer->size : MIN(arrived, transfer->size);
     arrived = MAX(arrived, transfer->counted);
     fetch->status.stored += arrived - transfer->counted;

@@ -6,7 +6,7 @@
 #include "registry/pull/cache.h"
 #include "storage/inventory.h"
 
-/* A tag; or a manifest that no tag or index leads to, or that a pin holds apart from its tag. */
+/* A tag, a manifest that no tag or index refers to, or a manifest that is pinned without a tag. */
 struct image {
     const struct repo *repo;
     struct reference reference; /* has the digest, and the tag unless that is empty */

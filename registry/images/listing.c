@@ -29,7 +29,7 @@ static bool is_wanted(const struct reference *only, const struct reference *refe
                                             : text_equal(only->tag, reference->tag));
 }
 
-static void offer(struct listing *listing, const struct reference *reference, bool pinned)
+static void list_image(struct listing *listing, const struct reference *reference, bool pinned)
 {
     const struct repo *repo = &listing->repo;
     AUTO(stored_image_drop) struct stored_image stored = { listing->store, repo };
@@ -72,7 +72,7 @@ static bool is_tag_pinned(const struct listing *listing, const char *tag,
     return attachments_use_tag(tag) && is_held(listing, digest);
 }
 
-static void offer_tag(struct listing *listing, const char *name)
+static void list_tag(struct listing *listing, const char *name)
 {
     struct reference reference = { 0 };
     struct error ignored; /* it was deleted since it was listed */
@@ -82,7 +82,7 @@ static void offer_tag(struct listing *listing, const char *name)
         return;
     TEXT_COPY(reference.tag, name);
     reference.digest = tag.digest;
-    offer(listing, &reference, is_tag_pinned(listing, name, &tag.digest));
+    list_image(listing, &reference, is_tag_pinned(listing, name, &tag.digest));
 }
 
 static bool list_tags(struct listing *listing, const char *after, struct error *err)
@@ -96,7 +96,7 @@ static bool list_tags(struct listing *listing, const char *after, struct error *
                              err))
             return false;
         for (size_t i = 0; i < tags.count && !is_full(listing); i++)
-            offer_tag(listing, tags.items[i]);
+            list_tag(listing, tags.items[i]);
         if (tags.count < BATCH)
             break;
         TEXT_COPY(last, tags.items[BATCH - 1]);
@@ -118,8 +118,8 @@ static bool is_shown_by_tag(const struct listing *listing, const struct stored_p
            digest_equal(&tag.digest, &pin->manifest);
 }
 
-/* The manifests held by a pin that no tag's line shows: it is by digest, or its tag has moved. */
-static bool find_pinned_apart(struct listing *listing, struct table *set, struct error *err)
+/* Finds the pinned manifests that no tag shows: the pin is by digest, or its tag has moved. */
+static bool find_pinned_without_tag(struct listing *listing, struct table *set, struct error *err)
 {
     AUTO(drop_mem) struct stored_pin *pins = NULL;
     AUTO(set_drop) struct table shown = { 0 };
@@ -158,7 +158,7 @@ static bool list_untagged(struct listing *listing, const struct digest *after, s
     size_t count;
 
     if (!inventory_manifests(listing->store, &listing->repo, &manifests, &count, err) ||
-        !find_pinned_apart(listing, &pinned, err))
+        !find_pinned_without_tag(listing, &pinned, err))
         return false;
     for (size_t i = 0; i < count; i++)
         if (manifests[i].may_be_index)
@@ -171,7 +171,7 @@ static bool list_untagged(struct listing *listing, const struct digest *after, s
 
         if (memcmp(&reference.digest, after, sizeof *after) > 0 &&
             (is_pinned || !(manifests[i].tagged || table_get(&entries, key.text))))
-            offer(listing, &reference, is_pinned || is_held(listing, &reference.digest));
+            list_image(listing, &reference, is_pinned || is_held(listing, &reference.digest));
     }
     return true;
 }

@@ -74,8 +74,8 @@ static void pin_task_main(void *arg)
     }
 }
 
-/* Leaves the config for the thread, and says whether that is running. */
-static bool offer(struct pin_task *task, struct config *config)
+/* Stores the config for the thread, and returns whether the thread is running. */
+static bool set_next_config(struct pin_task *task, struct config *config)
 {
     LOCKED(&task->lock);
     config_drop(&task->next);
@@ -88,7 +88,7 @@ void pin_task_configure(struct pin_task *task, struct config *config)
 {
     struct error err;
 
-    if (offer(task, config))
+    if (set_next_config(task, config))
         return;
     join(task);
     if (!task->kind->is_on(config)) {

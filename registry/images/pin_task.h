@@ -1,9 +1,8 @@
-/* A thread that keeps one owner's pins as the config asks, and exists only while it asks.
+/* A thread that keeps one owner's pins up to date. It runs only while the config enables it.
  *
  * Ownership: it borrows the cache. Call cache_stop before pin_task_drop, which waits for the
- * thread. Threads: pin_task_sleep and pin_task_may_continue are for the task's own; the rest for
- * one other.
- */
+ * thread. Threads: pin_task_sleep and pin_task_may_continue are for the task's thread. One other
+ * thread calls the rest. */
 #pragma once
 
 #include "registry/pull/cache.h"

@@ -84,8 +84,7 @@ static bool check_status(int status, struct error *err)
     return status == 200 || fail(err, ERR_UPSTREAM, "the API server answered %d", status);
 }
 
-/* The request is direct: a proxy in the environment is there for registries, outside the cluster.
- */
+/* No proxy is used, because one in the environment is meant for registries outside the cluster. */
 static bool fetch_page(const struct pod_listing *listing, struct buf *body, struct error *err)
 {
     AUTO(buf_drop) struct buf address = { 0 };
@@ -112,7 +111,7 @@ static bool fetch_page(const struct pod_listing *listing, struct buf *body, stru
            http_read_all(reply, PODS_PAGE_SIZE, request.deadline, body, err);
 }
 
-/* ERR_TOO_LARGE if a shorter page may do. */
+/* Fails with ERR_TOO_LARGE if a shorter page may fit. */
 static json_t *read_page(const struct pod_listing *listing, struct error *err)
 {
     AUTO(buf_drop) struct buf body = { 0 };

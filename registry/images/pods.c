@@ -16,7 +16,7 @@ struct pod_pins {
     struct pin_task *task;
     struct cache *cache;
     const struct config *config;
-    /* pin_key() -> a hash of what the pin holds, so that one that is right is not written again. */
+    /* Maps pin_key() to a hash of what the pin holds, so that an unchanged pin is not rewritten. */
     struct table previous, current;
 };
 

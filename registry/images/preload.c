@@ -6,8 +6,8 @@
 #include "registry/images/pin_task.h"
 #include "registry/images/warm_job.h"
 
-#define AT_ONCE 4 /* images, so that a large one does not hold up the list */
-#define TURN 50   /* milliseconds for each of them */
+#define MAX_PARALLEL 4 /* images, so that a large one does not hold up the list */
+#define TIME_SLICE 50  /* milliseconds for each of them */
 
 struct preload_image {
     const char *name; /* the config's */
@@ -69,13 +69,13 @@ static void list_add(struct preload_list *list, const struct config_preload *ite
 
 static bool start(struct preload_list *list, struct preload_image *image, struct error *err)
 {
-    struct warm_request order = { .pin = true, .owner = PIN_PRELOAD };
+    struct warm_request request = { .pin = true, .owner = PIN_PRELOAD };
 
-    order.platform_count = image->platforms.count;
-    for (size_t i = 0; i < order.platform_count; i++)
-        TEXT_COPY(order.platforms[i].text, image->platforms.items[i]);
-    return image_parse(image->name, &order.repo, &order.reference, err) &&
-           (image->warm_job = warm_job_start(list->cache, &order, err));
+    request.platform_count = image->platforms.count;
+    for (size_t i = 0; i < request.platform_count; i++)
+        TEXT_COPY(request.platforms[i].text, image->platforms.items[i]);
+    return image_parse(image->name, &request.repo, &request.reference, err) &&
+           (image->warm_job = warm_job_start(list->cache, &request, err));
 }
 
 static void retry_later(const struct preload_list *list, struct preload_image *image,
@@ -113,7 +113,7 @@ static void advance(struct pin_task *task, struct preload_list *list, struct pre
 {
     struct error err;
     enum progress progress = image->warm_job || start(list, image, &err)
-                                 ? warm_job_advance(image->warm_job, TURN, &err)
+                                 ? warm_job_advance(image->warm_job, TIME_SLICE, &err)
                                  : PROGRESS_FAILED;
 
     if (progress == PROGRESS_STORED)
@@ -124,9 +124,9 @@ static void advance(struct pin_task *task, struct preload_list *list, struct pre
         warm_job_drop(&image->warm_job);
 }
 
-/* Gives each image that is being fetched a turn, and starts the one that has been due the longest
- * if there is room. Returns when there will next be work. */
-static int64_t take_turns(struct pin_task *task, struct preload_list *list)
+/* Advances each running fetch and, if fewer than MAX_PARALLEL run, starts the most overdue one.
+ * Returns the time at which there will next be work. */
+static int64_t advance_all(struct pin_task *task, struct preload_list *list)
 {
     struct preload_image *next = NULL;
     size_t running = 0;
@@ -141,7 +141,7 @@ static int64_t take_turns(struct pin_task *task, struct preload_list *list)
         else if (!next || image->due < next->due)
             next = image;
     }
-    if (!next || running == AT_ONCE)
+    if (!next || running == MAX_PARALLEL)
         return 0;
     if (next->due > clock_ms())
         return running ? 0 : next->due;
@@ -149,7 +149,7 @@ static int64_t take_turns(struct pin_task *task, struct preload_list *list)
     return 0;
 }
 
-/* Before anything is fetched, since the new images may need the room. */
+/* This runs before anything is fetched, since the new images may need the space. */
 static void release_unlisted(struct preload_list *list)
 {
     struct error err;
@@ -173,7 +173,7 @@ static void run(struct pin_task *task, struct cache *cache, const struct config 
             release_unlisted(&list);
             release_at = clock_ms() + list.interval;
         }
-    } while (pin_task_sleep(task, take_turns(task, &list)));
+    } while (pin_task_sleep(task, advance_all(task, &list)));
 }
 
 static bool is_on(const struct config *config)

@@ -1,4 +1,4 @@
-/* Taking an image out, and letting go of a pinned one. */
+/* Removes and unpins images. */
 #include "registry/images/images.h"
 #include "registry/pull/pins.h"
 

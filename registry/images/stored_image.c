@@ -5,7 +5,7 @@
 
 enum part_state { ABSENT, PARTIAL, WHOLE };
 
-/* For the table to point at. */
+/* A table holds pointers, so its values point into this array. */
 static enum part_state states[] = { ABSENT, PARTIAL, WHOLE };
 
 bool manifest_peek(struct store *store, const struct repo *repo, const struct digest *digest,

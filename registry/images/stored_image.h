@@ -15,7 +15,7 @@ struct stored_image {
     struct buf held;      /* the digests of what is stored, each manifest before its parts */
     uint64_t size;        /* of those */
     struct buf manifests; /* the digests of the manifests among them */
-    struct strings platforms, partial_platforms; /* that are whole, and that are begun */
+    struct strings platforms, partial_platforms; /* that are fully, and partly, stored */
 };
 
 /* Adds a manifest and all below it. True if it is complete, which for an index means that some
@@ -24,6 +24,6 @@ bool stored_image_add(struct stored_image *stored, const struct digest *manifest
 
 void stored_image_drop(struct stored_image *stored);
 
-/* False if it is not stored, or is of a kind that Stowage serves without understanding it. */
+/* False if it is not stored, or cannot be parsed. */
 bool manifest_peek(struct store *store, const struct repo *repo, const struct digest *digest,
                    struct manifest *out);

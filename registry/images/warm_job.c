@@ -14,7 +14,7 @@ struct digest_queue {
 
 struct warm_job {
     struct cache *cache;
-    struct warm_request order;
+    struct warm_request request;
     struct target target;
     uint64_t room; /* for further attachments */
 
@@ -22,7 +22,7 @@ struct warm_job {
     bool image_is_stored;
     struct digest_queue parts; /* to pin: the image's, its manifest first, then attachments' */
 
-    /* An attachment can be signed too, so its manifests become subjects in their turn. */
+    /* An attachment can be signed too, so its manifests also become subjects. */
     struct digest_queue subjects, found;
     enum attachment_source source; /* the next to ask about the first subject that is not taken */
     struct image_fetch *attachment;
@@ -61,32 +61,32 @@ static void queue_drop(struct digest_queue *queue)
 static struct image_fetch *start_fetch(struct warm_job *job, struct reference reference,
                                        bool is_image)
 {
-    struct image_fetch_request request = {
+    struct image_fetch_request fetch = {
         .reference = reference,
-        .platforms = job->order.platforms,
-        .platform_count = job->order.platform_count,
+        .platforms = job->request.platforms,
+        .platform_count = job->request.platform_count,
         .needs_every_platform = is_image,
         .room = job->room,
     };
 
-    return image_fetch_start(job->cache, &job->target, &request);
+    return image_fetch_start(job->cache, &job->target, &fetch);
 }
 
-struct warm_job *warm_job_start(struct cache *cache, const struct warm_request *order,
+struct warm_job *warm_job_start(struct cache *cache, const struct warm_request *request,
                                 struct error *err)
 {
     AUTO(warm_job_drop) struct warm_job *job = xalloc(sizeof *job);
 
     job->cache = cache;
-    job->order = *order;
-    if (!order->platform_count)
-        job->order.platforms[job->order.platform_count++] = platform_native();
-    if (!cache_target(cache, &order->repo, &job->target, err))
+    job->request = *request;
+    if (!request->platform_count)
+        job->request.platforms[job->request.platform_count++] = platform_native();
+    if (!cache_target(cache, &request->repo, &job->target, err))
         return NULL;
-    job->target.requester = order->requester;
+    job->target.requester = request->requester;
     job->target.background = true;
     job->room = store_usage(cache_store(cache)).limit;
-    job->image = start_fetch(job, order->reference, true);
+    job->image = start_fetch(job, request->reference, true);
     return TAKE(job);
 }
 
@@ -118,30 +118,30 @@ const struct warm_job_attachments *warm_job_attachments(const struct warm_job *j
 
 static bool wants_pin(const struct warm_job *job)
 {
-    return job->order.pin && job->target.upstream;
+    return job->request.pin && job->target.upstream;
 }
 
 static bool is_pinned(const struct warm_job *job)
 {
-    const struct warm_request *order = &job->order;
+    const struct warm_request *request = &job->request;
     struct digest pinned;
 
-    return repository_pinned(cache_store(job->cache), &order->repo,
-                             pin_name(order->owner, &order->reference).text, &pinned) &&
+    return repository_pinned(cache_store(job->cache), &request->repo,
+                             pin_name(request->owner, &request->reference).text, &pinned) &&
            digest_equal(&pinned, &warm_job_status(job)->digest);
 }
 
 static bool pin(struct warm_job *job, struct error *err)
 {
-    const struct warm_request *order = &job->order;
+    const struct warm_request *request = &job->request;
     struct store *store = cache_store(job->cache);
     AUTO(buf_drop) struct buf stored = { 0 };
     struct blob_info info;
 
     for (size_t i = 0; i < queue_length(&job->parts); i++)
-        if (i == 0 || blob_info(store, &order->repo, queue_at(&job->parts, i), &info))
+        if (i == 0 || blob_info(store, &request->repo, queue_at(&job->parts, i), &info))
             buf_add(&stored, queue_at(&job->parts, i), sizeof(struct digest));
-    return repository_pin(store, &order->repo, pin_name(order->owner, &order->reference).text,
+    return repository_pin(store, &request->repo, pin_name(request->owner, &request->reference).text,
                           (const struct digest *)stored.data, stored.length / sizeof(struct digest),
                           err);
 }
@@ -158,11 +158,11 @@ static void take_parts(struct warm_job *job, const struct image_fetch *fetch)
     job->room -= MIN(job->room, status->size);
 }
 
-/* So that pinning another platform releases neither the first nor its attachments. */
+/* Adds the stored platforms, so that pinning a new one keeps them and their attachments pinned. */
 static void take_stored_platforms(struct warm_job *job)
 {
     AUTO(stored_image_drop)
-    struct stored_image stored = { cache_store(job->cache), &job->order.repo };
+    struct stored_image stored = { cache_store(job->cache), &job->request.repo };
 
     stored_image_add(&stored, &warm_job_status(job)->digest);
     queue_add_all(&job->parts, &stored.held);
@@ -179,10 +179,10 @@ static bool step_image(struct warm_job *job, struct error *err)
     take_parts(job, job->image);
     if (!wants_pin(job))
         return true;
-    if (job->order.owner == PIN_OPERATOR)
+    if (job->request.owner == PIN_OPERATOR)
         take_stored_platforms(job);
 
-    /* At once, so that it is not evicted meanwhile. An existing pin still holds attachments. */
+    /* Pin it now, so that it is not evicted. An existing pin is kept, as it holds attachments. */
     return is_pinned(job) || pin(job, err);
 }
 
@@ -190,7 +190,7 @@ static bool step_image(struct warm_job *job, struct error *err)
 
 static void note_failure(struct warm_job *job, const struct error *err)
 {
-    /* Each further question would wait as long, or use up more of a rate limit. */
+    /* Further requests would wait as long, or use up more of a rate limit. */
     bool is_final = err->kind == ERR_TIMEOUT || err->kind == ERR_RATE_LIMITED ||
                     err->kind == ERR_BUSY || warm_job_status(job)->stale;
 
@@ -212,7 +212,7 @@ static bool step_search(struct warm_job *job, struct error *err)
 
     bool whole = attachments_find(job->cache, &job->target, &subject, source, &found, err);
     if (source == ATTACHMENT_REFERRERS &&
-        attachments_stored_list(cache_store(job->cache), &job->order.repo, &subject, &list))
+        attachments_stored_list(cache_store(job->cache), &job->request.repo, &subject, &list))
         queue_add(&job->parts, &list);
     queue_add_all(&job->found, &found);
     return whole;

@@ -1,4 +1,4 @@
-/* Fetching a whole image ahead of its clients, then its attachments, and pinning both if asked.
+/* Fetches a whole image and its attachments before clients ask, and can pin both.
  * Its downloads wait behind those of pulls.
  *
  * The caller drives it in short steps, so that it can report between them.
@@ -16,7 +16,7 @@ struct warm_request {
     struct platform platforms[PLATFORM_MAX_COUNT];
     size_t platform_count; /* 0 for this machine's */
     bool pin;
-    enum pin_owner owner; /* of the pin. An operator's also takes other platforms that are stored */
+    enum pin_owner owner; /* of the pin. An operator's pin also holds other stored platforms */
 };
 
 /* An image can be pulled without its attachments, so a failure among them is only reported. */

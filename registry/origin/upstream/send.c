@@ -286,7 +286,7 @@ bool resolve_location(struct call *call, const struct url *from, const char *tex
         if (!may_downgrade)
             return fail(err, ERR_MISCONFIGURED,
                         "%s leads from HTTPS to plain HTTP at %s, where logins and tags would be "
-                        "unprotected" FIX "mend the registry's external URL, or write `url: "
+                        "unprotected" FIX "correct the registry's external URL, or write `url: "
                         "http://...` for \"%s\" under `upstreams`",
                         from->authority, to.authority, upstream->host);
         if (is_time_to_warn(&upstream->state->next_downgrade_warning))
