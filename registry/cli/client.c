@@ -72,17 +72,6 @@ static bool parse_server(struct client *client, struct error *err)
     return true;
 }
 
-/* The settings of this machine's server, found as serve finds them, if its admin key is readable.
- */
-static struct config *load_admin_key(struct client *client)
-{
-    struct error ignored;
-    AUTO(config_drop) struct config *config = config_load(&(struct config_source){ 0 }, &ignored);
-
-    return config && admin_key_load(config, false, &client->admin_key, &ignored) ? TAKE(config)
-                                                                                 : NULL;
-}
-
 static bool is_on_this_machine(const struct client *client, const struct config *own)
 {
     const char *host = client->url.host;
@@ -105,7 +94,9 @@ char *client_own_server(const struct config *config)
 
 bool client_open(struct client *client, struct error *err)
 {
-    AUTO(config_drop) struct config *own = variable("STOWAGE_USER") ? NULL : load_admin_key(client);
+    /* The settings of this machine's server. A command also works if it cannot read them. */
+    struct error ignored;
+    AUTO(config_drop) struct config *own = config_load(&(struct config_source){ 0 }, &ignored);
 
     upstream_global_init();
     client->own_server = own && own->listen_port ? client_own_server(own) : NULL;
@@ -120,7 +111,8 @@ bool client_open(struct client *client, struct error *err)
         return fail(err, ERR_INVALID, "set both STOWAGE_USER and STOWAGE_PASSWORD, or neither");
     if (!parse_server(client, err))
         return false;
-    client->is_local_admin = own && is_on_this_machine(client, own);
+    client->is_local_admin = own && !variable("STOWAGE_USER") && is_on_this_machine(client, own) &&
+                             admin_key_load(own, false, &client->admin_key, &ignored);
     return true;
 }
 

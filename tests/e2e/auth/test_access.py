@@ -272,6 +272,16 @@ def test_whoever_can_read_the_data_folder_administers(make_guarded, tls_required
     stowage.wait_for_log("path=/api/v1/remove .*user=\"?local:admin")
 
 
+def test_commands_follow_listen_without_an_admin_key(make_guarded, tmp_path):
+    stowage = make_guarded()
+    as_user(stowage, "root").push("team/app", make_image(), "v1")
+    env = {"STOWAGE_LISTEN": stowage.address, "STOWAGE_DATA_DIR": tmp_path / "no-key"}
+
+    assert "STOWAGE_USER" in run_stowage("ls", env=env).stderr
+    env |= {"STOWAGE_USER": "root", "STOWAGE_PASSWORD": USERS["root"]}
+    assert "team/app" in run_stowage("ls", env=env, check=True).stdout
+
+
 def test_admin_token_opens_no_other_server_and_cannot_be_relayed(make_guarded, origin):
     stowage, other = make_guarded(), make_guarded()
     beside = {"STOWAGE_CONFIG": stowage.config_path}
