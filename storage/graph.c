@@ -72,6 +72,19 @@ void derivation_put(struct txn *txn, const struct repo *repo, const struct diges
                 NULL, 0);
 }
 
+/* The record of a split is useless without any one of its parts. */
+static void split_forget(struct txn *txn, const struct repo *repo, const struct digest *part,
+                         const struct digest *source)
+{
+    size_t count;
+    AUTO(drop_mem)
+    struct digest *digests = digests_get(txn, T_SPLITS, holder_key(source, repo), &count);
+
+    for (size_t i = 1; i < count; i += 2)
+        if (digest_equal(&digests[i], part))
+            txn_delete(txn, T_SPLITS, holder_key(source, repo));
+}
+
 void derivation_forget(struct txn *txn, const struct repo *repo, const struct digest *digest,
                        const struct digest *source)
 {
@@ -85,6 +98,7 @@ void derivation_forget(struct txn *txn, const struct repo *repo, const struct di
     txn_delete(txn, T_BACKLINKS, backlink_key(repo, source, BACKLINK_VARIANT, digest));
     if (variant_get(txn, repo, source, &latest) && digest_equal(&latest, digest))
         txn_delete(txn, T_VARIANTS, holder_key(source, repo));
+    split_forget(txn, repo, digest, source);
 
     /* The same variant can come from two sources, and then keeps its parts. */
     if (txn_any(txn, T_SOURCES, key))

@@ -36,6 +36,7 @@ enum index_table {
     T_ANSWERS,      /* repo, hash of a key  -> answer_record, body */
     T_ANSWER_ORDER, /* position, key in T_ANSWERS -> nothing */
     T_HOLDS,        /* repo, digest         -> hold, as of the last orderly stop */
+    T_SPLITS,       /* source, repo         -> its diff ID, then each part's digest and diff ID */
     T_COUNT,
 };
 

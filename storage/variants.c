@@ -57,6 +57,7 @@ struct derived_entry {
     const struct digest *source, *digest;
     const char *media_type; /* NULL for a layer */
     struct buf parts;
+    bool is_part; /* it is not the variant of its source */
 };
 
 static bool index_derived(struct change *change, const void *arg, struct error *err)
@@ -78,8 +79,9 @@ static bool index_derived(struct change *change, const void *arg, struct error *
     link_put(change, entry->repo, entry->digest, &link);
     derivation_put(txn, entry->repo, entry->digest, entry->source,
                    (struct value){ entry->parts.data, entry->parts.length });
-    txn_put(txn, T_VARIANTS, holder_key(entry->source, entry->repo), entry->digest,
-            sizeof *entry->digest);
+    if (!entry->is_part)
+        txn_put(txn, T_VARIANTS, holder_key(entry->source, entry->repo), entry->digest,
+                sizeof *entry->digest);
     return true;
 }
 
@@ -147,6 +149,117 @@ bool derived_publish_manifest(struct store *store, const struct repo *repo,
                               &(struct derived_entry){ repo, source, &document->digest,
                                                        document->media_type, row },
                               err);
+}
+
+bool derived_withdraw(struct store *store, const struct repo *repo, const struct digest *source,
+                      struct error *err)
+{
+    AUTO(change_drop) struct change change = { 0 };
+
+    change_begin(store, &change);
+    txn_delete(&change.txn, T_VARIANTS, holder_key(source, repo));
+    return change_commit(&change, err);
+}
+
+bool derived_publish_part(struct blob_writer *writer, const struct repo *repo,
+                          const struct digest *source, const struct derived *part,
+                          struct error *err)
+{
+    struct derived_entry entry = { repo, source, &part->digest, .is_part = true };
+
+    return blob_writer_commit(writer, &part->digest, part->size, index_derived, &entry, err);
+}
+
+static bool split_get(struct txn *txn, struct key key, struct derived_split *out)
+{
+    size_t count;
+    AUTO(drop_mem) struct digest *digests = digests_get(txn, T_SPLITS, key, &count);
+    struct blob_record record;
+
+    if (count == 0 || count / 2 > SPLIT_MAX_PARTS)
+        return false;
+    *out = (struct derived_split){ digests[0], (count - 1) / 2 };
+    for (size_t i = 0; i < out->count; i++) {
+        const struct digest *pair = &digests[1 + 2 * i];
+
+        if (!record_get(txn, &pair[0], &record))
+            return false;
+        out->parts[i] = (struct split_part){ { pair[0], record.size }, pair[1] };
+    }
+    return true;
+}
+
+bool derived_find_split(struct store *store, const struct repo *repo, const struct digest *source,
+                        struct derived_split *out)
+{
+    AUTO(txn_drop) struct txn txn = txn_read(store->index);
+    bool found = split_get(&txn, holder_key(source, repo), out);
+    struct blob_info info;
+
+    txn_drop(&txn);
+    for (size_t i = 0; found && i < out->count; i++)
+        found = blob_info(store, repo, &out->parts[i].blob.digest, &info);
+    return found;
+}
+
+static bool has_all_parts(struct change *change, const struct derived_split *split)
+{
+    struct blob_record record;
+
+    for (const struct split_part *part = split->parts; part < split->parts + split->count; part++)
+        if (!record_get(&change->txn, &part->blob.digest, &record) ||
+            !blob_file_is_whole(change->store, &part->blob.digest, part->blob.size))
+            return false;
+    return true;
+}
+
+static bool commit_split(struct change *change, const struct repo *repo,
+                         const struct digest *source, const struct derived_split *split,
+                         struct error *err)
+{
+    AUTO(buf_drop) struct buf digests = { 0 };
+
+    buf_add(&digests, &split->diff_id, sizeof split->diff_id);
+    for (const struct split_part *part = split->parts; part < split->parts + split->count; part++) {
+        struct derived_entry entry = { repo, source, &part->blob.digest, .is_part = true };
+
+        if (!index_derived(change, &entry, err))
+            return false;
+        buf_add(&digests, &part->blob.digest, sizeof part->blob.digest);
+        buf_add(&digests, &part->diff_id, sizeof part->diff_id);
+    }
+    txn_put(&change->txn, T_SPLITS, holder_key(source, repo), digests.data, digests.length);
+    return change_commit(change, err);
+}
+
+bool derived_publish_split(struct store *store, const struct repo *repo,
+                           const struct digest *source, const struct derived_split *split,
+                           struct error *err)
+{
+    AUTO(change_drop) struct change change = { 0 };
+
+    if (!change_begin_growing(store, &change, err))
+        return false;
+    if (!has_all_parts(&change, split))
+        return txn_ok(&change.txn, err) &&
+               fail(err, ERR_NOT_FOUND, "a part of %s was removed", digest_text(source).text);
+    return commit_split(&change, repo, source, split, err);
+}
+
+bool derived_share_split(struct store *store, const struct repo *repo, const struct digest *source,
+                         struct derived_split *out, struct error *err)
+{
+    AUTO(change_drop) struct change change = { 0 };
+
+    deferred_flush(store); /* the source may have been shared a moment ago */
+    if (!change_begin_growing(store, &change, err))
+        return false;
+    for (struct key at = { 0 };
+         txn_next(&change.txn, T_SPLITS, key_digest(NULL, source), &at, NULL);)
+        if (split_get(&change.txn, at, out) && has_all_parts(&change, out))
+            return commit_split(&change, repo, source, out, err);
+    return txn_ok(&change.txn, err) &&
+           fail(err, ERR_NOT_FOUND, "%s was not split", digest_text(source).text);
 }
 
 void eviction_hold_add(struct eviction_hold *hold, const struct digest *digest, uint64_t size)

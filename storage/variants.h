@@ -15,9 +15,31 @@ struct derived {
     uint64_t size;
 };
 
+/* A layer that was cut into several. */
+#define SPLIT_MAX_PARTS 12
+
+struct split_part {
+    struct derived blob;
+    struct digest diff_id;
+};
+
+struct derived_split {
+    struct digest diff_id; /* of the whole layer */
+    size_t count;
+    struct split_part parts[SPLIT_MAX_PARTS];
+};
+
 /* Finds the latest variant of `source`, if it and all its derived parts are stored. */
 bool derived_find(struct store *store, const struct repo *repo, const struct digest *source,
                   struct derived *out);
+
+/* Finds the parts of the layer `source`, if all are stored. They are independent of its variant. */
+bool derived_find_split(struct store *store, const struct repo *repo, const struct digest *source,
+                        struct derived_split *out);
+
+/* Makes derived_find fail for `source`. Its variants can still be fetched by their digests. */
+bool derived_withdraw(struct store *store, const struct repo *repo, const struct digest *source,
+                      struct error *err);
 
 /* Leases a derived manifest and its derived parts. Does nothing for any other digest. */
 void derived_lease(struct store *store, const struct repo *repo, const struct digest *digest);
@@ -34,6 +56,21 @@ bool derived_share_layer(struct store *store, const struct repo *repo, const str
 bool derived_publish_layer(struct blob_writer *writer, const struct repo *repo,
                            const struct digest *source, const struct derived *layer,
                            struct error *err);
+
+/* Stores a blob that does not replace `source` on its own: one part of a layer, or the config of an
+ * image with split layers. derived_find does not give it. */
+bool derived_publish_part(struct blob_writer *writer, const struct repo *repo,
+                          const struct digest *source, const struct derived *part,
+                          struct error *err);
+
+/* Records the order of parts that were published. It is forgotten when any of them is removed. */
+bool derived_publish_split(struct store *store, const struct repo *repo,
+                           const struct digest *source, const struct derived_split *split,
+                           struct error *err);
+
+/* As derived_share_layer, for the parts of a layer. */
+bool derived_share_split(struct store *store, const struct repo *repo, const struct digest *source,
+                         struct derived_split *out, struct error *err);
 
 /* `parts` are the derived things that it names; { 0 } entries are skipped. What was derived from
  * `source` before can still be fetched by its digest. */

@@ -40,7 +40,8 @@ struct config_upstream {
     bool skip_verify;
     unsigned connections;
     int64_t tag_ttl;
-    bool zstd;
+    bool zstd; /* also set by split_layers */
+    bool split_layers;
     bool complete_images; /* fetch the layers of a pulled platform that the client left out */
 };
 
@@ -70,6 +71,7 @@ struct config_limits {
     int64_t upload_timeout;        /* of an idle upload, and of a blob that no manifest names */
     int64_t drain_timeout;         /* after SIGTERM */
     uint64_t scrub_rate;           /* bytes per second; 0 turns the background scrub off */
+    uint64_t min_part_size;        /* of the parts that split_layers aims for, unpacked */
 };
 
 struct config_preload {
@@ -99,7 +101,8 @@ struct config {
     struct config_tls tls;
     struct config_auth auth;
     struct config_limits limits;
-    bool zstd_pushed;
+    bool zstd_pushed; /* also set by split_layers_pushed */
+    bool split_layers_pushed;
     char *default_upstream;
     struct config_upstream *upstreams;
     size_t upstream_count;

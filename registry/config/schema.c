@@ -75,6 +75,7 @@ static const struct setting limit_settings[] = {
     { KEY(config_limits, upload_timeout, DURATION), "24h", "10ms", "30d" },
     { KEY(config_limits, drain_timeout, DURATION), "25s", "0s", "1h" },
     { KEY(config_limits, scrub_rate, SIZE), "8MiB", "0", "1TiB" },
+    { KEY(config_limits, min_part_size, SIZE), "64MiB", "64KiB", "1TiB" },
     { 0 },
 };
 
@@ -98,6 +99,7 @@ static const struct setting upstream_settings[] = {
     { KEY(config_upstream, connections, COUNT), "4", "1", "32" },
     { KEY(config_upstream, tag_ttl, DURATION), "0s", "0s", "365d", .known_as = "|ttl|" },
     { KEY(config_upstream, zstd, BOOL) },
+    { KEY(config_upstream, split_layers, BOOL) },
     { KEY(config_upstream, complete_images, BOOL) },
     { 0 },
 };
@@ -138,6 +140,7 @@ static const struct setting root_settings[] = {
     { KEY(config, auth, SECTION), .section = &auth },
     { KEY(config, limits, SECTION), .section = &limits },
     { KEY(config, zstd_pushed, BOOL) },
+    { KEY(config, split_layers_pushed, BOOL) },
     { KEY(config, default_upstream, TEXT), .parse = value_host },
     { "upstreams", SETTING_UPSTREAMS, 0,
       DOCKER_HUB ", ghcr.io, quay.io, registry.k8s.io, nvcr.io, gcr.io, public.ecr.aws, "

@@ -147,6 +147,7 @@ bool finish_upstream(struct config_reader *reader, const struct node *node, void
 {
     struct config_upstream *upstream = target;
 
+    upstream->zstd |= upstream->split_layers;
     if (!check_login(reader, node, upstream) ||
         !check_pair(reader, node, KEY_OF(upstream, client_cert), KEY_OF(upstream, client_key)) ||
         !check_apart(reader, node, KEY_OF(upstream, ca_file), KEY_OF(upstream, skip_verify)))
@@ -198,6 +199,7 @@ bool finish_root(struct config_reader *reader, const struct node *node, void *ta
 {
     struct config *config = target;
 
+    config->zstd_pushed |= config->split_layers_pushed;
     if (config->default_upstream && !config_find_upstream(config, config->default_upstream))
         return fail_at(reader->err, node_get(node, "default_upstream"),
                        "default_upstream %s is not among the upstreams" FIX "add it there",

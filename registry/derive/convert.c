@@ -1,15 +1,10 @@
 #include "registry/derive/convert.h"
 
-#include "common/clock.h"
-#include "common/file.h"
-#include "common/log.h"
 #include "common/oci/image_walk.h"
-#include "common/text.h"
-#include "registry/derive/recompress.h"
+#include "registry/derive/convert_image.h"
 #include "registry/derive/rewrite.h"
 
 #define MAX_MANIFESTS 256 /* in one index, at any depth */
-#define MAX_REFUSALS 4096
 
 struct convert_pass {
     struct conversion *conversion;
@@ -20,17 +15,6 @@ struct convert_pass {
     bool deferred; /* an image is ready to be compressed, but not on this pass */
 };
 
-static bool hold_if_stored(struct convert_pass *pass, const struct digest *digest, uint64_t *size)
-{
-    struct blob_info info;
-
-    if (!blob_info(pass->store, pass->repo, digest, &info))
-        return false;
-    eviction_hold_add(pass->hold, digest, info.size);
-    *size = info.size;
-    return true;
-}
-
 static bool find_variant(struct convert_pass *pass, const struct digest *source,
                          struct derived *out)
 {
@@ -40,171 +24,37 @@ static bool find_variant(struct convert_pass *pass, const struct digest *source,
     return true;
 }
 
-/* Leaves `out` as it is if no repository has converted the layer. */
-static bool share_layer(struct convert_pass *pass, const struct digest *source, struct derived *out,
-                        struct error *err)
+static bool has_split_layers(struct convert_pass *pass, const struct derived *variant)
 {
-    if (!derived_share_layer(pass->store, pass->repo, source, out, err))
-        return err->kind == ERR_NOT_FOUND;
-    eviction_hold_add(pass->hold, &out->digest, out->size);
-    return true;
+    AUTO(document_drop) struct document document = { 0 };
+    struct error ignored;
+
+    return document_peek(pass->store, pass->repo, &variant->digest, &document, &ignored) &&
+           variant_is_split(&document);
 }
 
-/* Eviction would empty the cache before it found that the image is in its own way. */
-static bool check_room(const struct convert_pass *pass, uint64_t needed, struct error *err)
-{
-    struct store_usage usage = store_usage(pass->store);
-    uint64_t fixed = usage.used - usage.evictable;
-
-    if (!repo_is_local(pass->repo))
-        fixed += pass->hold->bytes;
-    return fixed + needed <= usage.limit ||
-           fail(err, ERR_NO_SPACE,
-                "the variant needs about %s beside its source, and the data folder may hold %s in "
-                "all" FIX "raise max_size",
-                human_size(needed).text, human_size(usage.limit).text);
-}
-
-/* ERR_INVALID if the config is not an image's, or does not match the manifest. */
-static bool load_diff_ids(struct convert_pass *pass, const struct manifest *manifest,
-                          struct digest *out, struct error *err)
-{
-    AUTO(blob_close) struct blob blob = { 0 };
-    AUTO(buf_drop) struct buf text = { 0 };
-
-    if (!blob_open(pass->store, pass->repo, &manifest->children[0].digest, &blob, err))
-        return false;
-    if (blob.size > MANIFEST_MAX_SIZE)
-        return fail(err, ERR_INVALID, "its config is larger than the limit of %s",
-                    human_size(MANIFEST_MAX_SIZE).text);
-    if (!file_read_at(blob.fd, buf_extend(&text, blob.size), blob.size, 0))
-        return fail_errno(err, "reading the config");
-    return diff_ids_parse(text.data, text.length, out, manifest->child_count - 1, err);
-}
-
-static bool compress_layer(struct convert_pass *pass, const struct descriptor *layer,
-                           const struct digest *diff_id, struct derived *out, struct error *err)
-{
-    AUTO(blob_close) struct blob blob = { 0 };
-    AUTO(blob_writer_drop) struct blob_writer *writer = blob_writer_new(pass->store, NULL, err);
-    int64_t started = clock_ms();
-    struct derived made;
-
-    if (!writer || !blob_open(pass->store, pass->repo, &layer->digest, &blob, err) ||
-        !blob_writer_reserve(writer, blob.size, err))
-        return false;
-
-    struct recompression job = {
-        .fd = blob.fd,
-        .size = blob.size,
-        .gzip = layer_compression(layer) == LAYER_GZIP,
-        .diff_id = *diff_id,
-        .writer = writer,
-        .stopping = pass->conversion->stopping,
-    };
-    if (!recompress(&job, &made, err) ||
-        !derived_publish_layer(writer, pass->repo, &layer->digest, &made, err))
-        return false;
-    eviction_hold_add(pass->hold, &made.digest, made.size);
-    log_event(LOG_INFO, "layer converted to zstd",
-              LOG_STR("digest", digest_text(&layer->digest).text), LOG_NUM("bytes", blob.size),
-              LOG_NUM("zstd_bytes", made.size), LOG_NUM("ms", clock_ms() - started));
-    *out = made;
-    return true;
-}
-
-/* Passes over a failure that is the content's fault, and logs it the first time. */
-static bool refuse(struct convert_pass *pass, const char *key, const char *message,
-                   const struct digest *digest, const struct error *err)
-{
-    struct table *refusals = pass->conversion->refusals;
-
-    if (err->kind != ERR_INVALID)
-        return false;
-    if (refusals->count >= MAX_REFUSALS)
-        table_clear(refusals, NULL);
-    if (!table_put(refusals, key, refusals))
-        log_event(LOG_WARN, message, LOG_STR("repository", repo_text(pass->repo).text),
-                  LOG_STR("digest", digest_text(digest).text), LOG_ERR(err));
-    return true;
-}
-
-/* A refusal covers only what this manifest claims of the layer: another may describe it rightly. */
-static bool compress_or_refuse(struct convert_pass *pass, const struct descriptor *layer,
-                               const struct digest *diff_id, struct derived *out, struct error *err)
-{
-    AUTO(drop_str)
-    char *key = xformat("%s %s %d", digest_text(&layer->digest).text, digest_text(diff_id).text,
-                        layer_compression(layer));
-
-    return table_get(pass->conversion->refusals, key) ||
-           compress_layer(pass, layer, diff_id, out, err) ||
-           refuse(pass, key, "layer left as it is", &layer->digest, err);
-}
-
-static bool compress_layers(struct convert_pass *pass, const struct manifest *manifest,
-                            struct derived *parts, struct error *err)
-{
-    AUTO(drop_mem) struct digest *diff_ids = xresize(NULL, manifest->child_count, sizeof *diff_ids);
-    const struct digest *config = &manifest->children[0].digest;
-
-    if (!load_diff_ids(pass, manifest, diff_ids, err))
-        return refuse(pass, digest_text(config).text, "image left as it is", config, err);
-    for (size_t i = 1; i < manifest->child_count; i++) {
-        const struct descriptor *layer = &manifest->children[i];
-
-        /* An image may name a layer twice. */
-        if (layer_compression(layer) != LAYER_OTHER &&
-            !find_variant(pass, &layer->digest, &parts[i]) &&
-            !compress_or_refuse(pass, layer, &diff_ids[i - 1], &parts[i], err))
-            return false;
-    }
-    return true;
-}
-
-/* Fills in `parts`. An image is `complete` or has no variant, so that its digest changes once. */
-static bool convert_layers(struct convert_pass *pass, const struct manifest *manifest,
-                           struct derived *parts, bool *complete, struct error *err)
-{
-    uint64_t pending = 0, size;
-    bool has_config = hold_if_stored(pass, &manifest->children[0].digest, &size);
-    bool missing = false;
-
-    for (size_t i = 1; i < manifest->child_count; i++) {
-        const struct descriptor *layer = &manifest->children[i];
-        bool stored = hold_if_stored(pass, &layer->digest, &size);
-
-        if (layer_compression(layer) == LAYER_OTHER ||
-            find_variant(pass, &layer->digest, &parts[i]))
-            continue;
-        missing |= !stored;
-        if (stored && !share_layer(pass, &layer->digest, &parts[i], err))
-            return false;
-        if (stored && !parts[i].digest.algorithm)
-            pending += MAX(size, 1);
-    }
-
-    missing |= pending && !has_config;
-    pass->conversion->waiting |= missing;
-    pass->deferred |= !missing && pending;
-    *complete = !missing && (!pending || pass->compress);
-    return !*complete || !pending ||
-           (check_room(pass, pending, err) && compress_layers(pass, manifest, parts, err));
-}
-
+/* `current` is the variant that `source` has now, or { 0 }. */
 static bool publish(struct convert_pass *pass, const struct manifest *manifest,
-                    const struct digest *source, const struct derived *parts, struct derived *out,
-                    struct error *err)
+                    const struct digest *source, const struct converted_image *image,
+                    const struct derived *current, struct error *err)
 {
     AUTO(document_drop) struct document variant = { 0 };
+    AUTO(buf_drop) struct buf parts = { 0 };
 
-    if (!rewrite(manifest, source, parts, &variant) || digest_equal(&variant.digest, &out->digest))
+    if (!rewrite(manifest, source, image->parts, image->splits, &variant))
+        return !current->digest.algorithm || derived_withdraw(pass->store, pass->repo, source, err);
+    if (digest_equal(&variant.digest, &current->digest))
         return true;
-    if (!derived_publish_manifest(pass->store, pass->repo, source, &variant, parts,
-                                  manifest->child_count, err))
+
+    buf_add(&parts, image->parts, manifest->child_count * sizeof(struct derived));
+    for (size_t i = 0; image->splits && i < manifest->child_count; i++)
+        for (size_t part = 0; part < image->splits[i].count; part++)
+            buf_add(&parts, &image->splits[i].parts[part].blob, sizeof(struct derived));
+    if (!derived_publish_manifest(pass->store, pass->repo, source, &variant,
+                                  (const struct derived *)parts.data,
+                                  parts.length / sizeof(struct derived), err))
         return false;
-    *out = (struct derived){ variant.digest, variant.body.length };
-    eviction_hold_add(pass->hold, &out->digest, out->size);
+    eviction_hold_add(pass->hold, &variant.digest, variant.body.length);
     pass->conversion->published |= digest_equal(source, &pass->conversion->source);
     return true;
 }
@@ -216,6 +66,13 @@ static bool enter(struct convert_pass *pass, struct image_walk *walk, struct err
     const struct digest *source = &walk->part.digest;
     struct derived variant;
     bool found = find_variant(pass, source, &variant);
+
+    /* split_layers was switched off. */
+    if (found && !pass->conversion->part_size && has_split_layers(pass, &variant)) {
+        if (!derived_withdraw(pass->store, pass->repo, source, err))
+            return false;
+        found = false;
+    }
 
     /* Once clients pull a platform's variant, its source may well be evicted. */
     if (!document_peek(pass->store, pass->repo, source, &document, err)) {
@@ -229,22 +86,44 @@ static bool enter(struct convert_pass *pass, struct image_walk *walk, struct err
     return true;
 }
 
-/* Publishes the variant of a manifest, once those of its platforms have been published. */
+/* Runs once the variants of its platforms have been published. */
+static bool publish_index(struct convert_pass *pass, const struct digest *source,
+                          const struct manifest *index, struct error *err)
+{
+    AUTO(converted_image_drop)
+    struct converted_image entries = { xalloc((index->child_count + 1) * sizeof *entries.parts) };
+    struct derived current = { 0 };
+
+    find_variant(pass, source, &current);
+    for (size_t i = 0; i < index->child_count; i++)
+        if (entry_is_image(&index->children[i]))
+            find_variant(pass, &index->children[i].digest, &entries.parts[i]);
+    return publish(pass, index, source, &entries, &current, err);
+}
+
+static bool publish_image(struct convert_pass *pass, const struct digest *source,
+                          const struct manifest *manifest, struct error *err)
+{
+    AUTO(converted_image_drop) struct converted_image image = { 0 };
+    struct derived current = { 0 };
+
+    /* A variant is final, unless it may date from before split_layers was switched on. */
+    if (find_variant(pass, source, &current) &&
+        (!image_may_split(pass->conversion, manifest) || has_split_layers(pass, &current)))
+        return true;
+    if (!convert_image(pass->conversion, pass->hold, manifest, pass->compress, &image, err))
+        return false;
+    pass->conversion->waiting |= image.missing;
+    pass->deferred |= image.deferred;
+    return image.missing || image.deferred ||
+           publish(pass, manifest, source, &image, &current, err);
+}
+
 static bool convert_manifest(struct convert_pass *pass, const struct digest *source,
                              const struct manifest *manifest, struct error *err)
 {
-    AUTO(drop_mem) struct derived *parts = xalloc((manifest->child_count + 1) * sizeof *parts);
-    struct derived variant = { 0 };
-    bool complete = true;
-
-    if (!rewrite_applies(manifest) || (find_variant(pass, source, &variant) && !manifest->is_index))
-        return true;
-    for (size_t i = 0; manifest->is_index && i < manifest->child_count; i++)
-        if (entry_is_image(&manifest->children[i]))
-            find_variant(pass, &manifest->children[i].digest, &parts[i]);
-    if (!manifest->is_index && !convert_layers(pass, manifest, parts, &complete, err))
-        return false;
-    return !complete || publish(pass, manifest, source, parts, &variant, err);
+    return !rewrite_applies(manifest) ||
+           (manifest->is_index ? publish_index : publish_image)(pass, source, manifest, err);
 }
 
 static bool run_pass(struct convert_pass *pass, bool compress, struct error *err)

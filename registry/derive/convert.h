@@ -1,5 +1,5 @@
 /* Makes the zstd variant of one image or index, from what is stored. It fetches nothing.
- * Private to cache/. Threads: one conversion at a time for each table of refusals. */
+ * Private to derive/. Threads: one conversion at a time for each table of refusals. */
 #pragma once
 
 #include "common/thread.h"
@@ -11,7 +11,8 @@ struct conversion {
     struct table *refusals; /* layers that failed, kept between conversions; the keys alone count */
     struct repo repo;
     struct digest source;
-    bool may_compress; /* otherwise it only uses the layers that were converted before */
+    uint64_t part_size; /* 0 if layers are not split */
+    bool may_compress;  /* otherwise it only uses the layers that were converted before */
 
     /* Results, set after a failure too. */
     bool converted; /* there is a variant */

@@ -95,6 +95,17 @@ static bool is_enabled(struct cache *cache, const struct repo *repo)
            variant_enabled(config, &target);
 }
 
+static uint64_t part_size(struct cache *cache, const struct repo *repo)
+{
+    AUTO(config_drop) struct config *config = cache_config(cache);
+    AUTO(target_drop) struct target target = { 0 };
+    bool split = cache_target(cache, repo, &target, &(struct error){ 0 }) &&
+                 (target.upstream ? upstream_config(target.upstream)->split_layers
+                                  : config->split_layers_pushed);
+
+    return split ? config->limits.min_part_size : 0;
+}
+
 static void work_on(struct convert_queue *queue, struct queued_image *image, bool may_compress)
 {
     struct cache *cache = queue->cache;
@@ -104,6 +115,7 @@ static void work_on(struct convert_queue *queue, struct queued_image *image, boo
         .refusals = &queue->refusals,
         .repo = image->repo,
         .source = image->digest,
+        .part_size = part_size(cache, &image->repo),
         .may_compress = may_compress,
     };
     struct error err;

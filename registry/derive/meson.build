@@ -1,9 +1,14 @@
-derive_needs = [pull, dependency('libzstd'), dependency('zlib')]
+# Static, so that only the tar reader is linked. The shared library loads libxml2 and ICU, which
+# are larger than all the rest of the image.
+libarchive = cc.find_library('archive', static: true, has_headers: 'archive.h')
+
+derive_needs = [pull, libarchive, dependency('libzstd'), dependency('zlib')]
 
 derive = declare_dependency(
   dependencies: derive_needs,
   link_with: static_library('derive',
-    'convert.c', 'convert_queue.c', 'recompress.c', 'rewrite.c', 'variant.c',
+    'convert.c', 'convert_image.c', 'convert_queue.c', 'layer_reader.c', 'recompress.c',
+    'rewrite.c', 'split_config.c', 'split_plan.c', 'tar_scan.c', 'variant.c', 'zstd_writer.c',
     dependencies: derive_needs,
   ),
 )

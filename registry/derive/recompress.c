@@ -1,203 +1,222 @@
 #include "registry/derive/recompress.h"
 
-#include <string.h>
-#include <zlib.h>
-#include <zstd.h>
+#include <malloc.h>
 
 #include "common/file.h"
+#include "registry/derive/split_plan.h"
+#include "registry/derive/zstd_writer.h"
 
-/* Measured in docs/zstd.md. */
-#define LEVEL 3
-#define WINDOW_LOG 21
-
-#define CHUNK (128 * KIB)
-#define GZIP_ONLY (16 + MAX_WBITS)
-
-struct recompressor {
-    const struct recompression *job;
-    z_stream gunzip;
-    bool between_members;
-    ZSTD_CCtx *encoder;
-    ZSTD_DCtx *decoder;
-    uint64_t unpacked;
-    struct derived result;
+struct layer_job {
+    bool (*run)(struct layer_job *job, struct error *err);
+    const struct source_layer *layer;
     bool ok;
     struct error *err;
-    uint8_t source[CHUNK], tar[CHUNK], zstd[CHUNK];
+
+    /* For a whole layer. */
+    struct blob_writer *writer;
+    struct derived result;
+
+    /* For parts. */
+    struct store *store;
+    uint64_t part_size;
+    size_t max_parts;
+    struct split_files *files;
 };
 
-static void work_drop(struct recompressor **pointer)
+static void job_main(void *arg)
 {
-    AUTO(drop_mem) struct recompressor *work = TAKE(*pointer);
-
-    inflateEnd(&work->gunzip);
-    ZSTD_freeCCtx(work->encoder);
-    ZSTD_freeDCtx(work->decoder);
-}
-
-static bool check_running(const struct recompressor *work, struct error *err)
-{
-    return !work->job->stopping->raised || fail(err, ERR_BUSY, "the server is stopping");
-}
-
-static bool check_zstd(size_t code, struct error *err)
-{
-    return !ZSTD_isError(code) || fail(err, ERR_IO, "zstd: %s", ZSTD_getErrorName(code));
-}
-
-static bool write_out(struct recompressor *work, size_t length, struct error *err)
-{
-    const struct recompression *job = work->job;
-    uint64_t offset = work->result.size;
-
-    work->result.size += length;
-    if (work->result.size > job->size + job->size / 4)
-        return fail(err, ERR_INVALID, "as zstd it is more than a quarter larger");
-    if (!blob_writer_append(job->writer, work->zstd, length, offset, err))
-        return false;
-    blob_writer_checkpoint(job->writer, work->result.size);
-    return true;
-}
-
-static bool encode(struct recompressor *work, const void *tar, size_t length,
-                   ZSTD_EndDirective mode, struct error *err)
-{
-    ZSTD_inBuffer in = { tar, length, 0 };
-    size_t left;
-
-    work->unpacked += length;
-    if (work->unpacked > work->job->size * MAX_EXPANSION)
-        return fail(err, ERR_INVALID, "it unpacks to more than %d times its size", MAX_EXPANSION);
-    do {
-        ZSTD_outBuffer out = { work->zstd, CHUNK, 0 };
-
-        left = ZSTD_compressStream2(work->encoder, &out, &in, mode);
-        if (!check_running(work, err) || !check_zstd(left, err) || !write_out(work, out.pos, err))
-            return false;
-    } while (mode == ZSTD_e_end ? left > 0 : in.pos < in.size);
-    return true;
-}
-
-/* A gzip file is any number of members, one after another. */
-static bool inflate_chunk(struct recompressor *work, size_t length, struct error *err)
-{
-    z_stream *gunzip = &work->gunzip;
-
-    gunzip->next_in = work->source;
-    gunzip->avail_in = (uInt)length;
-    do {
-        if (work->between_members)
-            inflateReset(gunzip);
-        gunzip->next_out = work->tar;
-        gunzip->avail_out = CHUNK;
-
-        int code = inflate(gunzip, Z_NO_FLUSH);
-        if (code != Z_OK && code != Z_STREAM_END && code != Z_BUF_ERROR)
-            return fail(err, code == Z_MEM_ERROR ? ERR_IO : ERR_INVALID, "it is not valid gzip: %s",
-                        gunzip->msg ? gunzip->msg : zError(code));
-        work->between_members = code == Z_STREAM_END;
-        if (!encode(work, work->tar, CHUNK - gunzip->avail_out, ZSTD_e_continue, err))
-            return false;
-    } while (gunzip->avail_in > 0 || (gunzip->avail_out == 0 && !work->between_members));
-    return true;
-}
-
-static bool compress_all(struct recompressor *work, struct error *err)
-{
-    const struct recompression *job = work->job;
-
-    for (uint64_t offset = 0; offset < job->size; offset += CHUNK) {
-        size_t length = MIN(CHUNK, job->size - offset);
-
-        if (!file_read_at(job->fd, work->source, length, offset))
-            return fail_errno(err, "reading the layer");
-
-        /* Other repositories reuse the result, so it must follow from the bytes and not from what
-         * one manifest calls them. */
-        if (offset == 0 && !job->gzip && memcmp(work->source, "\x1f\x8b", 2) == 0)
-            return fail(err, ERR_INVALID, "it is gzip, but its manifest calls it a plain tar file");
-        if (!(job->gzip ? inflate_chunk(work, length, err)
-                        : encode(work, work->source, length, ZSTD_e_continue, err)))
-            return false;
-    }
-    if (job->gzip && !work->between_members)
-        return fail(err, ERR_INVALID, "it is not valid gzip: it ends early");
-    return encode(work, work->tar, 0, ZSTD_e_end, err);
-}
-
-/* `left` becomes 0 at the end of the frame. */
-static bool decode_chunk(struct recompressor *work, size_t length, struct hasher *tar, size_t *left,
-                         struct error *err)
-{
-    ZSTD_inBuffer in = { work->zstd, length, 0 };
-    ZSTD_outBuffer out;
-
-    do {
-        out = (ZSTD_outBuffer){ work->tar, CHUNK, 0 };
-        *left = ZSTD_decompressStream(work->decoder, &out, &in);
-        if (!check_running(work, err) || !check_zstd(*left, err))
-            return false;
-        hasher_add(tar, work->tar, out.pos);
-    } while (in.pos < in.size || (out.pos == out.size && *left > 0));
-    return true;
-}
-
-/* Unpacks the file as a node will, which checks the source, both libraries and the write at once.
- */
-static bool verify(struct recompressor *work, struct error *err)
-{
-    const struct recompression *job = work->job;
-    AUTO(hasher_drop) struct hasher *tar = hasher_new(job->diff_id.algorithm);
-    AUTO(hasher_drop) struct hasher *zstd = hasher_new(DIGEST_SHA256);
-    size_t left = 1;
-
-    for (uint64_t offset = 0; offset < work->result.size; offset += CHUNK) {
-        size_t length = MIN(CHUNK, work->result.size - offset);
-
-        if (!file_read_at(blob_writer_fd(job->writer), work->zstd, length, offset))
-            return fail_errno(err, "reading the converted layer");
-        hasher_add(zstd, work->zstd, length);
-        if (!decode_chunk(work, length, tar, &left, err))
-            return false;
-    }
-
-    struct digest actual = hasher_result(tar);
-    work->result.digest = hasher_result(zstd);
-    if (left > 0)
-        return fail(err, ERR_IO, "the converted layer ends early");
-    return digest_equal(&actual, &job->diff_id) ||
-           fail(err, ERR_INVALID, "it unpacks to %s, but its config gives the diff ID %s",
-                digest_text(&actual).text, digest_text(&job->diff_id).text);
-}
-
-static void work_main(void *arg)
-{
-    struct recompressor *work = arg;
+    struct layer_job *job = arg;
 
     thread_lower_priority();
-    work->ok = compress_all(work, work->err) && verify(work, work->err);
+    job->ok = job->run(job, job->err);
 }
 
-bool recompress(const struct recompression *job, struct derived *out, struct error *err)
+/* A priority cannot be raised again, and the caller goes on to take the lock for writing, which a
+ * thread that hardly runs would keep from clients. */
+static bool run_job(struct layer_job *job, struct error *err)
 {
-    AUTO(work_drop) struct recompressor *work = xalloc(sizeof *work);
     pthread_t thread;
 
-    work->job = job;
-    work->err = err;
-    work->encoder = must(ZSTD_createCCtx());
-    work->decoder = must(ZSTD_createDCtx());
-    ZSTD_CCtx_setParameter(work->encoder, ZSTD_c_compressionLevel, LEVEL);
-    ZSTD_CCtx_setParameter(work->encoder, ZSTD_c_windowLog, WINDOW_LOG);
-    if (inflateInit2(&work->gunzip, GZIP_ONLY) != Z_OK)
-        return fail(err, ERR_IO, "zlib cannot start");
-
-    /* A priority cannot be raised again, and the caller goes on to take the lock for writing, which
-     * a thread that hardly runs would keep from clients. */
-    if (!thread_start(&thread, "zstd layer", work_main, work, err))
+    job->err = err;
+    if (!thread_start(&thread, "zstd layer", job_main, job, err))
         return false;
     pthread_join(thread, NULL);
-    if (work->ok)
-        *out = work->result;
-    return work->ok;
+    return job->ok;
+}
+
+static uint64_t max_zstd_size(const struct source_layer *layer)
+{
+    return layer->size + layer->size / 4;
+}
+
+static bool write_whole(struct layer_job *job, struct error *err)
+{
+    const struct source_layer *layer = job->layer;
+    AUTO(layer_reader_drop) struct layer_reader *reader = layer_reader_new(layer, false, err);
+    AUTO(zstd_writer_drop)
+    struct zstd_writer *zstd = zstd_writer_new(job->writer, max_zstd_size(layer), layer->stopping);
+    const char *bytes;
+
+    if (!reader)
+        return false;
+    for (size_t length = 1; length > 0;)
+        if (!layer_reader_read(reader, LAYER_CHUNK, &bytes, &length, err) ||
+            !zstd_writer_add(zstd, bytes, length, err))
+            return false;
+    return zstd_writer_finish(zstd, &layer->diff_id, &job->result, err);
+}
+
+bool recompress(const struct source_layer *layer, struct blob_writer *writer, struct derived *out,
+                struct error *err)
+{
+    struct layer_job job = { write_whole, layer, .writer = writer };
+
+    if (!run_job(&job, err))
+        return false;
+    *out = job.result;
+    return true;
+}
+
+/* A split reads the layer twice: once to plan, and once to write the parts one after another.
+ * Entries that the second reading would reach too late, or only once, come from a scratch file. */
+struct splitter {
+    const struct source_layer *layer;
+    struct split_plan *plan;
+    struct blob_writer *scratch;
+    uint64_t scratch_size;
+    struct layer_reader *reader;
+
+    /* The part that is being written. */
+    struct zstd_writer *zstd;
+    struct hasher *tar;
+};
+
+static void splitter_drop(struct splitter *splitter)
+{
+    split_plan_drop(&splitter->plan);
+    blob_writer_drop(&splitter->scratch);
+    layer_reader_drop(&splitter->reader);
+    zstd_writer_drop(&splitter->zstd);
+    hasher_drop(&splitter->tar);
+}
+
+static bool plan_entry(void *arg, const struct tar_entry *entry, struct error *err)
+{
+    struct splitter *splitter = arg;
+    uint64_t offset = splitter->scratch_size;
+    bool movable;
+
+    if (!split_plan_add(splitter->plan, entry, &movable, err))
+        return false;
+    if (!movable)
+        return true;
+    splitter->scratch_size += entry->length;
+    return blob_writer_append(splitter->scratch, entry->headers, entry->length, offset, err);
+}
+
+static bool add_to_part(struct splitter *splitter, const void *bytes, size_t length,
+                        struct error *err)
+{
+    hasher_add(splitter->tar, bytes, length);
+    return zstd_writer_add(splitter->zstd, bytes, length, err);
+}
+
+static bool copy_from_scratch(struct splitter *splitter, uint64_t offset, size_t length,
+                              struct error *err)
+{
+    AUTO(drop_mem) char *bytes = xalloc(length);
+
+    if (!file_read_at(blob_writer_fd(splitter->scratch), bytes, length, offset))
+        return fail_errno(err, "reading the layer's saved headers");
+    return add_to_part(splitter, bytes, length, err);
+}
+
+static bool copy_from_layer(struct splitter *splitter, uint64_t offset, uint64_t left,
+                            struct error *err)
+{
+    const char *bytes;
+    size_t length;
+
+    if (!layer_reader_skip_to(splitter->reader, offset, err))
+        return false;
+    for (; left > 0; left -= length) {
+        if (!layer_reader_read(splitter->reader, MIN(left, LAYER_CHUNK), &bytes, &length, err) ||
+            !add_to_part(splitter, bytes, length, err))
+            return false;
+        if (length == 0)
+            return fail(err, ERR_IO, "the layer changed while it was being split");
+    }
+    return true;
+}
+
+static bool write_part(struct splitter *splitter, size_t number, struct split_part *out,
+                       struct error *err)
+{
+    static const char end_of_archive[2 * TAR_BLOCK];
+    uint64_t offset = 0, scratch_offset = 0;
+    struct planned_entry entry;
+
+    for (size_t i = 0; split_plan_entry(splitter->plan, i, &entry); i++) {
+        if ((entry.parts >> number & 1) &&
+            !(entry.movable ? copy_from_scratch(splitter, scratch_offset, entry.length, err)
+                            : copy_from_layer(splitter, offset, entry.length, err)))
+            return false;
+        offset += entry.length;
+        scratch_offset += entry.movable ? entry.length : 0;
+    }
+    if (!add_to_part(splitter, end_of_archive, sizeof end_of_archive, err))
+        return false;
+    out->diff_id = hasher_result(splitter->tar);
+    return zstd_writer_finish(splitter->zstd, &out->diff_id, &out->blob, err);
+}
+
+static bool write_parts(struct layer_job *job, struct error *err)
+{
+    const struct source_layer *layer = job->layer;
+    AUTO(splitter_drop) struct splitter splitter = { layer, split_plan_new() };
+    struct derived_split *split = &job->files->split;
+    uint64_t allowed = max_zstd_size(layer);
+
+    if (!(splitter.scratch = blob_writer_new(job->store, NULL, err)) ||
+        !tar_scan(layer, plan_entry, &splitter, err) ||
+        !split_plan_finish(splitter.plan, job->part_size, &split->count, err))
+        return false;
+    if (split->count > job->max_parts)
+        return fail(err, ERR_INVALID, "its %zu parts would give the image too many layers",
+                    split->count);
+    if (!(splitter.reader = layer_reader_new(layer, true, err)))
+        return false;
+
+    for (size_t i = 0; i < split->count; i++) {
+        if (!(job->files->writers[i] = blob_writer_new(job->store, NULL, err)))
+            return false;
+        splitter.zstd = zstd_writer_new(job->files->writers[i], allowed, layer->stopping);
+        splitter.tar = hasher_new(DIGEST_SHA256);
+        if (!write_part(&splitter, i, &split->parts[i], err))
+            return false;
+        zstd_writer_drop(&splitter.zstd);
+        hasher_drop(&splitter.tar);
+        allowed -= split->parts[i].blob.size;
+    }
+    split->diff_id = layer->diff_id;
+    return layer_reader_skip_to(splitter.reader, UINT64_MAX, err); /* checks the diff ID */
+}
+
+bool recompress_split(const struct source_layer *layer, struct store *store, uint64_t part_size,
+                      size_t max_parts, struct split_files *out, struct error *err)
+{
+    struct layer_job job = {
+        write_parts,  layer, .store = store, .part_size = part_size, .max_parts = max_parts,
+        .files = out,
+    };
+    bool ok = run_job(&job, err);
+
+    malloc_trim(0); /* a plan is many small blocks, which glibc would keep */
+    return ok;
+}
+
+void split_files_drop(struct split_files *files)
+{
+    for (size_t i = 0; i < SPLIT_MAX_PARTS; i++)
+        blob_writer_drop(&files->writers[i]);
 }

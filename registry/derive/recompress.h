@@ -1,22 +1,26 @@
-/* Turns one layer into zstd, at the lowest priority and in a few MiB of memory.
- * Private to cache/. Threads: reentrant. */
+/* Turns one layer into zstd, whole or in parts, on a thread of the lowest priority.
+ *
+ * Both functions check that what they wrote unpacks to its diff ID. ERR_INVALID means that the
+ * layer is at fault, so that another attempt is pointless.
+ * Private to derive/. Threads: reentrant. */
 #pragma once
 
-#include "common/thread.h"
+#include "registry/derive/layer_reader.h"
 #include "storage/variants.h"
 
-/* How many times its own size a layer may unpack to. */
-#define MAX_EXPANSION 100
+/* `writer` must be empty. */
+bool recompress(const struct source_layer *layer, struct blob_writer *writer, struct derived *out,
+                struct error *err);
 
-struct recompression {
-    int fd;
-    uint64_t size;
-    bool gzip; /* otherwise a plain tar file */
-    struct digest diff_id;
-    struct blob_writer *writer; /* empty */
-    const struct latch *stopping;
+/* Parts that are written, and not yet published. Start from { 0 }; split_files_drop suits AUTO. */
+struct split_files {
+    struct derived_split split;
+    struct blob_writer *writers[SPLIT_MAX_PARTS];
 };
 
-/* Writes the blob writer, and checks that what was written unpacks to the diff ID. ERR_INVALID
- * means that the fault is the layer's, so that another attempt is pointless. */
-bool recompress(const struct recompression *job, struct derived *out, struct error *err);
+void split_files_drop(struct split_files *files);
+
+/* Cuts the layer into two or more parts, as split_plan.h describes. The parts do not depend on
+ * `max_parts`: if there are more, it fails with ERR_INVALID. */
+bool recompress_split(const struct source_layer *layer, struct store *store, uint64_t part_size,
+                      size_t max_parts, struct split_files *out, struct error *err);

@@ -11,6 +11,7 @@
 #define DOCKER_TYPES "application/vnd.docker."
 
 #define SOURCE_ANNOTATION "vnd.stowage.source.digest"
+#define CONFIG_ANNOTATION "vnd.stowage.source.config.digest"
 #define ATTESTATION_TYPE "vnd.docker.reference.type"
 #define ATTESTATION_SUBJECT "vnd.docker.reference.digest"
 
@@ -147,10 +148,30 @@ static void point_at(json_t *descriptor, const char *type, const struct derived 
     json_object_del(descriptor, "data"); /* an inline copy of the source */
 }
 
-static void rewrite_image(const struct manifest *manifest, const struct derived *parts,
-                          json_t *root)
+/* A part has none of its layer's annotations, which may describe the layer's bytes. */
+static void append_parts(json_t *layers, const struct descriptor *layer,
+                         const struct derived_split *split)
 {
-    set_text(json_object_get(root, "config"), "mediaType", OCI_CONFIG);
+    for (size_t i = 0; i < split->count; i++) {
+        json_t *part = must(json_object());
+
+        point_at(part, OCI_TAR "+zstd", &split->parts[i].blob);
+        annotate(part, SOURCE_ANNOTATION, &layer->digest);
+        json_array_append_new(layers, part);
+    }
+}
+
+static void rewrite_image(const struct manifest *manifest, const struct derived *parts,
+                          const struct derived_split *splits, json_t *root)
+{
+    json_t *config = json_object_get(root, "config"), *layers = must(json_array());
+
+    set_text(config, "mediaType", OCI_CONFIG);
+    json_object_del(annotations_of(root), CONFIG_ANNOTATION);
+    if (splits) {
+        point_at(config, OCI_CONFIG, &parts[0]);
+        annotate(root, CONFIG_ANNOTATION, &manifest->children[0].digest);
+    }
     for (size_t i = 1; i < manifest->child_count; i++) {
         json_t *layer = json_array_get(json_object_get(root, "layers"), i - 1);
 
@@ -158,7 +179,12 @@ static void rewrite_image(const struct manifest *manifest, const struct derived 
             point_at(layer, OCI_TAR "+zstd", &parts[i]);
         else
             set_text(layer, "mediaType", oci_type(manifest->children[i].media_type));
+        if (splits && splits[i].count)
+            append_parts(layers, &manifest->children[i], &splits[i]);
+        else
+            json_array_append(layers, layer);
     }
+    json_object_set_new(root, "layers", layers);
 }
 
 /* An attestation finds its platform by digest, and must still find it in the new index. */
@@ -197,7 +223,7 @@ static bool any_part(const struct derived *parts, size_t count)
 }
 
 bool rewrite(const struct manifest *manifest, const struct digest *source,
-             const struct derived *parts, struct document *out)
+             const struct derived *parts, const struct derived_split *splits, struct document *out)
 {
     const char *type = manifest->is_index ? MEDIA_OCI_INDEX : MEDIA_OCI_MANIFEST;
 
@@ -206,7 +232,10 @@ bool rewrite(const struct manifest *manifest, const struct digest *source,
 
     json_auto_t *root = must(json_deep_copy(manifest->root));
     set_text(root, "mediaType", type);
-    (manifest->is_index ? rewrite_index : rewrite_image)(manifest, parts, root);
+    if (manifest->is_index)
+        rewrite_index(manifest, parts, root);
+    else
+        rewrite_image(manifest, parts, splits, root);
     annotate(root, SOURCE_ANNOTATION, source);
 
     /* Sorted, so that replicas agree whatever their version of jansson does with order. */
@@ -218,4 +247,12 @@ bool rewrite(const struct manifest *manifest, const struct digest *source,
     out->digest = digest_of(DIGEST_SHA256, out->body.data, out->body.length);
     TEXT_COPY(out->media_type, type);
     return true;
+}
+
+bool variant_is_split(const struct document *variant)
+{
+    json_auto_t *root = json_decode(variant->body.data, variant->body.length, 0, NULL);
+
+    return text_equal(variant->media_type, MEDIA_OCI_MANIFEST) &&
+           json_member(annotations_of(root), CONFIG_ANNOTATION);
 }

@@ -1,5 +1,5 @@
 /* Which manifests and layers have a zstd variant, and what the variant's manifest says.
- * Private to cache/. Threads: all are pure functions. */
+ * Private to derive/. Threads: all are pure functions. */
 #pragma once
 
 #include "storage/variants.h"
@@ -21,7 +21,11 @@ enum layer_compression layer_compression(const struct descriptor *layer);
 bool diff_ids_parse(const void *config, size_t length, struct digest *out, size_t count,
                     struct error *err);
 
-/* The OCI manifest or index with `parts` in place of the children that have one; the same bytes for
- * the same input. False if there are no parts, or if the result would be too large. */
+/* The OCI manifest or index with `parts` in place of the children that have one, and likewise with
+ * `splits` unless that is NULL; the same bytes for the same input. False if there are no parts, or
+ * if the result would be too large. */
 bool rewrite(const struct manifest *manifest, const struct digest *source,
-             const struct derived *parts, struct document *out);
+             const struct derived *parts, const struct derived_split *splits, struct document *out);
+
+/* Whether `rewrite` made this variant with `splits`. */
+bool variant_is_split(const struct document *variant);

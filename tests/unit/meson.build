@@ -11,6 +11,7 @@ units = {
   'common/reference': common,
   'config/config': config,
   'config/config_values': config,
+  'derive/split_plan': derive,
   'derive/variant': derive,
   'net/certificate': net,
   'net/relay': net,

@@ -14,8 +14,8 @@
 {{-   if or $upstream.password (contains "@" (toString $upstream.proxy)) -}}
 {{-     fail (printf "the upstream %s has a password, which would land in a ConfigMap; use password_file or docker_config with a Secret listed in `secrets`, and proxySecret for a proxy's login" $host) -}}
 {{-   end -}}
-{{-   if and (include "stowage.hasReplicas" $) (include "stowage.isOn" $upstream.zstd) -}}
-{{-     fail (printf "the upstream %s has zstd on, which needs replicas: 1. A recompressed layer is only on the replica that made it, and HAProxy would ask another" $host) -}}
+{{-   if and (include "stowage.hasReplicas" $) (or (include "stowage.isOn" $upstream.zstd) (include "stowage.isOn" $upstream.split_layers)) -}}
+{{-     fail (printf "the upstream %s has zstd or split_layers on, which needs replicas: 1. A recompressed layer is only on the replica that made it, and HAProxy would ask another" $host) -}}
 {{-   end -}}
 {{- end -}}
 {{- end -}}

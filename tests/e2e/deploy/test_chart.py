@@ -175,6 +175,7 @@ def test_a_pod_has_longer_than_its_drain(render):
 
 @pytest.mark.parametrize("values, message", [
     ({"replicas": 2, "config": {"upstreams": {"nvcr.io": {"zstd": "yes"}}}}, "needs replicas: 1"),
+    ({"replicas": 2, "config": {"upstreams": {"nvcr.io": {"split_layers": True}}}}, "replicas: 1"),
     ({"config": {"upstreams": {"nvcr.io": {"password": "x"}}}}, "use password_file"),
     ({"config": {"listen": ":80"}}, "use the value service.port"),
     ({"config": {"auth": {"htpasswd": "users"}}}, "use the value htpasswdSecret"),

@@ -1,6 +1,8 @@
 """Asking a server for zstd variants, as a node would."""
 
 import json
+import os
+from pathlib import Path
 
 from harness import KIB, MIB, Blob, Manifest, digest_of, run, wait_until
 
@@ -9,6 +11,17 @@ ZSTD = "application/vnd.oci.image.layer.v1.tar+zstd"
 SOURCE = "vnd.stowage.source.digest"
 LARGE = MIB + 64 * KIB
 CONVERTED = "layer converted to zstd"
+
+# Parallel unpacking needs containerd 2.2.3, which no Debian release has. To test it too, set this
+# to a folder that holds containerd and ctr.
+NEW_CONTAINERD = os.environ.get("STOWAGE_NEW_CONTAINERD")
+
+
+def use_new_containerd(node):
+    """For a node that has not been started."""
+    node.folder = Path(NEW_CONTAINERD)
+    node.env["PATH"] = f"{node.folder}:{node.env['PATH']}"
+    return node
 
 
 def repack(layer, data, media_type=None):

@@ -212,9 +212,9 @@ static void check_rewrite(const char *before, size_t position, const char *after
     struct digest name = digest(DIGEST("55"));
     struct derived parts[4] = { 0 };
 
-    assert_false(rewrite(&source, &name, parts, &variant));
+    assert_false(rewrite(&source, &name, parts, NULL, &variant));
     parts[position] = (struct derived){ digest(DIGEST("22")), 9 };
-    assert_true(rewrite(&source, &name, parts, &variant));
+    assert_true(rewrite(&source, &name, parts, NULL, &variant));
     check_text(before, variant.body.data, text);
     check_text(before, variant.media_type, wanted.media_type);
 }
