@@ -122,6 +122,8 @@ nodeConfig:
   ca: ""
   # A Secret in that namespace with STOWAGE_USER and STOWAGE_PASSWORD, if pulls need a login.
   loginSecret: ""
+  # Makes containerd 2.2.3 or later unpack several layers at once, from its next restart.
+  parallelUnpack: false
   # Lets the agent restart a runtime that needs it, which makes it a privileged container.
   restart:
     enabled: false

@@ -203,6 +203,14 @@ static bool check_running(const struct doctor_run *doctor)
                         doctor->runtime->name, error_message(&why).text);
 }
 
+/* It only warns, since a pull works either way. */
+static bool check_unpacking(const struct doctor_run *doctor)
+{
+    if (doctor->runtime == &containerd_runtime)
+        containerd_check_unpacking(doctor->root, doctor->findings);
+    return true;
+}
+
 static bool explain_unreached(const struct doctor_run *doctor, enum http_fault fault,
                               const struct error *err)
 {
@@ -430,8 +438,8 @@ static int run(const struct command *command, int argc, char **argv)
                 doctor.reference.digest.algorithm ? "@" : ":",
                 reference_text(&doctor.reference).text);
 
-    bool ok = check_node(&doctor) && check_running(&doctor) && check_stowage(&doctor) &&
-              check_server(&doctor);
+    bool ok = check_node(&doctor) && check_running(&doctor) && check_unpacking(&doctor) &&
+              check_stowage(&doctor) && check_server(&doctor);
     print_result(&doctor, argv[first], as_json);
     return finish_output(ok ? EXIT_DONE : EXIT_FAILED);
 }

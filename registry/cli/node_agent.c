@@ -39,8 +39,9 @@ struct node_agent {
     struct file_stamp start_stamp;
     int64_t ask_at;
 
-    bool has_unread_change; /* for a runtime that cannot be asked */
-    const char *lease;      /* the one that we hold, or NULL */
+    bool has_unread_change;       /* for a runtime that cannot be asked */
+    bool has_unverifiable_change; /* for one that can, but not about this */
+    const char *lease;            /* the one that we hold, or NULL */
     int64_t renew_at;
     struct error restart_error; /* once set, there is no further restart */
     bool is_rolled_back;        /* the files were undone after a restart, and stay so */
@@ -131,6 +132,10 @@ static bool apply(struct node_agent *agent, struct setup *setup, bool *is_change
         log_event(LOG_INFO, change_action(change), LOG_STR("path", change->path),
                   LOG_STR("backup", change->backup));
         agent->has_unread_change |= change->needs_restart;
+        agent->has_unverifiable_change |= change->is_unverifiable;
+        if (change->is_unverifiable && !agent->options->restarts)
+            log_event(LOG_INFO, "the change takes effect at the runtime's next restart",
+                      LOG_STR("path", change->path));
         *is_changed = true;
     }
     return true;
@@ -263,6 +268,7 @@ static void restart(struct node_agent *agent)
     struct error failure, err;
 
     set_report(agent, false, "restarting", "%s is being restarted", agent->runtime->name);
+    agent->has_unverifiable_change = false;
     if (restart_and_wait(agent, &failure)) {
         agent->has_unread_change = false;
         return;
@@ -283,8 +289,10 @@ static void restart(struct node_agent *agent)
 
 static bool needs_restart(const struct node_agent *agent)
 {
-    return agent->running == RUNNING_STALE || (agent->options->restarts && !agent->runtime->ask &&
-                                               agent->runtime->restart && agent->has_unread_change);
+    bool is_unread = agent->has_unverifiable_change ||
+                     (!agent->runtime->ask && agent->runtime->restart && agent->has_unread_change);
+
+    return agent->running == RUNNING_STALE || (agent->options->restarts && is_unread);
 }
 
 static void check_runtime(struct node_agent *agent)

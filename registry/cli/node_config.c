@@ -34,9 +34,12 @@ static const char *restart_command(const struct node_outcome *outcome)
 {
     bool is_needed = outcome->running == RUNNING_STALE;
 
-    for (size_t i = 0; outcome->running != RUNNING_CURRENT && i < outcome->setup.count; i++)
-        is_needed |=
-            is_shown(outcome->setup.changes[i]) && outcome->setup.changes[i]->needs_restart;
+    for (size_t i = 0; i < outcome->setup.count; i++) {
+        const struct file_change *change = outcome->setup.changes[i];
+
+        is_needed |= is_shown(change) && change->needs_restart &&
+                     (outcome->running != RUNNING_CURRENT || change->is_unverifiable);
+    }
     return is_needed ? outcome->job->runtime->restart : NULL;
 }
 
@@ -181,6 +184,8 @@ static int run(const struct command *command, int argc, char **argv)
         { "alias", "HOST:PORT", "another address that images are named by; may repeat",
           .list = &node->aliases },
         { "fingerprint", "SHA256", "fail unless the CA has this fingerprint", &node->fingerprint },
+        { "parallel-unpack", .help = "containerd 2.2.3 or later: unpack several layers at once",
+          .given = &node->parallel_unpack },
         { "json", .help = "print the result as JSON", .given = &as_json },
         CLIENT_FLAGS(&node->client),
         { "watch", .help = "keep running, and keep the files right", .given = &is_watch },
@@ -198,6 +203,8 @@ static int run(const struct command *command, int argc, char **argv)
 
     if (first != argc - 1 || !(node->runtime = runtime_named(argv[first])))
         return usage_error(command, "name one runtime: " RUNTIME_NAMES);
+    if (node->parallel_unpack && node->runtime != &containerd_runtime)
+        return usage_error(command, "--parallel-unpack is only for containerd");
     if ((is_watch || is_undo) && !node->root)
         return usage_error(command, "--watch and --undo need --write ROOT");
     if (is_watch && (is_undo || as_json))

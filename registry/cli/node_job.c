@@ -84,6 +84,7 @@ struct node_job *node_job_new(const struct node_options *options, struct error *
     AUTO(node_job_drop) struct node_job *job = xalloc(sizeof *job);
 
     *job = (struct node_job){ .runtime = options->runtime, .client = options->client, .ca_fd = -1 };
+    job->mirror.parallel_unpack = options->parallel_unpack;
     if (!client_open(&job->client, err) || !parse_address(job, options->address, err) ||
         !parse_aliases(job, &options->aliases, err) ||
         (options->fingerprint && !fingerprint_parse(options->fingerprint, &job->expected, err)) ||

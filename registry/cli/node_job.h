@@ -14,6 +14,7 @@ struct node_options {
     const struct runtime *runtime;
     const char *root, *address, *fingerprint;
     struct strings aliases;
+    bool parallel_unpack;
     struct client client; /* never opened; each job has a copy */
 };
 

@@ -160,6 +160,8 @@ static bool plan(UNUSED const struct runtime *runtime, const struct mirror *mirr
             put_ca(setup, planner.folders.items[i], NULL);
     }
     containerd_config_plan(&config, is_read ? NULL : &problem, setup);
+    if (is_read && mirror->parallel_unpack)
+        containerd_unpack_plan(&config, setup);
     return true;
 }
 

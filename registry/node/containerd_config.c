@@ -20,6 +20,11 @@ static void replace(char **field, const char *text)
     *field = xstrdup(text);
 }
 
+const char *containerd_cri_table(unsigned version)
+{
+    return plugins[version];
+}
+
 char *containerd_registry_table(unsigned version)
 {
     return xformat("%s" DOT "registry", plugins[version]);

@@ -46,6 +46,9 @@ struct containerd_config {
 bool containerd_config_read(const char *root, struct containerd_config *out, struct error *err);
 void containerd_config_drop(struct containerd_config *config);
 
+/* The TOML path of the table of the plugin that pulls for Kubernetes, in a config version. */
+const char *containerd_cri_table(unsigned version);
+
 /* The TOML path of the `registry` table in a config version, for the caller to free. */
 char *containerd_registry_table(unsigned version);
 
@@ -62,6 +65,16 @@ bool containerd_config_check(const struct containerd_config *config, struct insp
 void containerd_config_plan(const struct containerd_config *config, const struct error *problem,
                             struct setup *setup);
 void containerd_config_undo(const struct containerd_config *config, struct setup *setup);
+
+/* In containerd_unpack.c. The plan comes after containerd_config_plan, and adds to its change. */
+void containerd_unpack_plan(const struct containerd_config *config, struct setup *setup);
+
+/* Takes our setting out of a file with these backups, the newest first. False if it had none. */
+bool containerd_unpack_revert(struct toml *toml, const struct strings *backups);
+
+/* What a version of containerd does with max_concurrent_unpacks. */
+enum unpack_support { UNPACK_UNKNOWN, UNPACK_MISSING, UNPACK_BROKEN, UNPACK_WORKS };
+enum unpack_support containerd_unpack_support(const char *version);
 
 /* In containerd_probe.c. */
 enum running containerd_ask(const struct runtime *runtime, struct running_query query,

@@ -247,6 +247,13 @@ static bool revert_keys(struct toml *toml, const struct toml *earlier, const str
            toml_replace(toml, toml_remove(toml, toml->entries));
 }
 
+static bool revert_to(struct toml *toml, const char *backup, const struct toml *main_file)
+{
+    AUTO(toml_drop) struct toml earlier = { 0 };
+
+    return toml_replace(&earlier, xstrdup(backup)) && revert_keys(toml, &earlier, main_file);
+}
+
 static void undo_file(struct setup *setup, const char *file, const struct toml *main_file)
 {
     AUTO(strings_drop) struct strings backups = { 0 };
@@ -265,10 +272,15 @@ static void undo_file(struct setup *setup, const char *file, const struct toml *
     if (unmarked)
         toml_replace(&toml, xstrdup(unmarked));
 
-    /* The newest backup is the file as someone else last left it. */
-    AUTO(toml_drop) struct toml earlier = { 0 };
-    if (toml_replace(&earlier, xstrdup(backups.items[0])) &&
-        revert_keys(&toml, &earlier, main_file))
+    /* The newest backup is the file as someone else last left it, unless a later run of ours made
+     * it only to turn on parallel unpacking. */
+    bool had_unpacks = containerd_unpack_revert(&toml, &backups);
+    AUTO(drop_secret) char *before = xstrdup(toml.text);
+    bool ok = revert_to(&toml, backups.items[0], main_file);
+
+    if (ok && had_unpacks && backups.count > 1 && text_equal(before, toml.text))
+        ok = revert_to(&toml, backups.items[1], main_file);
+    if (ok)
         change_restore(change, xstrdup(toml.text));
     else
         change_refuse(change, "config_path cannot be taken out by changing whole lines");

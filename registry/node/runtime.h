@@ -3,6 +3,8 @@
  * Threads: one at a time for each setup or inspection. */
 #pragma once
 
+#include <jansson.h>
+
 #include "common/oci/reference.h"
 #include "registry/client/url.h"
 #include "registry/node/setup.h"
@@ -17,6 +19,7 @@ struct mirror {
     const char *ca; /* PEM; NULL for plain HTTP or the system's roots */
     struct strings hosts, patterns;
     const char *default_upstream; /* or NULL */
+    bool parallel_unpack;         /* for containerd alone */
 
     /* Other addresses of the server, by which images may be named. They use HTTPS. */
     struct strings aliases;
@@ -105,6 +108,10 @@ char *runtime_flag_file(const struct runtime *runtime, const char *root, const c
 
 /* The file of its service's environment that sends requests for `url` to a proxy, or NULL. */
 char *runtime_proxy_file(const struct runtime *runtime, const char *root, const struct url *url);
+
+/* Adds the step "unpack" to doctor's findings, if containerd's config asks for parallel unpacking.
+ */
+void containerd_check_unpacking(const char *root, json_t *findings);
 
 void inspection_drop(struct inspection *inspection);
 

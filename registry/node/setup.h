@@ -20,9 +20,10 @@ struct file_change {
     char *refusal;        /* why it cannot be merged safely, or NULL */
     char *backup;         /* where setup_apply kept `before`, or NULL */
     bool needs_restart;
-    bool is_ours;     /* nobody else writes it, so it needs no backup */
-    bool is_private;  /* if new, only its owner may read it */
-    bool is_restored; /* it has no Stowage lines left, so its backups are deleted */
+    bool is_unverifiable; /* the running runtime cannot be asked whether it has read this */
+    bool is_ours;         /* nobody else writes it, so it needs no backup */
+    bool is_private;      /* if new, only its owner may read it */
+    bool is_restored;     /* it has no Stowage lines left, so its backups are deleted */
 };
 
 struct setup {

@@ -89,6 +89,12 @@ spec:
             {{- if $ca }}
             - --ca=/etc/stowage/ca.crt
             {{- end }}
+            {{- if $nodes.parallelUnpack }}
+            {{-   if ne $nodes.runtime "containerd" }}
+            {{-     fail "nodeConfig.parallelUnpack needs nodeConfig.runtime: containerd" }}
+            {{-   end }}
+            - --parallel-unpack
+            {{- end }}
             - --listen=:{{ $port }}
             - --daemonset={{ $name }}
             {{- if $leases }}
