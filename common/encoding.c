@@ -146,3 +146,12 @@ void random_bytes(void *out, size_t length)
     if (RAND_bytes(out, (int)length) != 1)
         abort();
 }
+
+json_t *json_strings(const struct strings *list)
+{
+    json_t *array = json_array();
+
+    for (size_t i = 0; i < list->count; i++)
+        json_array_append_new(array, json_text(list->items[i]));
+    return array;
+}

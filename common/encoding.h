@@ -5,6 +5,7 @@
 
 #include "common/buf.h"
 #include "common/json_limits.h"
+#include "common/text.h"
 
 /* Writes 2 * length lowercase digits and a NUL. */
 void hex_encode(char *out, const void *bytes, size_t length);
@@ -28,6 +29,8 @@ void quote_encode(struct buf *out, const char *text);
 
 /* The same as a jansson value; JSON null for NULL. */
 json_t *json_text(const char *text);
+
+json_t *json_strings(const struct strings *list); /* an array of such values */
 
 /* json_decode_reserved for a tree that is soon freed. All JSON from the network goes through one
  * of the two. `why` may be NULL. */

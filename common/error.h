@@ -6,6 +6,7 @@
 
 #include "common/base.h"
 
+/* The values are sent between the members of a fleet, so add new ones at the end. */
 enum error_kind {
     ERR_INVALID = 1,   /* malformed input */
     ERR_DIGEST,        /* a malformed digest, or content that does not match one */

@@ -5,7 +5,7 @@ common = declare_dependency(
   dependencies: common_needs,
   link_with: static_library('common',
     'base.c', 'budget.c', 'buf.c', 'clock.c', 'encoding.c', 'error.c', 'file.c', 'findings.c',
-    'json_limits.c', 'log.c', 'metrics.c', 'params.c', 'table.c', 'text.c', 'thread.c',
+    'json_limits.c', 'log.c', 'metrics.c', 'params.c', 'seal.c', 'table.c', 'text.c', 'thread.c',
     'oci/digest.c', 'oci/image_walk.c', 'oci/manifest.c', 'oci/platform.c', 'oci/reference.c',
     include_directories: root,
     dependencies: common_needs,

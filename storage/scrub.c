@@ -80,12 +80,28 @@ static bool check_file(struct scrub *scrub, uint64_t size, struct error *err)
            blob_quarantine(store, digest, fd, "does not match its digest", true, err);
 }
 
+/* Being a reader prevents eviction, so a missing file really has vanished. */
+static bool check_blob(struct scrub *scrub, struct error *err)
+{
+    struct blob_info info;
+
+    readers_enter(scrub->store, &scrub->last);
+    bool sound =
+        !blob_info(scrub->store, NULL, &scrub->last, &info) || check_file(scrub, info.size, err);
+    readers_leave(scrub->store, &scrub->last);
+    return sound;
+}
+
+bool store_check_blob(struct store *store, const struct digest *digest, struct error *err)
+{
+    return check_blob(&(struct scrub){ .store = store, .last = *digest }, err);
+}
+
 static bool run(struct scrub *scrub, scrub_progress *progress, void *arg, struct error *err)
 {
     struct store *store = scrub->store;
 
     while (!store->closing.raised) {
-        struct blob_info info;
         struct error problem;
         uint64_t size;
         bool found;
@@ -95,12 +111,7 @@ static bool run(struct scrub *scrub, scrub_progress *progress, void *arg, struct
         if (!found)
             return true;
 
-        /* Being a reader prevents eviction, so a missing file really has vanished. */
-        readers_enter(store, &scrub->last);
-        bool sound =
-            !blob_info(store, NULL, &scrub->last, &info) || check_file(scrub, size, &problem);
-        readers_leave(store, &scrub->last);
-
+        bool sound = check_blob(scrub, &problem);
         scrub->report.blobs++;
         scrub->report.bytes += size;
         scrub->report.damaged += !sound;

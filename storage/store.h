@@ -44,3 +44,6 @@ typedef bool scrub_progress(void *arg, const struct scrub_report *so_far,
                             const struct error *problem);
 bool store_scrub(struct store *store, uint64_t rate, scrub_progress *progress, void *arg,
                  struct scrub_report *out, struct error *err);
+
+/* The same for one blob. False, with the problem, if it was damaged. */
+bool store_check_blob(struct store *store, const struct digest *digest, struct error *err);

@@ -5,15 +5,14 @@
  */
 #pragma once
 
-#include "registry/derive/convert_queue.h"
+#include "registry/fleet/fleet.h"
 #include "registry/net/net.h"
-#include "registry/push/push.h"
 
 struct api;
 
 /* Starts serving the net's connections. */
-struct api *api_start(struct config *config, struct cache *cache, struct uploads *uploads,
-                      struct convert_queue *convert_queue, struct net *net, struct error *err);
+struct api *api_start(struct config *config, struct fleet fleet, struct net *net,
+                      struct error *err);
 
 /* Later requests follow `config`. On failure nothing changes. */
 bool api_reconfigure(struct api *api, struct config *config, struct error *err);

@@ -22,7 +22,7 @@ bool logins_enabled(const struct config *config)
     return config->auth.htpasswd || has_passthrough(config);
 }
 
-static struct token_key token_key(struct api *api)
+static struct seal_key token_key(struct api *api)
 {
     LOCKED(&api->lock);
     return api->token_key;
@@ -122,7 +122,7 @@ static bool log_in_basic(struct request *request, const char *encoded, bool allo
 static bool log_in_bearer(struct request *request, const char *token, struct error *err)
 {
     AUTO(claims_drop) struct claims claims = { 0 };
-    struct token_key key = token_key(request->api);
+    struct seal_key key = token_key(request->api);
 
     /* An upload may outlive the token that began it. Only its owner knows its id, and the user's
      * password and rights are still checked. */
@@ -228,7 +228,7 @@ bool serve_token(struct request *request, struct error *err)
     const char *header = request_header(request, "Authorization");
     const char *basic = header ? text_after_nocase(header, "Basic ") : NULL;
     int64_t lifetime = request->config->auth.token_ttl;
-    struct token_key key = token_key(request->api);
+    struct seal_key key = token_key(request->api);
 
     if (!scopes_gather(&request->params, &request->caller.scopes, err))
         return false;

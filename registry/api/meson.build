@@ -1,4 +1,4 @@
-api_needs = [auth, derive, doctor, images, push, net, dependency('libmicrohttpd', version: '>=0.9.75')]
+api_needs = [auth, doctor, fleet, net, dependency('libmicrohttpd', version: '>=0.9.75')]
 
 # The status page's files, as C strings. Meson reconfigures when a file that it has read changes.
 page_files = configuration_data()
@@ -13,7 +13,7 @@ api = declare_dependency(
   dependencies: api_needs,
   link_with: static_library('api',
     'access.c', 'body.c', 'forwarded.c', 'framing.c', 'login.c', 'operator.c', 'path.c',
-    'reply.c', 'request.c', 'routes.c', 'server.c', 'urls.c',
+    'peers.c', 'reply.c', 'request.c', 'routes.c', 'server.c', 'urls.c',
     'admin/doctor.c', 'admin/health.c', 'admin/images.c', 'admin/info.c', 'admin/jobs.c',
     'admin/metrics.c', 'admin/status.c',
     'v2/lists.c', 'v2/pull.c', 'v2/push.c', 'v2/range.c',

@@ -224,6 +224,9 @@ static void account(const struct request *request, bool sent)
         metric_add(request->target.upstream ? METRIC_CACHED_BYTES_SERVED
                                             : METRIC_LOCAL_BYTES_SERVED,
                    bytes);
+    if (request->route && request->route->serve == serve_peer &&
+        request->path.reference.digest.algorithm)
+        metric_add(METRIC_PEER_BYTES_SERVED, bytes);
     metrics_count_request(request);
     log_request(request, bytes, sent);
 }

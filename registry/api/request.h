@@ -19,8 +19,7 @@
 
 struct api {
     struct cache *cache;
-    struct uploads *uploads;
-    struct convert_queue *convert_queue;
+    struct fleet fleet;
     struct net *net;
     struct MHD_Daemon *daemon;
     char via[32];    /* this process's name in the Via header */
@@ -30,7 +29,7 @@ struct api {
 
     pthread_mutex_t lock; /* guards the rest */
     struct config *config;
-    struct token_key token_key, admin_key;
+    struct seal_key token_key, admin_key;
     struct table arriving; /* descriptor -> net_conn, until libmicrohttpd has started it */
 };
 
@@ -216,4 +215,5 @@ handler serve_info;                              /* info.c */
 handler serve_images, serve_remove, serve_unpin; /* images.c */
 handler serve_warm, serve_pin, serve_verify;     /* jobs.c */
 handler serve_page, serve_status;                /* status.c */
+handler serve_peer;                              /* peers.c */
 handler serve_metrics;                           /* metrics.c */

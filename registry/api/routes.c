@@ -4,6 +4,7 @@
 #include "registry/api/request.h"
 #include "registry/auth/scope.h"
 #include "registry/client/address.h"
+#include "registry/pull/peers/pushed.h"
 
 #define MAX_FORM_SIZE (32 * KIB)
 #define MAX_VIA_LENGTH 1024
@@ -31,6 +32,7 @@ static const struct route routes[] = {
     { GET | HEAD,  PATH_OTHER, "/healthz", ACCESS_OPEN,   serve_health },
     { GET | HEAD,  PATH_OTHER, "/readyz",  ACCESS_OPEN,   serve_ready },
     { GET | HEAD,  PATH_OTHER, "/ca.crt",  ACCESS_OPEN,   serve_ca },
+    { POST,        PATH_OTHER, PEER_ROUTE, ACCESS_OPEN,   serve_peer, PEER_MAX_REQUEST_SIZE },
 
     { GET | HEAD,  PATH_OTHER, "/metrics",    ACCESS_VIEW, serve_metrics },
     { GET | HEAD,  PATH_OTHER, "/",           ACCESS_VIEW, serve_page },
@@ -176,7 +178,7 @@ static void fall_back_to_default(struct request *request)
 
     /* A repository has blobs before it has its first manifest. */
     if (!route_default_upstream(request, local, &default_target) ||
-        repository_exists(request_store(request), local) || is_check_before_push(request) ||
+        pushed_exists(request->api->cache, local) || is_check_before_push(request) ||
         (request->path.kind == PATH_BLOB &&
          blob_info(request_store(request), local, &request->path.reference.digest, &info)))
         return;

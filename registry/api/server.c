@@ -93,7 +93,7 @@ static size_t keep_escapes(UNUSED void *arg, UNUSED struct MHD_Connection *conne
 bool api_reconfigure(struct api *api, struct config *config, struct error *err)
 {
     AUTO(config_drop) struct config *old = NULL;
-    struct token_key key = { 0 }, admin_key = { 0 };
+    struct seal_key key = { 0 }, admin_key = { 0 };
 
     if (logins_enabled(config) && !token_key_load(config, &key, err))
         return false;
@@ -111,15 +111,13 @@ bool api_reconfigure(struct api *api, struct config *config, struct error *err)
     return true;
 }
 
-struct api *api_start(struct config *config, struct cache *cache, struct uploads *uploads,
-                      struct convert_queue *convert_queue, struct net *net, struct error *err)
+struct api *api_start(struct config *config, struct fleet fleet, struct net *net, struct error *err)
 {
     AUTO(api_drop) struct api *api = xalloc(sizeof *api);
     uint8_t id[6];
 
-    api->cache = cache;
-    api->uploads = uploads;
-    api->convert_queue = convert_queue;
+    api->cache = fleet.cache;
+    api->fleet = fleet;
     api->net = net;
     api->started = clock_wall_ms();
     random_bytes(id, sizeof id);

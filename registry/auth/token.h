@@ -5,24 +5,21 @@
 #pragma once
 
 #include "common/oci/digest.h"
+#include "common/seal.h"
 #include "registry/config/config.h"
 
-struct token_key {
-    uint8_t bytes[32];
-};
-
 /* From auth.token_key_file, or else from the data folder, where it is made if it is missing. */
-bool token_key_load(const struct config *config, struct token_key *out, struct error *err);
+bool token_key_load(const struct config *config, struct seal_key *out, struct error *err);
 
 /* A command that can read the admin key, in the data folder, administers without a login. It sends
  * this header with a token that is good for a minute on the server's port. */
 #define ADMIN_HEADER "Stowage-Admin"
 
 /* The server passes `create`. */
-bool admin_key_load(const struct config *config, bool create, struct token_key *out,
+bool admin_key_load(const struct config *config, bool create, struct seal_key *out,
                     struct error *err);
-char *admin_token_seal(const struct token_key *key, uint16_t port); /* the caller frees it */
-bool admin_token_check(const struct token_key *key, uint16_t port, const char *token);
+char *admin_token_seal(const struct seal_key *key, uint16_t port); /* the caller frees it */
+bool admin_token_check(const struct seal_key *key, uint16_t port, const char *token);
 
 /* Start from { 0 }; claims_drop wipes the login, and suits AUTO. */
 struct claims {
@@ -33,9 +30,8 @@ struct claims {
     char *scopes;     /* that it is limited to; NULL if it was asked for without any */
 };
 
-char *token_seal(const struct token_key *key,
-                 const struct claims *claims); /* the caller frees it */
+char *token_seal(const struct seal_key *key, const struct claims *claims); /* the caller frees it */
 
 /* False unless this key sealed it. The caller checks the expiry. */
-bool token_open(const struct token_key *key, const char *token, struct claims *out);
+bool token_open(const struct seal_key *key, const char *token, struct claims *out);
 void claims_drop(struct claims *claims);

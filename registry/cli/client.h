@@ -20,7 +20,7 @@ struct client {
 
     /* A command needs no login if it can read the data folder of a server on this machine. */
     bool is_local_admin;
-    struct token_key admin_key;
+    struct seal_key admin_key;
     char *own_server;
 
     /* How the last request went. */

@@ -56,6 +56,8 @@ static const char *needs_restart(const struct config *running, const struct conf
         return "listen";
     if (!text_equal(running->data_dir, next->data_dir))
         return "data_dir";
+    if (!running->peers.members.count != !next->peers.members.count)
+        return "peers";
     if (running->max_size != next->max_size)
         return "max_size";
     if (!text_equal(running->tls.cert, next->tls.cert) ||
@@ -93,7 +95,8 @@ static void reload(const struct config_source *source, const struct config *runn
     struct error err;
     AUTO(config_drop) struct config *config = config_load(source, &err);
 
-    if (!config || !api_reconfigure(api, config, &err)) {
+    if (!config || (cache_peers(cache) && !peers_reconfigure(cache_peers(cache), config, &err)) ||
+        !api_reconfigure(api, config, &err)) {
         log_event(LOG_ERROR, "reload failed; the old config stays", LOG_ERR(&err));
         return;
     }
@@ -116,9 +119,10 @@ static bool serve(const struct config_source *source, struct config *config, str
     };
     /* Dropped in the reverse order, each before what it uses. */
     AUTO(store_drop) struct store *store = NULL;
+    AUTO(peers_drop) struct peers *peers = NULL;
     AUTO(uploads_drop) struct uploads *uploads = NULL;
     AUTO(convert_queue_drop) struct convert_queue *convert_queue = NULL;
-    AUTO(cache_drop) struct cache *cache = NULL; /* waits for the threads of those two */
+    AUTO(cache_drop) struct cache *cache = NULL; /* waits for the threads that use those three */
     AUTO(completion_drop) struct completion *completion = NULL;
     AUTO(pin_tasks_drop) struct pin_tasks pin_tasks = { 0 };
     AUTO(net_drop) struct net *net = NULL;
@@ -141,7 +145,11 @@ static bool serve(const struct config_source *source, struct config *config, str
     convert_queue = convert_queue_new(cache);
     completion = completion_new(cache);
     if (!(net = net_open(config, err)) ||
-        !(api = api_start(config, cache, uploads, convert_queue, net, err)))
+        (config->peers.members.count && !(peers = peers_new(config, net_port(net), err))))
+        return false;
+    if (peers)
+        cache_join_fleet(cache, peers);
+    if (!(api = api_start(config, (struct fleet){ cache, uploads, convert_queue }, net, err)))
         return false;
     pin_tasks =
         (struct pin_tasks){ pin_task_new(&preload_task, cache), pin_task_new(&pod_task, cache) };

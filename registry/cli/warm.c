@@ -33,6 +33,11 @@ static json_t *follow(struct client *client, const char *path, const json_t *req
     if (json_member(last, "attachments_error"))
         fprintf(stderr, "stowage: warning: %s may lack signatures or other attachments: %s\n",
                 member_text(last, "image"), member_text(last, "attachments_error"));
+    if (member_count(last, "members_done") < member_count(last, "members"))
+        fprintf(stderr,
+                "stowage: warning: some members are down, and lack %s; run this again once they "
+                "are back\n",
+                member_text(last, "image"));
     return last;
 }
 
@@ -54,6 +59,9 @@ static void print_result(const char *verb, const json_t *result)
     join_strings(&details, json_object_get(result, "platforms"), "");
     if (attachments)
         buf_printf(&details, ", %" PRIu64 " attachment%s", attachments, attachments > 1 ? "s" : "");
+    if (member_count(result, "members"))
+        buf_printf(&details, ", on %" PRIu64 " of %" PRIu64 " members",
+                   member_count(result, "members_done"), member_count(result, "members"));
     printf("%s %s (%s)\n", verb, member_text(result, "image"), details.data);
 }
 

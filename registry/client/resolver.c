@@ -23,6 +23,7 @@ struct resolved_name {
     struct strings addresses; /* of the last lookup that succeeded */
     int failure;              /* getaddrinfo's code for the last lookup */
     bool looking;
+    _Atomic bool lists_members; /* all of its addresses count, and none is saved */
     unsigned waiters;
     int64_t started_at, finished_at;
 };
@@ -34,7 +35,7 @@ static unsigned lookups;
 static char *file; /* one line for each name: the name, then its addresses */
 static bool unsaved, saving, save_failed;
 
-static int ask_system(const char *host, struct strings *out)
+static int ask_system(const char *host, size_t limit, struct strings *out)
 {
     struct addrinfo *list;
     unsigned counts[2] = { 0 };
@@ -45,7 +46,7 @@ static int ask_system(const char *host, struct strings *out)
     for (const struct addrinfo *at = list; at; at = at->ai_next) {
         char text[INET6_ADDRSTRLEN];
 
-        if (counts[at->ai_family == AF_INET6]++ < MAX_ADDRESSES_PER_FAMILY &&
+        if (counts[at->ai_family == AF_INET6]++ < limit &&
             !getnameinfo(at->ai_addr, at->ai_addrlen, text, sizeof text, NULL, 0, NI_NUMERICHOST))
             strings_add(out, text);
     }
@@ -61,7 +62,8 @@ static bool add_line(const char *host, void *value, void *arg)
 
     for (size_t i = 0; i < addresses->count; i++)
         buf_printf(&line, " %s", addresses->items[i]);
-    if (line.length && text->length + strlen(host) + line.length < FILE_MAX_SIZE)
+    if (line.length && !((struct resolved_name *)value)->lists_members &&
+        text->length + strlen(host) + line.length < FILE_MAX_SIZE)
         buf_printf(text, "%s%s\n", host, line.data);
     return true;
 }
@@ -112,11 +114,12 @@ static void look_up(void *arg)
 {
     struct resolved_name *name = arg;
     struct strings found = { 0 };
-    int failure = ask_system(name->host, &found);
+    int failure =
+        ask_system(name->host, name->lists_members ? SIZE_MAX : MAX_ADDRESSES_PER_FAMILY, &found);
 
     LOCKED(&lock);
     if (!failure) {
-        unsaved |= save_failed || !is_same_set(&found, &name->addresses);
+        unsaved |= !name->lists_members && (save_failed || !is_same_set(&found, &name->addresses));
         strings_drop(&name->addresses);
         name->addresses = found;
     } else if (name->addresses.count && !name->failure) {
@@ -256,8 +259,8 @@ static bool await(struct resolved_name *name, int64_t max_wait, struct deadline 
     return in_time;
 }
 
-bool resolver_find(const char *host, int64_t max_wait, struct deadline deadline,
-                   struct strings *out, struct error *err)
+static bool find(const char *host, bool lists_members, int64_t max_wait, struct deadline deadline,
+                 struct strings *out, struct error *err)
 {
     struct address literal;
 
@@ -268,9 +271,24 @@ bool resolver_find(const char *host, int64_t max_wait, struct deadline deadline,
 
     LOCKED(&lock);
     struct resolved_name *name = name_get(host);
+    if (lists_members)
+        name->lists_members = true;
+
     bool current = refresh(name, deadline, err) && await(name, max_wait, deadline, err);
 
     for (size_t i = 0; i < name->addresses.count; i++)
         strings_add(out, name->addresses.items[i]);
     return current || name->addresses.count > 0;
+}
+
+bool resolver_find(const char *host, int64_t max_wait, struct deadline deadline,
+                   struct strings *out, struct error *err)
+{
+    return find(host, false, max_wait, deadline, out, err);
+}
+
+bool resolver_find_all(const char *host, struct deadline deadline, struct strings *out,
+                       struct error *err)
+{
+    return find(host, true, deadline.at - clock_ms(), deadline, out, err);
 }

@@ -17,3 +17,7 @@ void resolver_keep_in(const char *path);
  * ERR_BUSY if too many other lookups stay unanswered. */
 bool resolver_find(const char *host, int64_t max_wait, struct deadline deadline,
                    struct strings *out, struct error *err);
+
+/* The same for a name that lists many servers, where resolver_find gives only a few addresses. */
+bool resolver_find_all(const char *host, struct deadline deadline, struct strings *out,
+                       struct error *err);

@@ -86,6 +86,16 @@ struct config_kubernetes {
     char *token_file, *ca_file;
 };
 
+struct config_peers {
+    struct strings members; /* "host" or "host:port"; empty if there are no peers */
+    char *key_file;
+    char *address; /* by which the others reach this server, if it is translated on the way */
+    char *zone;
+    bool tls;
+    char *ca_file;
+    int64_t tag_ttl;
+};
+
 struct config {
     _Atomic unsigned references;
     char *path;               /* of the file, if there is one */
@@ -110,6 +120,7 @@ struct config {
     size_t preload_count;
     int64_t preload_interval;
     struct config_kubernetes kubernetes;
+    struct config_peers peers;
     struct strings warnings; /* for the caller to log; they hold no secret */
 };
 

@@ -37,6 +37,8 @@ static const struct variable {
     { "STOWAGE_TLS_KEY", "key", "tls" },
     { "STOWAGE_HTPASSWD", "htpasswd", "auth" },
     { "STOWAGE_ANONYMOUS", "anonymous", "auth" },
+    { "STOWAGE_PEERS_ADDRESS", "address", "peers" },
+    { "STOWAGE_PEERS_ZONE", "zone", "peers" },
     { "STOWAGE_LOG_FORMAT", "format", "log" },
     { "STOWAGE_LOG_LEVEL", "level", "log" },
     { "STOWAGE_CONFIG" },

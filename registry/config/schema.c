@@ -119,6 +119,19 @@ static const struct setting kubernetes_settings[] = {
     { 0 },
 };
 
+static const struct setting peers_settings[] = {
+    { KEY(config_peers, members, LIST), .parse = value_member,
+      .known_as = "|hosts|nodes|servers|" },
+    { KEY(config_peers, key_file, PATH), .known_as = "|key|secret|" },
+    { KEY(config_peers, address, TEXT), .parse = value_member, .known_as = "|advertise|" },
+    { KEY(config_peers, zone, TEXT), .parse = value_zone, .known_as = "|rack|" },
+    { KEY(config_peers, tls, BOOL) },
+    { KEY(config_peers, ca_file, PATH) },
+    { KEY(config_peers, tag_ttl, DURATION), "2s", "0s", "1h" },
+    { 0 },
+};
+
+static const struct section peers = { "under peers", peers_settings, finish_peers };
 static const struct section preload = { "in an item of preload", preload_settings, finish_preload };
 static const struct section kubernetes = { "under kubernetes", kubernetes_settings };
 static const struct section logging = { "under log", log_settings };
@@ -150,6 +163,7 @@ static const struct setting root_settings[] = {
     { "preload", SETTING_PRELOAD, .section = &preload, .known_as = "|images|prefetch|warm|pin|" },
     { KEY(config, preload_interval, DURATION), "5m", "100ms", "24h" },
     { KEY(config, kubernetes, SECTION), .section = &kubernetes },
+    { KEY(config, peers, SECTION), .section = &peers },
     { 0 },
 };
 

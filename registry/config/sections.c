@@ -195,6 +195,28 @@ bool finish_preload(struct config_reader *reader, const struct node *node, void 
     return true;
 }
 
+bool finish_peers(struct config_reader *reader, const struct node *node, void *target)
+{
+    const struct config_peers *peers = target;
+
+    return check_pair(reader, node, (struct given_key){ "members", peers->members.count > 0 },
+                      KEY_OF(peers, key_file));
+}
+
+/* Members are called by address, which only the certificates of a shared CA are sure to cover. */
+static bool check_peer_tls(struct config_reader *reader, const struct node *node,
+                           struct config *config)
+{
+    config->peers.tls |= config->tls.required;
+    if (config->peers.members.count && config->peers.tls && !config->peers.ca_file &&
+        !config->tls.ca_cert)
+        return fail_at(
+            reader->err, node_get(node, "peers"),
+            "peers need a common CA to use TLS" FIX
+            "give every member the same tls.ca_cert and tls.ca_key, or set peers.ca_file");
+    return true;
+}
+
 bool finish_root(struct config_reader *reader, const struct node *node, void *target)
 {
     struct config *config = target;
@@ -204,6 +226,8 @@ bool finish_root(struct config_reader *reader, const struct node *node, void *ta
         return fail_at(reader->err, node_get(node, "default_upstream"),
                        "default_upstream %s is not among the upstreams" FIX "add it there",
                        config->default_upstream);
+    if (!check_peer_tls(reader, node, config))
+        return false;
     if (!config->data_dir)
         config->data_dir = path_default_data_dir(reader->err);
     return config->data_dir;

@@ -8,4 +8,5 @@ bool finish_rule(struct config_reader *reader, const struct node *node, void *ta
 bool finish_auth(struct config_reader *reader, const struct node *node, void *target);
 bool finish_upstream(struct config_reader *reader, const struct node *node, void *target);
 bool finish_preload(struct config_reader *reader, const struct node *node, void *target);
+bool finish_peers(struct config_reader *reader, const struct node *node, void *target);
 bool finish_root(struct config_reader *reader, const struct node *node, void *target);

@@ -9,6 +9,7 @@
 #include "common/oci/platform.h"
 #include "common/oci/reference.h"
 #include "common/text.h"
+#include "registry/client/address.h"
 #include "registry/client/proxy.h"
 #include "registry/client/url.h"
 
@@ -330,6 +331,39 @@ char *value_host(const char *text, struct error *err)
     if (strchr(text, '*'))
         return refuse(err, "a pattern will not do here" FIX "name one host, like docker.io");
     return value_host_pattern(text, err);
+}
+
+char *value_member(const char *text, struct error *err)
+{
+    AUTO(drop_str)
+    char *bracketed =
+        address_parse(text, &(struct address){ 0 }) && strchr(text, ':') ? xformat("[%s]", text)
+                                                                         : xstrdup(text);
+    AUTO(url_drop) struct url url = { 0 };
+    AUTO(drop_str) char *path = parse_registry_url(bracketed, &url, err);
+
+    if (!path)
+        return NULL;
+    if (*path)
+        return refuse(err, "a member has no path" FIX "write it like 10.0.0.7:5000 or stowage.lan");
+
+    /* Without a port it has this server's, so a default port must not be taken for a written one.
+     */
+    const char *colon = strrchr(bracketed, ':');
+    char *member = xstrdup(url_endpoint(url.host, url.port).text);
+    if (!colon || !isdigit((unsigned char)colon[1]) || strchr(colon, ']'))
+        *strrchr(member, ':') = '\0';
+    return member;
+}
+
+char *value_zone(const char *text, struct error *err)
+{
+    if (strlen(text) > 63 || !made_of(text, LOWER UPPER DIGITS "-._/"))
+        return refuse(err,
+                      "\"%s\" is no name of a zone" FIX
+                      "write up to 63 letters, digits and -._/, like rack-7",
+                      value_shown(text).text);
+    return xstrdup(text);
 }
 
 char *value_repositories(const char *text, struct error *err)

@@ -92,7 +92,8 @@ static bool is_enabled(struct cache *cache, const struct repo *repo)
     AUTO(target_drop) struct target target = { 0 };
 
     return cache_target(cache, repo, &target, &(struct error){ 0 }) &&
-           variant_enabled(config, &target);
+           variant_enabled(config, &target) &&
+           !variant_converter(cache, &target, &(struct member_name){ "" });
 }
 
 static uint64_t part_size(struct cache *cache, const struct repo *repo)

@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "registry/origin/peer/broadcast.h"
 #include "storage/variants.h"
 
 /* The first product in a User-Agent, and its first release that is trusted with zstd. Builders are
@@ -58,6 +59,14 @@ bool variant_suits(const char *user_agent, const char *accept)
 bool variant_enabled(const struct config *config, const struct target *target)
 {
     return target->upstream ? upstream_config(target->upstream)->zstd : config->zstd_pushed;
+}
+
+bool variant_converter(struct cache *cache, const struct target *target, struct member_name *out)
+{
+    /* Only the member that has made a variant knows its source, whose rights it has. */
+    return cache_peers(cache) && target->upstream &&
+           !upstream_config(target->upstream)->passthrough &&
+           peers_coordinator(cache_peers(cache), CONVERTER_KEY, out);
 }
 
 void variant_choose(struct convert_queue *queue, struct store *store, const struct repo *repo,

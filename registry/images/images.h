@@ -14,20 +14,25 @@ struct image {
     int64_t last_use;           /* clock_wall_ms() */
     bool complete, pinned;
     const struct strings *platforms, *partial_platforms; /* of an index */
+    unsigned members;                                    /* that have it; 0 without a fleet */
 };
 
 struct image_query {
     const char *after; /* the `next` of the page before, or NULL */
     size_t limit;
-    const struct reference *only; /* or NULL */
-    bool (*visible)(const struct repo *repo, const void *arg);
-    void (*visit)(const struct image *image, void *arg); /* borrows the image */
+    const struct reference *only;       /* or NULL */
+    const struct strings *repositories; /* as repo_text gives them; empty for all */
+    bool (*visible)(const struct repo *repo, const void *arg); /* NULL for all */
+    void (*visit)(const struct image *image, void *arg);       /* borrows the image */
     void *arg;
 };
 
 /* Visits one page. If more may follow, sets `*next` for the caller to free. */
 bool images_list(struct cache *cache, const struct image_query *query, char **next,
                  struct error *err);
+
+/* The value of `after` that continues after this image, for the caller to free. */
+char *image_cursor(const struct repo *repo, const struct reference *reference);
 
 /* Removes a tag and, with the last one, the image; or by digest the image with all its tags.
  * What other images share stays. ERR_IN_USE if it is pinned. */

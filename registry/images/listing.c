@@ -29,6 +29,20 @@ static bool is_wanted(const struct reference *only, const struct reference *refe
                                             : text_equal(only->tag, reference->tag));
 }
 
+char *image_cursor(const struct repo *repo, const struct reference *reference)
+{
+    return *reference->tag
+               ? xformat("%s/%s:%s", repo->host, repo->name, reference->tag)
+               : xformat("%s/%s@%s", repo->host, repo->name, digest_text(&reference->digest).text);
+}
+
+static bool is_listed(const struct image_query *query, const struct repo *repo)
+{
+    return (!query->repositories->count ||
+            strings_contain(query->repositories, repo_text(repo).text)) &&
+           (!query->visible || query->visible(repo, query->arg));
+}
+
 static void list_image(struct listing *listing, const struct reference *reference, bool pinned)
 {
     const struct repo *repo = &listing->repo;
@@ -45,9 +59,7 @@ static void list_image(struct listing *listing, const struct reference *referenc
                           listing->query->arg);
     listing->count++;
     drop_str(&listing->cursor);
-    listing->cursor = *reference->tag ? xformat("%s/%s:%s", repo->host, repo->name, reference->tag)
-                                      : xformat("%s/%s@%s", repo->host, repo->name,
-                                                digest_text(&reference->digest).text);
+    listing->cursor = image_cursor(repo, reference);
 }
 
 /* An attachment has no pin of its own, and is held by its image's. */
@@ -184,7 +196,7 @@ static bool list_repository(struct listing *listing, const char *name,
 
     text_copy(listing->repo.host, host_length + 1, name);
     TEXT_COPY(listing->repo.name, name + host_length + 1);
-    if (!listing->query->visible(&listing->repo, listing->query->arg))
+    if (!is_listed(listing->query, &listing->repo))
         return true;
     return (after->digest.algorithm || list_tags(listing, after->tag, err)) &&
            (is_full(listing) || list_untagged(listing, &after->digest, err));

@@ -72,6 +72,20 @@ static struct image_fetch *start_fetch(struct warm_job *job, struct reference re
     return image_fetch_start(job->cache, &job->target, &fetch);
 }
 
+bool warm_request_read_platforms(struct warm_request *request, const json_t *list,
+                                 struct error *err)
+{
+    if (list && (!json_is_array(list) || json_array_size(list) > PLATFORM_MAX_COUNT))
+        return fail(err, ERR_INVALID, "\"platforms\" must be an array of at most %d strings",
+                    PLATFORM_MAX_COUNT);
+    request->platform_count = json_array_size(list);
+    for (size_t i = 0; i < request->platform_count; i++)
+        if (!platform_parse(json_string_value(json_array_get(list, i)) ?: "",
+                            &request->platforms[i], err))
+            return false;
+    return true;
+}
+
 struct warm_job *warm_job_start(struct cache *cache, const struct warm_request *request,
                                 struct error *err)
 {

@@ -19,6 +19,10 @@ struct warm_request {
     enum pin_owner owner; /* of the pin. An operator's pin also holds other stored platforms */
 };
 
+/* Sets the platforms from a JSON array, which may be NULL. */
+bool warm_request_read_platforms(struct warm_request *request, const json_t *list,
+                                 struct error *err);
+
 /* An image can be pulled without its attachments, so a failure among them is only reported. */
 struct warm_job_attachments {
     size_t count;       /* that are stored */

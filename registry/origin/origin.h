@@ -18,6 +18,7 @@ struct origin {
     unsigned connection_limit; /* for all downloads */
     unsigned hops;             /* caches that the client's request has passed through */
     int64_t timeout;           /* how long it may be silent */
+    bool is_peer;              /* a coordinator chose it, and chooses again if it fails */
 };
 
 struct origin_request {

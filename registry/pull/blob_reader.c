@@ -3,8 +3,11 @@
 #include <stdlib.h>
 
 #include "common/metrics.h"
+#include "registry/origin/peer_origin.h"
 #include "registry/origin/upstream_origin.h"
 #include "registry/pull/download/download.h"
+#include "registry/pull/peers/blobs.h"
+#include "registry/pull/peers/pushed.h"
 #include "registry/pull/private.h"
 
 /* How often a client looks at the store and the downloads, which may change in between. */
@@ -16,23 +19,8 @@ struct blob_reader {
     uint64_t size;
     struct blob blob;
     struct download_client *download;
+    struct downloads *uploading; /* set if the client is another member */
 };
-
-/* Whether every client that may pull anything may pull from `holder`. */
-static bool is_open_to_all(const struct repo *holder, const void *arg)
-{
-    struct cache *cache = (struct cache *)arg;
-
-    LOCKED(&cache->lock);
-    const struct config *config = cache->config;
-    if (config->auth.anonymous == ANONYMOUS_NONE && config->auth.rule_count > 0)
-        return false;
-    if (repo_is_local(holder))
-        return true;
-
-    const struct config_upstream *upstream = config_find_upstream(config, holder->host);
-    return upstream && !upstream->passthrough;
-}
 
 static struct origin *origin_of(struct cache *cache, const struct target *target)
 {
@@ -48,6 +36,18 @@ static bool ask_size(struct cache *cache, const struct target *target, const str
     return origin->type->size(origin, digest, clock_ms() + max_wait, size, err);
 }
 
+/* Whether another member is known to have the blob in the target's repository. */
+static bool find_on_members(struct cache *cache, const struct target *target,
+                            const struct digest *digest, uint64_t *size)
+{
+    struct blob_search search = { &target->repo, digest, target->repo.host, .in_repo_only = true };
+
+    if (!cache->peers || !peers_find_blob(cache, &search))
+        return false;
+    *size = search.size;
+    return true;
+}
+
 /* Whether the target's repository has a blob that came, or is coming, through another.
  *
  * A cached manifest that names the blob spares the question, and so works in an outage. But anyone
@@ -60,6 +60,7 @@ static bool confirm(struct cache *cache, const struct target *target, const stru
     /* Where clients bring their own logins, only the upstream can say. */
     return (open && !upstream_config(target->upstream)->passthrough &&
             repository_names_blob(cache->store, &target->repo, digest, NULL)) ||
+           find_on_members(cache, target, digest, &size) ||
            ask_size(cache, target, digest, CLIENT_MAX_WAIT, &size, err);
 }
 
@@ -91,7 +92,7 @@ static enum lookup_result look_in_store(struct cache *cache, const struct target
         return LOOKUP_MISSING;
 
     if (!confirm(cache, target, digest,
-                 blob_has_holder(cache->store, digest, is_open_to_all, cache), err))
+                 blob_has_holder(cache->store, digest, repo_is_open_to_all, cache), err))
         return LOOKUP_FAILED;
     if (!repository_share(cache->store, &target->repo, digest, err))
         return LOOKUP_MISSING;
@@ -127,13 +128,16 @@ static enum lookup_result join_download(struct blob_reader *reader, struct cache
 
     reader->outcome = download_is_complete(client) ? OUTCOME_HIT : OUTCOME_MISS;
     if (!check_no_loop(client, request, err) ||
-        (!is_own && !confirm(cache, target, &request->digest, is_open_to_all(first, cache), err)))
+        (!is_own &&
+         !confirm(cache, target, &request->digest, repo_is_open_to_all(first, cache), err)))
         return LOOKUP_FAILED;
     if (download_await_start(client, &reader->size, err)) {
         download_add_origin(client);
         reader->download = TAKE(client);
         return LOOKUP_FOUND;
     }
+    if (download_is_refetched(client))
+        return LOOKUP_RETRY;
     /* Another repository's failure need not be this one's. But waiting for the same silent upstream
      * once more would outlast the client. */
     if (is_own || client_is_gone() ||
@@ -167,10 +171,57 @@ static enum lookup_result find(struct blob_reader *reader, struct cache *cache,
             request.scope = target_is_trusted(target) ? "" : target->repo.host;
             if (!repository_names_blob(cache->store, &target->repo, digest, &request.size))
                 request.size = SIZE_UNKNOWN;
+            request.is_named =
+                request.size != SIZE_UNKNOWN && !upstream_config(target->upstream)->passthrough;
         }
         look = join_download(reader, cache, target, &request, err);
     }
     return look;
+}
+
+static bool find_pushed_holder(struct cache *cache, const struct target *target,
+                               const struct digest *digest, struct blob_search *search,
+                               const struct error *err)
+{
+    *search =
+        (struct blob_search){ &target->repo, digest, "", .everyone = true, .in_repo_only = true };
+    return !target->upstream && err->kind == ERR_NOT_FOUND && cache_pushed_peers(cache) &&
+           peers_find_blob(cache, search);
+}
+
+/* A blob that was pushed to another member. A copy here counts only while that member has it. */
+static bool find_pushed_elsewhere(struct blob_reader *reader, struct cache *cache,
+                                  const struct target *target, const struct digest *digest,
+                                  struct error *err)
+{
+    struct repo copies = target->repo;
+    struct blob_search search;
+
+    if (!find_pushed_holder(cache, target, digest, &search, err))
+        return false;
+    TEXT_COPY(copies.host, PEERS_HOST);
+    reader->size = search.size;
+
+    AUTO(origin_drop)
+    struct origin *origin = peer_origin_new(
+        &(struct peer_origin_request){ cache->peers, search.holder, target->repo, "",
+                                       .timeout = cache_limits(cache).upstream_timeout });
+    struct download_request request = { origin, *digest, "", target->background,
+                                        .size = search.size };
+
+    origin->repo = copies;
+    for (int looks = 1; !reader->download; looks++) {
+        request.finished = looks < LOOKS ? downloads_finished(cache->engine) : SIZE_UNKNOWN;
+        if ((blob_info(cache->store, &copies, digest, &(struct blob_info){ 0 }) ||
+             repository_share(cache->store, &copies, digest, err)) &&
+            blob_open(cache->store, &copies, digest, &reader->blob, err))
+            return true;
+        reader->download = download_join(cache->engine, &request);
+    }
+    if (!download_await_start(reader->download, &reader->size, err))
+        return false;
+    download_add_origin(reader->download);
+    return true;
 }
 
 struct blob_reader *blob_reader_open(struct cache *cache, const struct target *target,
@@ -178,11 +229,56 @@ struct blob_reader *blob_reader_open(struct cache *cache, const struct target *t
 {
     AUTO(blob_reader_close) struct blob_reader *reader = xalloc(sizeof *reader);
 
-    if (find(reader, cache, target, digest, err) != LOOKUP_FOUND)
+    if (find(reader, cache, target, digest, err) != LOOKUP_FOUND &&
+        !find_pushed_elsewhere(reader, cache, target, digest, err))
         return NULL;
     if (target->upstream)
         metric_add(reader->outcome == OUTCOME_MISS ? METRIC_BLOB_MISSES : METRIC_BLOB_HITS, 1);
     blob_reader_select(reader, 0, reader->size);
+    return TAKE(reader);
+}
+
+static bool open_stored_for_peer(struct blob_reader *reader, struct cache *cache,
+                                 const json_t *request, json_t *reply)
+{
+    struct digest digest = message_digest(request, "digest");
+    struct repo holder;
+
+    if (!describe_stored_blob(cache, request, reply, &holder) ||
+        !blob_open(cache->store, &holder, &digest, &reader->blob, &(struct error){ 0 })) {
+        json_object_clear(reply);
+        return false;
+    }
+    reader->size = reader->blob.size;
+    return true;
+}
+
+struct blob_reader *blob_reader_open_for_peer(struct cache *cache, const json_t *request,
+                                              json_t *reply, struct error *err)
+{
+    AUTO(blob_reader_close) struct blob_reader *reader = xalloc(sizeof *reader);
+    struct peer_join join = {
+        .scope = message_text(request, "scope"),
+        .member = message_text(request, "from"),
+        .rank = message_number(request, "rank", 0),
+        .offset = message_number(request, "offset", 0),
+    };
+
+    if (!digest_parse(message_text(request, "digest"), &join.digest, err) ||
+        !message_repo(request, &join.repo, err))
+        return NULL;
+    if (!open_stored_for_peer(reader, cache, request, reply))
+        reader->download = download_join_for_peer(cache->engine, &join, err);
+    if (reader->download) {
+        reader->size = join.size;
+        message_set_number(reply, "size", join.size);
+        message_set_flag(reply, "in_repository", join.in_repository);
+        message_set_flag(reply, "open",
+                         repo_is_open_to_all(&download_origin(reader->download)->repo, cache));
+    } else if (!reader->blob.store && !open_stored_for_peer(reader, cache, request, reply)) {
+        return NULL; /* the second look was for a download that has just ended */
+    }
+    downloads_count_upload(reader->uploading = cache->engine, 1);
     return TAKE(reader);
 }
 
@@ -194,6 +290,8 @@ void blob_reader_close(struct blob_reader **pointer)
         return;
     blob_close(&reader->blob);
     download_leave(&reader->download);
+    if (reader->uploading)
+        downloads_count_upload(reader->uploading, -1);
 }
 
 bool cache_blob_size(struct cache *cache, const struct target *target, const struct digest *digest,
@@ -201,17 +299,24 @@ bool cache_blob_size(struct cache *cache, const struct target *target, const str
 {
     AUTO(blob_close) struct blob blob = { 0 };
     struct upstream_health health;
+    struct blob_search search;
 
     if (!target->upstream)
         repository_hold(cache->store, &target->repo, digest);
 
     enum lookup_result look = look_in_store(cache, target, digest, &blob, err);
+    if (look == LOOKUP_FAILED && find_pushed_holder(cache, target, digest, &search, err)) {
+        blob.size = search.size;
+        look = LOOKUP_FOUND;
+    }
     if (look != LOOKUP_MISSING) {
         *size = blob.size;
         *outcome = target->upstream ? OUTCOME_HIT : OUTCOME_LOCAL;
         return look == LOOKUP_FOUND;
     }
     *outcome = OUTCOME_MISS;
+    if (find_on_members(cache, target, digest, size))
+        return true;
     upstream_health(target->upstream, &health);
 
     /* By default this is likely the check before a push, which an outage must not hold up. */

@@ -12,6 +12,11 @@ struct blob_reader;
  * then, after CLIENT_MAX_WAIT. A background target returns within a second, and may not read. */
 struct blob_reader *blob_reader_open(struct cache *cache, const struct target *target,
                                      const struct digest *digest, struct error *err);
+
+/* For another member's "get_blob" request: a stored blob, or a download that is running anyway.
+ * It fills in the fields of the reply. */
+struct blob_reader *blob_reader_open_for_peer(struct cache *cache, const json_t *request,
+                                              json_t *reply, struct error *err);
 void blob_reader_close(struct blob_reader **reader); /* accepts NULL; suits AUTO */
 
 uint64_t blob_reader_size(const struct blob_reader *reader); /* or SIZE_UNKNOWN */

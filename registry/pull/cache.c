@@ -1,6 +1,7 @@
 #include <stdlib.h>
 
 #include "common/encoding.h"
+#include "registry/origin/peer/tracker.h"
 #include "registry/pull/download/download.h"
 #include "registry/pull/manifest_store.h"
 #include "registry/pull/metadata_fetch.h"
@@ -83,6 +84,21 @@ void cache_reconfigure(struct cache *cache, struct config *config)
     cache->config = config_ref(config);
 }
 
+void cache_join_fleet(struct cache *cache, struct peers *peers)
+{
+    AUTO(strings_drop) struct strings pushed = { 0 };
+
+    cache->peers = peers;
+    cache->tracker = tracker_new();
+    if (!repository_list(cache->store, "", NULL, 1, &pushed, &(struct error){ 0 }) || pushed.count)
+        peers_note_own_push(peers);
+}
+
+struct peers *cache_peers(const struct cache *cache)
+{
+    return cache->peers;
+}
+
 void cache_observe(struct cache *cache, enum cache_event event, cache_observer *observer, void *arg)
 {
     cache->observers[event].notify = observer;
@@ -99,6 +115,7 @@ void cache_notify(struct cache *cache, enum cache_event event, const struct targ
 void cache_stop(struct cache *cache)
 {
     latch_raise(&cache->stopping);
+    peers_stop(cache->peers);
     metadata_fetches_cancel(cache);
 }
 
@@ -115,6 +132,7 @@ void cache_drop(struct cache **pointer)
     pthread_mutex_unlock(&cache->lock);
 
     downloads_drop(&cache->engine);
+    tracker_drop(&cache->tracker);
     write_queue_drop(&cache->writes);
     manifests_forget(cache);
     table_clear(&cache->grants, free);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/clock.h"
+#include "registry/origin/peer/peers.h"
 #include "registry/origin/upstream/session.h"
 #include "storage/repository.h"
 
@@ -18,6 +19,10 @@ struct cache *cache_new(struct store *store, struct config *config, struct error
 
 /* Later requests use the new upstreams; running transfers keep the ones they have. */
 void cache_reconfigure(struct cache *cache, struct config *config);
+
+/* Makes the cache a member of a fleet, before the first request. It borrows `peers`. */
+void cache_join_fleet(struct cache *cache, struct peers *peers);
+struct peers *cache_peers(const struct cache *cache); /* NULL without a fleet */
 
 /* Ends all fetching, so that blocked callers return. What was downloaded is kept for a restart. */
 void cache_stop(struct cache *cache);
@@ -48,6 +53,7 @@ struct target {
     struct requester requester; /* set by the caller, who keeps its strings alive */
     bool by_default;            /* it is default_upstream's, for want of a local one */
     bool background;            /* nobody is waiting for it, so it goes behind pulls */
+    bool for_peer;              /* another member asks this one as the coordinator */
     bool may_log_in;            /* the client has shown no credentials, and could be challenged */
     struct pull_trace *trace;   /* filled in unless it is NULL; the caller's */
 };

@@ -10,7 +10,7 @@
 #define GRANT_LIFETIME MINUTE /* or auth.token_ttl, if that is shorter */
 #define RECHECK_INTERVAL (10 * SECOND)
 
-/* How long a yes stands in while the upstream cannot be asked. A node that is replaced in an outage
+/* How long a yes counts while the upstream cannot be asked. A node that is replaced in an outage
  * pulls images that were last pulled weeks ago. */
 #define OUTAGE_LIFETIME (30 * (24 * HOUR))
 
@@ -20,8 +20,8 @@
 #define HASH_ITERATIONS 100000
 
 struct grant {
-    enum { ALLOWED, REFUSED, NEEDLESS } answer;
-    int64_t answered, stored; /* clock_wall_ms() */
+    enum { ALLOWED, REFUSED, NEEDLESS, UNKNOWN } answer; /* UNKNOWN: the store has no yes */
+    int64_t answered, stored;                            /* clock_wall_ms() */
     int64_t recheck_at;
 };
 
@@ -80,7 +80,7 @@ enum grant_state grant_state(struct cache *cache, const struct repo *repo, const
     LOCKED(&cache->lock);
     const struct grant *grant = table_get(&cache->grants, key.text);
 
-    if (!grant || grant->answer == REFUSED)
+    if (!grant || grant->answer == REFUSED || grant->answer == UNKNOWN)
         return GRANT_NONE;
     if (grant->answer == NEEDLESS)
         return clock_ms() < grant->recheck_at ? GRANT_NEEDLESS : GRANT_NONE;
@@ -110,18 +110,19 @@ static bool is_refused(struct cache *cache, const char *key)
     return grant && grant->answer != ALLOWED;
 }
 
-void grant_allow(struct cache *cache, const struct repo *repo, const char *login,
+bool grant_allow(struct cache *cache, const struct repo *repo, const char *login,
                  const struct digest *manifest)
 {
     struct digest_text key = grant_key(cache, repo, login);
 
     if (!remember_yes(cache, key.text))
-        return;
+        return false;
 
     AUTO(drop_str) char *stored = stored_key(repo, login);
     answer_put(cache->store, repo, stored, manifest, true, NULL, 0);
     if (is_refused(cache, key.text)) /* while the login was being hashed */
         answer_forget(cache->store, repo, stored);
+    return true;
 }
 
 /* Returns whether that is news. */
@@ -129,7 +130,7 @@ static bool remember_no(struct cache *cache, const char *key, bool needless)
 {
     LOCKED(&cache->lock);
     struct grant *grant = find_or_add(cache, key);
-    bool news = !grant || grant->answer == ALLOWED;
+    bool news = !grant || grant->answer == ALLOWED || grant->answer == UNKNOWN;
 
     if (grant)
         *grant = (struct grant){ needless ? NEEDLESS : REFUSED, clock_wall_ms(), 0,
@@ -137,14 +138,20 @@ static bool remember_no(struct cache *cache, const char *key, bool needless)
     return news;
 }
 
-void grant_revoke(struct cache *cache, const struct repo *repo, const char *login)
+bool grant_revoke(struct cache *cache, const struct repo *repo, const char *login,
+                  bool *was_accepted)
 {
+    AUTO(answer_drop) struct answer answer = { 0 };
+
+    *was_accepted = false;
     if (!remember_no(cache, grant_key(cache, repo, login).text, false))
-        return;
+        return false;
 
     LOCKED(&cache->login_hashing);
     AUTO(drop_str) char *stored = stored_key(repo, login);
+    *was_accepted = answer_get(cache->store, repo, stored, &answer);
     answer_forget(cache->store, repo, stored);
+    return true;
 }
 
 void grant_mark_needless(struct cache *cache, const struct repo *repo, const char *login)
@@ -158,13 +165,13 @@ static bool is_recent(int64_t answered)
 }
 
 /* False if memory has no answer. */
-static bool recall(struct cache *cache, const char *key, bool *stands)
+static bool find_in_memory(struct cache *cache, const char *key, bool *allowed)
 {
     LOCKED(&cache->lock);
     struct grant *grant = table_get(&cache->grants, key);
 
-    *stands = grant && grant->answer == ALLOWED && is_recent(grant->answered);
-    if (*stands)
+    *allowed = grant && grant->answer == ALLOWED && is_recent(grant->answered);
+    if (*allowed)
         grant->recheck_at = next_check(cache, RECHECK_INTERVAL);
     return grant;
 }
@@ -184,23 +191,23 @@ static bool load(struct cache *cache, const struct repo *repo, const char *login
         *grant = (struct grant){ ALLOWED, answer.checked, answer.checked,
                                  next_check(cache, RECHECK_INTERVAL) };
     else if (grant)
-        *grant = (struct grant){ REFUSED, clock_wall_ms() };
+        *grant = (struct grant){ UNKNOWN, clock_wall_ms() };
     return allowed;
 }
 
 bool grant_covers_outage(struct cache *cache, const struct repo *repo, const char *login)
 {
     struct digest_text key = grant_key(cache, repo, login);
-    bool stands;
+    bool allowed;
 
-    if (recall(cache, key.text, &stands))
-        return stands;
+    if (find_in_memory(cache, key.text, &allowed))
+        return allowed;
     if (!login)
         return load(cache, repo, NULL, key.text);
 
     /* Of many clients with one login, only the first has to hash it. */
     LOCKED(&cache->login_hashing);
-    return recall(cache, key.text, &stands) ? stands : load(cache, repo, login, key.text);
+    return find_in_memory(cache, key.text, &allowed) ? allowed : load(cache, repo, login, key.text);
 }
 
 static bool keep_grant(UNUSED const char *key, void *value, void *crowded)

@@ -20,10 +20,12 @@ struct digest_text grant_key(const struct cache *cache, const struct repo *repo,
 /* Looks only in memory. */
 enum grant_state grant_state(struct cache *cache, const struct repo *repo, const char *login);
 
-/* The stored yes lasts at least as long as `manifest` is pinned. That may be NULL. */
-void grant_allow(struct cache *cache, const struct repo *repo, const char *login,
+/* The stored yes lasts at least as long as `manifest` is pinned. That may be NULL. Both return
+ * whether the store was changed. */
+bool grant_allow(struct cache *cache, const struct repo *repo, const char *login,
                  const struct digest *manifest);
-void grant_revoke(struct cache *cache, const struct repo *repo, const char *login);
+bool grant_revoke(struct cache *cache, const struct repo *repo, const char *login,
+                  bool *was_accepted);
 void grant_mark_needless(struct cache *cache, const struct repo *repo, const char *login);
 
 /* For when the upstream cannot be asked: whether its last answer was a recent enough yes. If so,

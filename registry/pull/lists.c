@@ -3,6 +3,7 @@
 
 #include "common/encoding.h"
 #include "registry/pull/metadata_fetch.h"
+#include "registry/pull/peers/pushed.h"
 
 #define CATALOG_STEP 1000
 
@@ -102,10 +103,12 @@ bool cache_tags(struct cache *cache, const struct target *target, const struct p
         out->outcome = OUTCOME_STALE;
         out->partial = true;
     }
-    if (!exists)
-        return fail(err, ERR_NOT_FOUND, "there is no repository %s", target->repo.name);
     if (!repository_tags(cache->store, &target->repo, query->after, query->limit + 1, &tags, err))
         return false;
+    if (!target->upstream)
+        exists |= pushed_add_names(cache, &target->repo, query->after, query->limit + 1, &tags);
+    if (!exists)
+        return fail(err, ERR_NOT_FOUND, "there is no repository %s", target->repo.name);
     page_of_names(&tags, query->limit, out);
     return true;
 }
@@ -123,6 +126,7 @@ bool cache_catalog(struct cache *cache, const struct page_query *query,
 
         if (!repository_list(cache->store, "", after, CATALOG_STEP, &names, err))
             return false;
+        pushed_add_names(cache, NULL, after, CATALOG_STEP, &names);
         for (size_t i = 0; i < names.count; i++)
             if (TEXT_COPY(repo.name, names.items[i]) && visible(&repo, arg))
                 strings_add(&shown, repo.name);

@@ -9,6 +9,8 @@
 #include "common/metrics.h"
 #include "registry/pull/manifest_fetch.h"
 #include "registry/pull/manifest_store.h"
+#include "registry/pull/peers/manifests.h"
+#include "registry/pull/peers/pushed.h"
 #include "registry/pull/pins.h"
 #include "storage/answers.h"
 
@@ -151,10 +153,11 @@ static void tag_awaited(struct cache *cache, const struct repo *repo, const stru
     awaited_free(tags);
 }
 
-/* Without a tag_ttl nobody reads the time of a check, so an unchanged answer is not written. */
+/* Without a tag_ttl or peers nobody reads the time of a check, so an unchanged answer is not
+ * written. */
 static bool records_checks(const struct metadata_fetch *fetch)
 {
-    return upstream_config(fetch->session.upstream)->tag_ttl > 0;
+    return upstream_config(fetch->session.upstream)->tag_ttl > 0 || fetch->cache->peers;
 }
 
 /* The upstream has named a manifest that the cache holds. */
@@ -278,6 +281,51 @@ static bool ask_upstream(struct metadata_fetch *fetch, struct error *err)
     return true;
 }
 
+/* Takes the coordinator's answer as the upstream's. ERR_UNSUPPORTED if there is none. */
+static bool ask_coordinator(struct metadata_fetch *fetch, struct error *err)
+{
+    const struct metadata_query *question = &fetch->question;
+    const struct repo *repo = &fetch->session.repo;
+    struct peer_manifest answer = { 0 };
+    struct tag tag = { 0 };
+
+    if (!fetch->cache->peers || question->asks_upstream)
+        return fail(err, ERR_UNSUPPORTED, "this server asks the upstream");
+    if (question->revalidates)
+        manifest_store_get_tag(fetch->cache, repo, question->reference.tag, &tag);
+
+    bool ok =
+        peers_resolve(fetch->cache,
+                      &(struct resolve_request){ &fetch->session, &question->reference,
+                                                 question->head, tag.digest, &fetch->cancelled },
+                      &answer, err);
+    if (ok && answer.stale && question->revalidates && answer.checked <= tag.checked)
+        ok = fail(err, ERR_UPSTREAM, "the member that asks %s for the fleet cannot reach it",
+                  repo->host);
+    if (!ok) {
+        document_drop(&answer.document);
+        return false;
+    }
+
+    fetch->document = answer.document;
+    fetch->stale = answer.stale;
+    fetch->fetched = !digest_equal(&tag.digest, &fetch->document.digest);
+    if (fetch->document.body.data) {
+        record_fetched(fetch);
+    } else if (manifest_store_get(fetch->cache, repo, &answer.document.digest, &fetch->document)) {
+        if (!fetch->stale && !question->reference.digest.algorithm)
+            record_confirmed(fetch);
+    } else if (question->head && answer.size) {
+        struct manifest_head head = { answer.document.digest, .size = fetch->size = answer.size };
+
+        TEXT_COPY(head.media_type, answer.document.media_type);
+        record_head(fetch, &head);
+    } else {
+        return fail(err, ERR_UNSUPPORTED, "the manifest was evicted meanwhile");
+    }
+    return true;
+}
+
 static bool resolve(struct metadata_fetch *fetch, struct error *err)
 {
     const struct digest *digest = &fetch->question.reference.digest;
@@ -285,7 +333,7 @@ static bool resolve(struct metadata_fetch *fetch, struct error *err)
     /* Another fetch may have finished since the client looked. */
     if ((digest->algorithm &&
          manifest_store_get(fetch->cache, &fetch->session.repo, digest, &fetch->document)) ||
-        ask_upstream(fetch, err))
+        ask_coordinator(fetch, err) || (err->kind == ERR_UNSUPPORTED && ask_upstream(fetch, err)))
         return true;
     if (err->kind == ERR_NOT_FOUND)
         record_missing(fetch);
@@ -298,6 +346,7 @@ struct manifest_lookup {
     const struct target *target;
     const struct reference *reference;
     bool head;
+    bool asks_upstream; /* and not another member */
 
     struct document *document;
     uint64_t size; /* if the document has no body */
@@ -308,9 +357,17 @@ struct manifest_lookup {
 
 static bool is_fresh(const struct manifest_lookup *lookup, int64_t checked)
 {
-    int64_t age = clock_wall_ms() - checked;
+    int64_t age = clock_wall_ms() - checked,
+            ttl = upstream_config(lookup->target->upstream)->tag_ttl;
 
-    return age >= 0 && age < upstream_config(lookup->target->upstream)->tag_ttl;
+    /* The coordinator keeps the time for the fleet, or each member's would add to it. */
+    if (lookup->cache->peers && !upstream_config(lookup->target->upstream)->passthrough) {
+        AUTO(config_drop) struct config *config = cache_config(lookup->cache);
+
+        ttl = lookup->asks_upstream ? MAX(ttl, config->peers.tag_ttl)
+                                    : MIN(ttl, config->peers.tag_ttl);
+    }
+    return age >= 0 && age < ttl;
 }
 
 static bool load(const struct manifest_lookup *lookup, const struct digest *digest)
@@ -406,10 +463,53 @@ static bool answer_stale(struct manifest_lookup *lookup, struct error *err)
     return lookup->have != HAVE_NOTHING;
 }
 
+/* A tag that is found this way is not stored, since that would make it look fresh. */
+static bool search_members(struct metadata_fetch *fetch, UNUSED struct error *err)
+{
+    struct peer_manifest found = { 0 };
+
+    if (peers_find_manifest(fetch->cache, &fetch->session.repo, &fetch->question.reference,
+                            fetch->question.everyone, &found)) {
+        fetch->document = found.document;
+        manifest_store_put(fetch->cache, &fetch->session.repo, &fetch->document, NULL);
+        manifest_store_flush_briefly(fetch->cache);
+    }
+    return true;
+}
+
+/* Looks for what other members have stored, if this server has nothing. */
+static bool load_from_members(struct manifest_lookup *lookup, bool everyone)
+{
+    struct metadata_query question = { everyone ? "all members" : "members", search_members,
+                                       UPSTREAM_MANIFEST, *lookup->reference,
+                                       .everyone = everyone };
+    struct target target = *lookup->target;
+
+    if (!lookup->cache->peers || lookup->have == HAVE_MANIFEST ||
+        (lookup->have == HAVE_MISSING && !everyone))
+        return false;
+    target.trace = NULL;
+
+    AUTO(metadata_fetch_drop)
+    struct metadata_fetch *fetch = metadata_fetch_run(lookup->cache, &target, &question,
+                                                      FALLBACK_NONE, NULL, &(struct error){ 0 });
+    if (!fetch || !fetch->document.body.data)
+        return false;
+    document_copy(lookup->document, &fetch->document);
+    lookup->have = HAVE_MANIFEST;
+    return true;
+}
+
 static bool find(struct manifest_lookup *lookup, struct error *err)
 {
+    const struct target *target = lookup->target;
+
     lookup->outcome = OUTCOME_HIT;
-    if (find_kept(lookup))
+    lookup->asks_upstream =
+        target->for_peer || !manifest_coordinator(lookup->cache, target->upstream, &target->repo,
+                                                  lookup->reference, &(struct member_name){ "" });
+    if (find_kept(lookup) || (lookup->asks_upstream && load_from_members(lookup, false) &&
+                              lookup->reference->digest.algorithm))
         return true;
 
     struct metadata_query question = {
@@ -419,6 +519,7 @@ static bool find(struct manifest_lookup *lookup, struct error *err)
         .reference = *lookup->reference,
         .head = lookup->head,
         .revalidates = lookup->have == HAVE_MANIFEST,
+        .asks_upstream = lookup->asks_upstream,
     };
     enum fallback fallback = lookup->have == HAVE_NOTHING ? FALLBACK_NONE
                              : lookup->have == HAVE_GUESS ? FALLBACK_PARTIAL
@@ -427,13 +528,17 @@ static bool find(struct manifest_lookup *lookup, struct error *err)
     struct metadata_fetch *fetch =
         metadata_fetch_run(lookup->cache, lookup->target, &question, fallback, NULL, err);
 
+    /* Anyone can ask for a name that does not exist, so that must not reach every member. */
+    if (!fetch && lookup->asks_upstream && error_is_outage(err) && err->kind != ERR_UNAUTHORIZED &&
+        err->kind != ERR_BUSY)
+        load_from_members(lookup, true);
     if (!fetch)
         return answer_stale(lookup, err);
     if (fetch->size)
         load_head(lookup, &fetch->document.digest, fetch->document.media_type, fetch->size);
     else
         document_copy(lookup->document, &fetch->document);
-    lookup->outcome = fetch->fetched ? OUTCOME_MISS : OUTCOME_HIT;
+    lookup->outcome = fetch->stale ? OUTCOME_STALE : fetch->fetched ? OUTCOME_MISS : OUTCOME_HIT;
     return true;
 }
 
@@ -443,9 +548,18 @@ static bool find_local(const struct manifest_lookup *lookup, struct error *err)
     const struct repo *repo = &lookup->target->repo;
     struct store *store = lookup->cache->store;
     struct tag tag = { .digest = reference->digest };
+    bool found = (tag.digest.algorithm || repository_tag(store, repo, reference->tag, &tag, err)) &&
+                 document_load(store, repo, &tag.digest, lookup->document, err);
+    struct peer_manifest newer = { .checked = found ? tag.checked : 0 };
 
-    return (tag.digest.algorithm || repository_tag(store, repo, reference->tag, &tag, err)) &&
-           document_load(store, repo, &tag.digest, lookup->document, err);
+    /* The tag may have been pushed to another member while this one was down. */
+    if (!cache_pushed_peers(lookup->cache) ||
+        (found ? reference->digest.algorithm : err->kind != ERR_NOT_FOUND) ||
+        !peers_find_manifest(lookup->cache, repo, reference, true, &newer))
+        return found;
+    document_drop(lookup->document);
+    *lookup->document = newer.document;
+    return true;
 }
 
 static bool look_up(struct manifest_lookup *lookup, struct error *err)

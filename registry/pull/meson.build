@@ -7,7 +7,8 @@ pull = declare_dependency(
     'manifests.c', 'metadata_fetch.c', 'passthrough.c', 'referrers.c', 'route.c',
     'pins.c',
     'download/client.c', 'download/download.c', 'download/fetch.c', 'download/plan.c',
-    'download/queue.c', 'download/window.c', 'download/writer.c',
+    'download/queue.c', 'download/router.c', 'download/window.c', 'download/writer.c',
+    'peers/blobs.c', 'peers/grants.c', 'peers/manifests.c', 'peers/pushed.c', 'peers/referrers.c',
     dependencies: pull_needs,
   ),
 )

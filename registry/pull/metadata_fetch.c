@@ -166,10 +166,10 @@ static struct metadata_fetch *metadata_fetch_new(struct cache *cache, const stru
 
     /* Requests share a fetch only if they have passed as many caches. Otherwise two caches that
      * name each other could each wait for the other's fetch, and neither would see the loop. */
-    fetch->key =
-        xformat("%s %d %d %d %u %s %s %s", question->kind, question->resource, fetch->has_fallback,
-                question->head, via_hops(target->requester.via), repo_text(&target->repo).text,
-                reference_text(&question->reference).text, question->query ?: "");
+    fetch->key = xformat("%s %d %d %d %d %u %s %s %s", question->kind, question->resource,
+                         question->asks_upstream, fetch->has_fallback, question->head,
+                         via_hops(target->requester.via), repo_text(&target->repo).text,
+                         reference_text(&question->reference).text, question->query ?: "");
     return fetch;
 }
 

@@ -16,10 +16,12 @@ struct metadata_query {
                     struct error *err); /* runs on the fetch's thread */
     enum upstream_resource resource;
     struct reference reference;
-    const char *query; /* encoded, or NULL; copied */
-    bool head;         /* the client needs no body */
-    bool revalidates;  /* the cache has a manifest for the tag */
-    int64_t max_wait;  /* for all of its requests; 0 for CLIENT_MAX_WAIT */
+    const char *query;  /* encoded, or NULL; copied */
+    bool head;          /* the client needs no body */
+    bool revalidates;   /* the cache has a manifest for the tag */
+    bool asks_upstream; /* and not the fleet's coordinator */
+    bool everyone;      /* a search asks all members */
+    int64_t max_wait;   /* for all of its requests; 0 for CLIENT_MAX_WAIT */
 };
 
 struct metadata_fetch {
@@ -31,6 +33,7 @@ struct metadata_fetch {
     struct document document; /* a manifest, or in its body a list */
     uint64_t size;            /* of a manifest whose body was not fetched; otherwise 0 */
     char *next;               /* the query of a list's next page */
+    bool stale;               /* the coordinator could not confirm it */
     bool fetched;             /* the cache did not have it */
 
     /* The rest is metadata_fetch.c's own. */

@@ -2,6 +2,7 @@
 #include "registry/pull/grants.h"
 #include "registry/pull/manifest_store.h"
 #include "registry/pull/metadata_fetch.h"
+#include "registry/pull/peers/grants.h"
 #include "storage/variants.h"
 
 /* Asks for the client's own resource with the client's own login. */
@@ -63,15 +64,19 @@ static bool resolve(struct metadata_fetch *fetch, struct error *err)
 {
     const struct upstream_session *session = &fetch->session;
     struct digest manifest = { 0 };
+    bool was_accepted;
 
     if (ask(fetch, &fetch->question.reference, &manifest, err) ||
         ask_for_cached_digest(fetch, &manifest, err)) {
-        grant_allow(fetch->cache, &session->repo, session->login,
-                    manifest.algorithm ? &manifest : NULL);
+        const struct digest *pinned_with = manifest.algorithm ? &manifest : NULL;
+
+        if (grant_allow(fetch->cache, &session->repo, session->login, pinned_with))
+            peers_share_yes(fetch->cache, &session->repo, session->login, pinned_with);
         return true;
     }
-    if (is_refusal(fetch, err))
-        grant_revoke(fetch->cache, &session->repo, session->login);
+    if (is_refusal(fetch, err) &&
+        grant_revoke(fetch->cache, &session->repo, session->login, &was_accepted))
+        peers_share_no(fetch->cache, &session->repo, session->login, was_accepted);
     return false;
 }
 
@@ -82,6 +87,11 @@ static bool is_unanswered(const struct error *err)
            err->kind != ERR_BUSY;
 }
 
+static bool has_earlier_yes(struct cache *cache, const struct repo *repo, const char *login)
+{
+    return grant_covers_outage(cache, repo, login) || peers_remember_yes(cache, repo, login);
+}
+
 /* Whether an earlier yes admits the client while the upstream cannot be asked. */
 static bool admit_in_outage(struct cache *cache, struct target *target)
 {
@@ -89,11 +99,11 @@ static bool admit_in_outage(struct cache *cache, struct target *target)
     bool has_own = login && grant_state(cache, &target->repo, login) != GRANT_NONE;
 
     /* A public repository needs no secret, so an unverified one does no harm. */
-    if (!has_own && grant_covers_outage(cache, &target->repo, NULL)) {
+    if (!has_own && has_earlier_yes(cache, &target->repo, NULL)) {
         target->requester.login = NULL;
         return true;
     }
-    return login && grant_covers_outage(cache, &target->repo, login);
+    return login && has_earlier_yes(cache, &target->repo, login);
 }
 
 static bool check(struct cache *cache, struct target *target, struct metadata_query question,
@@ -128,15 +138,15 @@ static bool admit(struct cache *cache, struct target *target, const struct metad
                   struct error *err)
 {
     const struct repo *repo = &target->repo;
-    enum grant_state standing = grant_state(cache, repo, target->requester.login);
+    enum grant_state state = grant_state(cache, repo, target->requester.login);
 
-    if (standing == GRANT_NEEDLESS) {
+    if (state == GRANT_NEEDLESS) {
         target->requester.login = NULL;
-        standing = grant_state(cache, repo, NULL);
+        state = grant_state(cache, repo, NULL);
     }
 
     const char *login = target->requester.login;
-    if (standing == GRANT_GOOD || check(cache, target, *question, standing == GRANT_OLD, err))
+    if (state == GRANT_GOOD || check(cache, target, *question, state == GRANT_OLD, err))
         return true;
     if (err->kind == ERR_NOT_FOUND)
         return false;

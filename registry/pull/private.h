@@ -15,6 +15,8 @@ struct cache {
     struct store *store;
     struct downloads *engine;
     struct write_queue *writes;
+    struct peers *peers; /* NULL without a fleet */
+    struct tracker *tracker;
     struct {
         cache_observer *notify;
         void *arg;

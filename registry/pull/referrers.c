@@ -8,10 +8,13 @@
 #include "common/encoding.h"
 #include "registry/pull/manifest_store.h"
 #include "registry/pull/metadata_fetch.h"
+#include "registry/pull/peers/pushed.h"
+#include "registry/pull/peers/referrers.h"
 #include "storage/answers.h"
 
 #define REFERRERS_PAGE_SIZE (2 * MIB)
 #define MAX_UPSTREAM_PAGES 100
+#define MAX_SHARED_REFERRERS 4096 /* of one subject, that a member tells another of */
 
 static bool is_wanted(const json_t *descriptor, const struct page_query *query)
 {
@@ -28,16 +31,16 @@ struct referrer_page {
 
 static bool gather_referrer(void *arg, json_t *descriptor)
 {
-    struct referrer_page *gathering = arg;
-    const struct strings *types = gathering->query->artifact_types;
-    struct page *page = gathering->page;
+    struct referrer_page *builder = arg;
+    const struct strings *types = builder->query->artifact_types;
+    struct page *page = builder->page;
     size_t count = json_array_size(page->items);
     struct buf next = { 0 };
 
-    if (!is_wanted(descriptor, gathering->query))
+    if (!is_wanted(descriptor, builder->query))
         return true;
-    gathering->size += json_dumpb(descriptor, NULL, 0, JSON_COMPACT);
-    if (count == 0 || gathering->size <= REFERRERS_PAGE_SIZE)
+    builder->size += json_dumpb(descriptor, NULL, 0, JSON_COMPACT);
+    if (count == 0 || builder->size <= REFERRERS_PAGE_SIZE)
         return json_array_append(page->items, descriptor) == 0;
 
     buf_printf(&next, "last=%s", json_member(json_array_get(page->items, count - 1), "digest"));
@@ -51,7 +54,7 @@ static bool gather_referrer(void *arg, json_t *descriptor)
 
 static void page_of_referrers(const json_t *all, const struct page_query *query, struct page *out)
 {
-    struct referrer_page gathering = { query, out };
+    struct referrer_page builder = { query, out };
     size_t count = json_array_size(all), first = 0;
 
     for (size_t i = 0; query->after && i < count; i++)
@@ -64,7 +67,7 @@ static void page_of_referrers(const json_t *all, const struct page_query *query,
 
         /* The digest may go into a Link header. */
         if (digest && digest_parse(digest, &(struct digest){ 0 }, &(struct error){ 0 }) &&
-            !gather_referrer(&gathering, descriptor))
+            !gather_referrer(&builder, descriptor))
             break;
     }
 }
@@ -194,13 +197,38 @@ static json_t *upstream_list(struct cache *cache, const struct target *target,
 
     if (!fetch && (fallback == FALLBACK_NONE || !error_is_outage(err)))
         return NULL;
-    if (!fetch && fallback == FALLBACK_PARTIAL)
-        return list_in_outage(cache, target, subject, page);
+    if (!fetch && fallback == FALLBACK_PARTIAL) {
+        page->outcome = OUTCOME_STALE;
+        return (cache->peers ? peers_find_referrers(cache, &target->repo, subject) : NULL)
+                   ?: list_in_outage(cache, target, subject, page);
+    }
 
     const struct buf *list = fetch ? &fetch->document.body : &kept.body;
     page->outcome = fetch ? OUTCOME_MISS : OUTCOME_STALE;
     return list->length ? list_parse(list, "manifests", target->repo.host, err)
                         : list_from_tag(cache, target, subject, &page->outcome, err);
+}
+
+static bool append_referrer(void *list, json_t *descriptor)
+{
+    return json_array_append(list, descriptor) == 0 && json_array_size(list) < MAX_SHARED_REFERRERS;
+}
+
+json_t *referrers_stored(struct cache *cache, const struct repo *repo, const struct digest *subject)
+{
+    AUTO(drop_str) char *key = list_key(subject);
+    AUTO(answer_drop) struct answer kept = { 0 };
+    json_auto_t *list = json_array();
+    struct error ignored;
+
+    if (repo_is_local(repo))
+        return repository_referrers(cache->store, repo, subject, NULL, append_referrer, list,
+                                    &ignored)
+                   ? TAKE(list)
+                   : NULL;
+    return answer_get(cache->store, repo, key, &kept) && kept.body.length
+               ? list_parse(&kept.body, "manifests", repo->host, &ignored)
+               : NULL;
 }
 
 bool cache_referrers(struct cache *cache, const struct target *target, const struct digest *subject,
@@ -217,6 +245,13 @@ bool cache_referrers(struct cache *cache, const struct target *target, const str
     }
     if (query->after && !digest_parse(query->after, &after, err))
         return false;
+
+    json_auto_t *of_fleet =
+        cache_pushed_peers(cache) ? peers_find_referrers(cache, &target->repo, subject) : NULL;
+    if (of_fleet) {
+        page_of_referrers(of_fleet, query, out);
+        return true;
+    }
     out->items = json_array();
     return repository_referrers(cache->store, &target->repo, subject, query->after ? &after : NULL,
                                 gather_referrer, &(struct referrer_page){ query, out }, err);

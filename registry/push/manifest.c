@@ -3,6 +3,7 @@
 
 #include "common/oci/image_walk.h"
 #include "registry/pull/blob_reader.h"
+#include "registry/pull/peers/pushed.h"
 #include "storage/variants.h"
 
 static bool is_standard_type(const char *type)
@@ -29,11 +30,11 @@ static bool choose_type(const char *header, const struct manifest *manifest, cha
     return true;
 }
 
-static bool copy_blob(struct cache *cache, const struct push *push, const struct digest *digest,
-                      struct error *err)
+static bool copy_blob(struct cache *cache, const struct push *push, const struct target *source,
+                      const struct digest *digest, struct error *err)
 {
     AUTO(blob_reader_close)
-    struct blob_reader *reader = blob_reader_open(cache, push->default_target, digest, err);
+    struct blob_reader *reader = blob_reader_open(cache, source, digest, err);
     enum progress progress = reader ? PROGRESS_RUNNING : PROGRESS_FAILED;
     uint64_t arrived;
 
@@ -61,12 +62,23 @@ static bool copy_manifest(struct cache *cache, const struct push *push, const st
                                           walk->manifest, &(struct strings){ 0 }, err);
 }
 
+static bool copy_from(struct cache *cache, const struct push *push, struct target *source,
+                      struct image_walk *walk, struct error *err)
+{
+    const struct descriptor *part = &walk->part;
+
+    return passthrough_authorize(cache, source,
+                                 part->is_manifest ? UPSTREAM_MANIFEST : UPSTREAM_BLOB,
+                                 digest_text(&part->digest).text, err) &&
+           (part->is_manifest ? copy_manifest(cache, push, source, walk, err)
+                              : copy_blob(cache, push, source, &part->digest, err));
+}
+
 static bool copy_part(struct cache *cache, const struct push *push, struct image_walk *walk,
                       struct error *err)
 {
     const struct descriptor *part = &walk->part;
     struct digest_text name = digest_text(&part->digest);
-    struct target *upstream = push->default_target;
     struct blob_info info;
     struct digest source;
 
@@ -74,23 +86,24 @@ static bool copy_part(struct cache *cache, const struct push *push, struct image
         derived_source(cache_store(cache), &push->repo, &part->digest, &source))
         return copy_manifest(cache, push, NULL, walk, err) ||
                fail_context(err, "the index names the zstd variant %s", name.text);
-    if (!upstream || part->foreign ||
-        blob_info(cache_store(cache), &push->repo, &part->digest, &info))
+    if (part->foreign || blob_info(cache_store(cache), &push->repo, &part->digest, &info))
         return true;
-    if (passthrough_authorize(cache, upstream,
-                              part->is_manifest ? UPSTREAM_MANIFEST : UPSTREAM_BLOB, name.text,
-                              err) &&
-        (part->is_manifest ? copy_manifest(cache, push, upstream, walk, err)
-                           : copy_blob(cache, push, &part->digest, err)))
-        return true;
+    if (cache_pushed_peers(cache)) {
+        if (copy_from(cache, push, &(struct target){ push->repo }, walk, err))
+            return true;
+        if (err->kind != ERR_NOT_FOUND)
+            return fail_context(err, "copying %s from another member", name.text);
+    }
     /* If the upstream lacks it too, storing the manifest will report that. */
-    return err->kind == ERR_NOT_FOUND || err->kind == ERR_UNAUTHORIZED ||
+    return !push->default_target || copy_from(cache, push, push->default_target, walk, err) ||
+           err->kind == ERR_NOT_FOUND || err->kind == ERR_UNAUTHORIZED ||
            fail_context(err, "copying %s, which the client left out, from default_upstream",
                         name.text);
 }
 
 /* A client does not push a part that it was told exists. That may have been a zstd variant, or the
- * answer may have come from default_upstream. Both become pushed content here. */
+ * answer may have come from default_upstream. It may also have sent a part to another member. All
+ * of these become pushed content here. */
 static bool copy_skipped_parts(struct cache *cache, const struct push *push,
                                struct image_walk *walk, struct error *err)
 {
@@ -126,9 +139,11 @@ bool push_manifest(struct cache *cache, const struct push *push, struct document
     for (size_t i = 0; i < push->extra_tags->count; i++)
         strings_add(&tags, push->extra_tags->items[i]);
     *subject = manifest->subject;
+    pushed_announce(cache);
     if (!copy_skipped_parts(cache, push, &walk, err) ||
         !repository_push_manifest(cache_store(cache), &push->repo, document, manifest, &tags, err))
         return false;
+    pushed_claim_tags(cache, &push->repo, &tags);
     if (tags.count > 0)
         cache_notify(cache, CACHE_ADDED, &(struct target){ push->repo }, document);
     return true;

@@ -14,9 +14,10 @@ struct upload;
 struct uploads *uploads_new(struct cache *cache);
 void uploads_drop(struct uploads **uploads); /* accepts NULL; suits AUTO */
 
-/* `owner` is the user's name, or "". `algorithm` is a guess: another costs a second pass. */
+/* `owner` is the user's name, or "". `id` is NULL unless the upload began on another member.
+ * `algorithm` is a guess: another costs a second pass. */
 struct upload *upload_begin(struct uploads *uploads, const struct repo *repo, const char *owner,
-                            enum digest_algorithm algorithm, struct error *err);
+                            const char *id, enum digest_algorithm algorithm, struct error *err);
 
 /* ERR_NOT_FOUND unless it is `owner`'s and in `repo`; ERR_BUSY while another request keeps it. */
 struct upload *upload_borrow(struct uploads *uploads, const struct repo *repo, const char *owner,
@@ -24,6 +25,7 @@ struct upload *upload_borrow(struct uploads *uploads, const struct repo *repo, c
 void upload_release(struct upload **upload); /* accepts NULL */
 
 const char *upload_id(const struct upload *upload);
+int upload_fd(const struct upload *upload); /* for reading; stays the upload's */
 uint64_t upload_size(const struct upload *upload);
 
 /* A better guess, which counts while the upload is still empty. */

@@ -153,6 +153,9 @@ static bool try_register_upload(struct upload *upload, struct error *err)
     if (uploads->open.count >= limit)
         return fail(err, ERR_BUSY,
                     "%u uploads are open already" FIX "try again, or raise limits.uploads", limit);
+    if (table_get(&uploads->open, upload->id))
+        return fail(err, ERR_IN_USE,
+                    "another request is writing to upload %s" FIX "send one at a time", upload->id);
     table_put(&uploads->open, upload->id, upload);
     return true;
 }
@@ -181,12 +184,14 @@ static struct upload *upload_new(struct uploads *uploads, const struct repo *rep
 }
 
 struct upload *upload_begin(struct uploads *uploads, const struct repo *repo, const char *owner,
-                            enum digest_algorithm algorithm, struct error *err)
+                            const char *id, enum digest_algorithm algorithm, struct error *err)
 {
     struct upload *upload = upload_new(uploads, repo, owner);
 
     upload->hasher = hasher_new(algorithm);
     make_uuid(upload);
+    if (id)
+        TEXT_COPY(upload->id, id);
     remember_start(upload);
 
     AUTO(drop_str) char *key = partial_file_key(upload);
@@ -283,7 +288,7 @@ void upload_release(struct upload **pointer)
     pthread_mutex_lock(&uploads->lock);
     upload->in_use = false;
     upload->last_used = clock_ms();
-    if (ended)
+    if (ended && table_get(&uploads->open, upload->id) == upload)
         table_remove(&uploads->open, upload->id);
     pthread_cond_broadcast(&uploads->released);
     pthread_mutex_unlock(&uploads->lock);
@@ -294,6 +299,11 @@ void upload_release(struct upload **pointer)
 const char *upload_id(const struct upload *upload)
 {
     return upload->id;
+}
+
+int upload_fd(const struct upload *upload)
+{
+    return blob_writer_fd(upload->writer);
 }
 
 uint64_t upload_size(const struct upload *upload)

@@ -23,7 +23,7 @@ static void check_encodings(const char *input, size_t length)
 
 void fuzz(char *input, size_t length)
 {
-    static const struct token_key key = { { 1 } }, other_key = { { 2 } };
+    static const struct seal_key key = { { 1 } }, other_key = { { 2 } };
     AUTO(claims_drop) struct claims opened = { 0 };
 
     assert(!token_open(&key, input, &opened));

@@ -23,7 +23,6 @@ json_t *admin_image_name(const struct request *request, const struct repo *repo,
 /* access_may_see, for lists that include cached repositories. */
 bool admin_may_see(const struct request *request, const struct repo *repo);
 
-json_t *json_strings(const struct strings *list);
 json_t *json_time(int64_t wall_ms); /* RFC 3339, or null for 0 */
 
 /* metrics.c */

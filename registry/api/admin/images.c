@@ -6,17 +6,9 @@
 
 #include "common/log.h"
 #include "registry/api/admin/admin.h"
+#include "registry/pull/peers/pushed.h"
 
 #define MAX_PAGE 1000
-
-json_t *json_strings(const struct strings *list)
-{
-    json_t *array = json_array();
-
-    for (size_t i = 0; i < list->count; i++)
-        json_array_append_new(array, json_text(list->items[i]));
-    return array;
-}
 
 json_t *json_time(int64_t wall_ms)
 {
@@ -93,7 +85,7 @@ static bool has_pushed_repo_of_same_name(const struct request *request, const ch
     struct error ignored;
 
     return !has_host && repo_make("", name, local, &ignored) &&
-           repository_exists(request_store(request), local);
+           pushed_exists(request->api->cache, local);
 }
 
 /* A guess could remove the wrong image, or look a private name up in public. */
@@ -131,19 +123,12 @@ json_t *admin_read_order(const struct request *request, struct named_image *imag
 
 struct list {
     const struct request *request;
-    bool filtered;
-    struct named_image named;
-    struct repo pushed; /* or { 0 } */
     json_t *images;
 };
 
-static bool is_listed(const struct repo *repo, const void *arg)
+static bool is_listed(const struct repo *repo, const void *list)
 {
-    const struct list *list = arg;
-
-    return admin_may_see(list->request, repo) &&
-           (!list->filtered || repo_equal(repo, &list->named.repo) ||
-            repo_equal(repo, &list->pushed));
+    return admin_may_see(((const struct list *)list)->request, repo);
 }
 
 static void add_image(const struct image *image, void *arg)
@@ -155,7 +140,7 @@ static void add_image(const struct image *image, void *arg)
     if (tag)
         shown.digest = (struct digest){ 0 };
     /* clang-format off */
-    json_array_append_new(list->images, json_pack("{so ss? ss ss? ss sI so sb sb so so}",
+    json_array_append_new(list->images, json_pack("{so ss? ss ss? ss sI so sb sb so so so*}",
         "image", admin_image_name(list->request, image->repo, &shown),
         "upstream", repo_is_local(image->repo) ? NULL : image->repo->host,
         "repository", image->repo->name,
@@ -166,7 +151,8 @@ static void add_image(const struct image *image, void *arg)
         "complete", image->complete,
         "pinned", image->pinned,
         "platforms", json_strings(image->platforms),
-        "partial_platforms", json_strings(image->partial_platforms)));
+        "partial_platforms", json_strings(image->partial_platforms),
+        "members", image->members ? json_integer(image->members) : NULL));
     /* clang-format on */
 }
 
@@ -174,27 +160,33 @@ bool serve_images(struct request *request, struct error *err)
 {
     const char *only = request_param(request, "image"), *limit = request_param(request, "limit");
     json_auto_t *images = json_array();
-    struct list list = { request, .filtered = only, .images = images };
+    struct list list = { request, images };
+    AUTO(strings_drop) struct strings repositories = { 0 };
+    struct named_image named;
+    struct repo pushed;
     AUTO(drop_str) char *next = NULL;
     uint64_t count = MAX_PAGE;
 
     if (limit && (!text_to_number(limit, &count) || count < 1 || count > MAX_PAGE))
         return fail(err, ERR_INVALID, "`limit` must be from 1 to %d", MAX_PAGE);
-    if (only && !parse_image(request, only, &list.named, err))
+    if (only && !parse_image(request, only, &named, err))
         return false;
-    if (only && !has_pushed_repo_of_same_name(request, only, &list.pushed))
-        list.pushed = (struct repo){ 0 };
+    if (only)
+        strings_add(&repositories, repo_text(&named.repo).text);
+    if (only && has_pushed_repo_of_same_name(request, only, &pushed))
+        strings_add(&repositories, repo_text(&pushed).text);
 
     struct image_query query = {
         .after = request_param(request, "after"),
         .limit = count,
-        .only = only && only[name_length(only)] ? &list.named.reference : NULL,
+        .only = only && only[name_length(only)] ? &named.reference : NULL,
+        .repositories = &repositories,
         .visible = is_listed,
         .visit = add_image,
         .arg = &list,
     };
     reply_header(request, "Cache-Control", "no-store");
-    return images_list(request->api->cache, &query, &next, err) &&
+    return fleet_list(request->api->cache, &query, &next, err) &&
            reply_json(request, MHD_HTTP_OK, TYPE_JSON,
                       json_pack("{sO ss?}", "images", images, "next", next));
 }
@@ -217,7 +209,7 @@ bool serve_remove(struct request *request, struct error *err)
     if (!order ||
         (repo_is_local(&image.repo) && !access_require(request, &image.repo, RIGHT_DELETE, err)))
         return false;
-    if (!images_remove(request->api->cache, &image.repo, &image.reference, &result, err))
+    if (!fleet_remove(request->api->cache, &image.repo, &image.reference, &result, err))
         return fail_as_conflict(request, err);
     return reply_json(request, MHD_HTTP_OK, TYPE_JSON,
                       json_pack("{so sb sb sI}", "image",
@@ -231,7 +223,7 @@ bool serve_unpin(struct request *request, struct error *err)
     struct named_image image;
     json_auto_t *order = admin_read_order(request, &image, err);
 
-    return order && images_unpin(request->api->cache, &image.repo, &image.reference, err) &&
+    return order && fleet_unpin(request->api->cache, &image.repo, &image.reference, err) &&
            reply_json(request, MHD_HTTP_OK, TYPE_JSON,
                       json_pack("{so}", "image",
                                 admin_image_name(request, &image.repo, &image.reference)));

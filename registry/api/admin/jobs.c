@@ -14,6 +14,9 @@ struct admin_job {
     enum progress (*advance)(struct admin_job *job, json_t **line, struct error *err);
     struct warm_job *warm_job;
     struct named_image image;
+    struct warm_request wanted;
+    bool is_stored, has_asked_fleet;
+    struct fleet_warm *fleet_warm;
     struct verify_job *verify_job;
 
     struct buf line;
@@ -26,6 +29,7 @@ static void job_free(void *arg)
     AUTO(drop_mem) struct admin_job *job = arg;
 
     warm_job_drop(&job->warm_job);
+    fleet_warm_drop(&job->fleet_warm);
     verify_job_drop(&job->verify_job);
     buf_drop(&job->line);
 }
@@ -83,9 +87,34 @@ static bool reply_job(struct admin_job started)
         SIZE_UNKNOWN);
 }
 
+/* The other members start once the image is known to exist, and are waited for at the end. */
+static enum progress advance_fleet(struct admin_job *job, struct fleet_warm_status *fleet,
+                                   struct error *err)
+{
+    enum progress own =
+        job->is_stored ? PROGRESS_STORED : warm_job_advance(job->warm_job, LINE_INTERVAL, err);
+    struct error of_others;
+
+    if (own != PROGRESS_FAILED && !job->has_asked_fleet &&
+        warm_job_status(job->warm_job)->digest.algorithm) {
+        job->fleet_warm = fleet_warm_start(job->request->api->cache, &job->wanted);
+        job->has_asked_fleet = true;
+    }
+    job->is_stored = own == PROGRESS_STORED;
+    if (!job->fleet_warm)
+        return own;
+
+    enum progress others =
+        fleet_warm_await(job->fleet_warm, job->is_stored ? LINE_INTERVAL : 0, fleet, &of_others);
+    if (job->is_stored && others == PROGRESS_FAILED)
+        *err = of_others;
+    return job->is_stored ? others : own;
+}
+
 static enum progress advance_warm_job(struct admin_job *job, json_t **line, struct error *err)
 {
-    enum progress progress = warm_job_advance(job->warm_job, LINE_INTERVAL, err);
+    struct fleet_warm_status fleet = { 0 };
+    enum progress progress = advance_fleet(job, &fleet, err);
     const struct image_fetch_status *status = warm_job_status(job->warm_job);
     const struct warm_job_attachments *attachments = warm_job_attachments(job->warm_job);
 
@@ -102,35 +131,28 @@ static enum progress advance_warm_job(struct admin_job *job, json_t **line, stru
         "attachments", (json_int_t)attachments->count,
         "attachments_error", attachments->error.kind ? json_text(error_message(&attachments->error).text) : NULL);
     /* clang-format on */
+    if (job->fleet_warm) {
+        json_object_set_new(*line, "members", json_integer(fleet.members + 1));
+        json_object_set_new(*line, "members_done", json_integer(fleet.done + job->is_stored));
+    }
     return progress;
-}
-
-static bool read_platforms(const json_t *list, struct warm_request *order, struct error *err)
-{
-    if (list && (!json_is_array(list) || json_array_size(list) > PLATFORM_MAX_COUNT))
-        return fail(err, ERR_INVALID, "\"platforms\" must be an array of at most %d strings",
-                    PLATFORM_MAX_COUNT);
-    order->platform_count = json_array_size(list);
-    for (size_t i = 0; i < order->platform_count; i++)
-        if (!platform_parse(json_string_value(json_array_get(list, i)) ?: "", &order->platforms[i],
-                            err))
-            return false;
-    return true;
 }
 
 static bool start_warm_job(struct request *request, bool pin, struct error *err)
 {
     struct admin_job job = { request, advance_warm_job };
     json_auto_t *body = admin_read_order(request, &job.image, err);
-    struct warm_request order = {
+
+    job.wanted = (struct warm_request){
         .repo = job.image.repo,
         .reference = job.image.reference,
         .requester = { request->caller.login, request->api->via },
         .pin = pin,
     };
 
-    return body && read_platforms(json_object_get(body, "platforms"), &order, err) &&
-           (job.warm_job = warm_job_start(request->api->cache, &order, err)) && reply_job(job);
+    return body &&
+           warm_request_read_platforms(&job.wanted, json_object_get(body, "platforms"), err) &&
+           (job.warm_job = warm_job_start(request->api->cache, &job.wanted, err)) && reply_job(job);
 }
 
 bool serve_warm(struct request *request, struct error *err)

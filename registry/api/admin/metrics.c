@@ -22,6 +22,9 @@ static const struct {
     { METRIC_LOCAL_BYTES_SERVED,  "served_bytes_total", "origin=\"local\"" },
     { METRIC_BYTES_FETCHED,    "fetched_bytes_total", NULL, "Bytes received from upstreams." },
     { METRIC_BYTES_PUSHED,     "pushed_bytes_total", NULL, "Bytes of blobs received from clients." },
+    { METRIC_PEER_BYTES_FETCHED, "peer_bytes_total", "direction=\"received\"",
+      "Bytes of blobs passed between this server and its peers." },
+    { METRIC_PEER_BYTES_SERVED,  "peer_bytes_total", "direction=\"sent\"" },
     { METRIC_RETRIES,          "retries_total", NULL, "Requests to upstreams that were repeated." },
     { METRIC_UNSTORED_STREAMS, "unstored_streams_total", NULL,
       "Blobs passed through to a client because they could not be stored." },
@@ -229,6 +232,19 @@ static void add_upstreams(struct buf *out, const struct request *request)
     }
 }
 
+static void add_peers(struct buf *out, struct peers *peers)
+{
+    size_t count = 0, down = 0;
+    AUTO(drop_mem) struct member_status *members = peers ? peers_status(peers, &count) : NULL;
+
+    for (size_t i = 0; i < count; i++)
+        down += members[i].down;
+    add_gauge(out, "peer_members", count,
+              "Members of the fleet, this server included; 0 without peers.");
+    add_gauge(out, "peer_members_down", down,
+              "Members that did not answer when they were last asked.");
+}
+
 bool serve_metrics(struct request *request, UNUSED struct error *err)
 {
     struct buf out = { 0 };
@@ -236,6 +252,7 @@ bool serve_metrics(struct request *request, UNUSED struct error *err)
     add_state(&out, request->api);
     add_counters(&out);
     add_upstreams(&out, request);
+    add_peers(&out, cache_peers(request->api->cache));
     add_requests(&out);
     return reply_buf(request, MHD_HTTP_OK, "text/plain; version=0.0.4; charset=utf-8", &out);
 }

@@ -106,6 +106,34 @@ static json_t *describe_upstreams(const struct request *request)
     return list;
 }
 
+/* NULL without a fleet. Addresses and failures are for operators alone. */
+static json_t *describe_peers(const struct request *request)
+{
+    struct peers *peers = cache_peers(request->api->cache);
+    size_t count, down = 0;
+
+    if (!peers)
+        return NULL;
+
+    AUTO(drop_mem) struct member_status *members = peers_status(peers, &count);
+    json_t *list = operator_is_caller(request) ? json_array() : NULL;
+
+    for (const struct member_status *member = members; member < members + count; member++) {
+        down += member->down;
+        if (list)
+            json_array_append_new(
+                list, json_pack("{ss ss so}", "address", member->name.text, "state",
+                                member->is_self     ? "self"
+                                : member->down      ? "down"
+                                : member->contacted ? "up"
+                                                    : "unused",
+                                "problem", json_text(member->down ? member->problem : NULL)));
+    }
+    return json_pack("{so so so so so*}", "count", json_count(count), "down", json_count(down),
+                     "received", json_metric(METRIC_PEER_BYTES_FETCHED), "sent",
+                     json_metric(METRIC_PEER_BYTES_SERVED), "members", list);
+}
+
 bool serve_status(struct request *request, UNUSED struct error *err)
 {
     struct store_usage disk = store_usage(request_store(request));
@@ -113,7 +141,7 @@ bool serve_status(struct request *request, UNUSED struct error *err)
     reply_header(request, "Cache-Control", "no-store");
     /* clang-format off */
     return reply_json(request, MHD_HTTP_OK, TYPE_JSON, json_pack(
-        "{ss so so si s{so so so so} s{so so} s{so so so} so so}",
+        "{ss so so si s{so so so so} s{so so} s{so so so} so so so*}",
         "version", STOWAGE_VERSION,
         "started", json_time(request->api->started),
         "now", json_time(clock_wall_ms()),
@@ -131,6 +159,7 @@ bool serve_status(struct request *request, UNUSED struct error *err)
             "limit", json_count(disk.limit),
             "evictable", json_count(disk.evictable),
         "downloads", describe_downloads(request),
-        "upstreams", describe_upstreams(request)));
+        "upstreams", describe_upstreams(request),
+        "peers", describe_peers(request)));
     /* clang-format on */
 }

@@ -5,7 +5,6 @@
 #include "common/encoding.h"
 #include "registry/api/request.h"
 #include "registry/derive/variant.h"
-#include "storage/variants.h"
 
 #define TYPE_BLOB "application/octet-stream"
 
@@ -34,19 +33,16 @@ static enum MHD_Result gather_accept(void *list, UNUSED enum MHD_ValueKind kind,
 
 static void consider_variant(struct request *request, struct document *document)
 {
+    bool by_tag = !request->path.reference.digest.algorithm;
     AUTO(buf_drop) struct buf accept = { 0 };
-
-    /* A client that requests a variant's manifest is about to request its layers. */
-    if (request->path.reference.digest.algorithm) {
-        derived_lease(request_store(request), &request->target.repo, &document->digest);
-        return;
-    }
 
     /* Docker and podman send one header for each type. */
     MHD_get_connection_values(request->connection, MHD_HEADER_KIND, gather_accept, &accept);
-    reply_header(request, "Vary", "Accept, User-Agent");
-    variant_choose(request->api->convert_queue, request_store(request), &request->target.repo,
-                   variant_suits(request_header(request, "User-Agent"), accept.data), document);
+    if (by_tag)
+        reply_header(request, "Vary", "Accept, User-Agent");
+    fleet_offer_variant(&request->api->fleet, &request->target, by_tag,
+                        variant_suits(request_header(request, "User-Agent"), accept.data),
+                        document);
 }
 
 bool serve_manifest(struct request *request, struct error *err)

@@ -3,7 +3,7 @@
 
 #include "registry/api/request.h"
 #include "registry/api/v2/range.h"
-#include "storage/variants.h"
+#include "registry/pull/peers/pushed.h"
 
 static const char *owner(const struct request *request)
 {
@@ -87,13 +87,14 @@ bool begin_upload(struct request *request, struct error *err)
         return false;
     if (!algorithm)
         return fail(err, ERR_DIGEST, "digest-algorithm must be sha256 or sha512");
+    pushed_announce(request->api->cache);
     if (mount.algorithm && try_mount(request, &mount))
         return reply_created(request, "blobs", &mount);
     if (digest.algorithm || mount.algorithm)
         algorithm = digest.algorithm ? digest.algorithm : mount.algorithm;
 
-    request->upload =
-        upload_begin(request->api->uploads, &request->target.repo, owner(request), algorithm, err);
+    request->upload = upload_begin(request->api->fleet.uploads, &request->target.repo,
+                                   owner(request), NULL, algorithm, err);
     if (request->upload && expect_body(request, err))
         return true;
     if (request->upload)
@@ -126,8 +127,8 @@ static bool finish_or_report(struct request *request, struct error *err)
 
 static bool borrow(struct request *request, struct error *err)
 {
-    request->upload = upload_borrow(request->api->uploads, &request->target.repo, owner(request),
-                                    request->path.upload, err);
+    request->upload = fleet_borrow_upload(&request->api->fleet, &request->target.repo,
+                                          owner(request), request->path.upload, err);
     return request->upload;
 }
 
@@ -237,20 +238,10 @@ bool serve_manifest_put(struct request *request, struct error *err)
 bool serve_delete(struct request *request, struct error *err)
 {
     const struct reference *reference = &request->path.reference;
-    const struct repo *repo = &request->target.repo;
-    struct store *store = request_store(request);
-    struct digest manifest = reference->digest;
-    bool ok;
+    enum deletion what = request->path.kind == PATH_BLOB ? DELETE_BLOB
+                         : reference->digest.algorithm   ? DELETE_MANIFEST
+                                                         : DELETE_TAG;
 
-    /* To delete a tag's image, clients delete the digest that it resolves to for them. */
-    if (manifest.algorithm)
-        derived_source(store, repo, &reference->digest, &manifest);
-
-    if (request->path.kind == PATH_BLOB)
-        ok = repository_delete_blob(store, repo, &reference->digest, err);
-    else if (reference->digest.algorithm)
-        ok = repository_delete_manifest(store, repo, &manifest, err);
-    else
-        ok = repository_delete_tag(store, repo, reference->tag, err);
-    return ok && reply_empty(request, MHD_HTTP_ACCEPTED);
+    return pushed_delete(request->api->cache, &request->target.repo, what, reference, err) &&
+           reply_empty(request, MHD_HTTP_ACCEPTED);
 }

@@ -6,6 +6,7 @@
 
 #include "common/metrics.h"
 #include "registry/pull/download/private.h"
+#include "registry/pull/private.h"
 
 /* A background client reports progress, so it does not wait long for the first reply. */
 #define BACKGROUND_START_WAIT SECOND
@@ -48,7 +49,7 @@ static bool attach_if_open(struct download *download, struct download_client *cl
 
 /* False if there is no download to join and `finished` is out of date. */
 static bool join(struct downloads *engine, struct download_client *client,
-                 const struct digest *digest, const char *key, uint64_t finished)
+                 const struct digest *digest, const char *key, bool is_named, uint64_t finished)
 {
     pthread_mutex_lock(&engine->lock);
     struct download *running = table_get(&engine->shared, key), *fresh = NULL;
@@ -57,6 +58,7 @@ static bool join(struct downloads *engine, struct download_client *client,
         (finished == SIZE_UNKNOWN || finished == engine->finished)) {
         fresh = download_new(engine, client->origin, digest);
         fresh->key = xstrdup(key);
+        fresh->is_named = is_named;
         fresh->ticket.remaining = fresh->stated_size = client->size;
         attach(fresh, client);
         download_register(fresh);
@@ -83,7 +85,9 @@ struct download_client *download_join(struct downloads *engine,
         .end = SIZE_UNKNOWN,
         .whole = true,
     };
-    return join(engine, client, &request->digest, key, request->finished) ? TAKE(client) : NULL;
+    return join(engine, client, &request->digest, key, request->is_named, request->finished)
+               ? TAKE(client)
+               : NULL;
 }
 
 void download_leave(struct download_client **pointer)
@@ -115,21 +119,31 @@ bool download_is_complete(const struct download_client *client)
     return client->download->state == DOWNLOAD_COMPLETE;
 }
 
+bool download_is_refetched(const struct download_client *client)
+{
+    LOCKED(&client->download->lock);
+    return client->download->refetches;
+}
+
+/* Needs the lock. */
+static bool has_origin_in(const struct download *download, const struct repo *repo)
+{
+    for (size_t i = 0; i < download->origin_count; i++)
+        if (repo_equal(&download->origins[i]->repo, repo))
+            return true;
+    return false;
+}
+
 void download_add_origin(struct download_client *client)
 {
     struct download *download = client->download;
-    bool known = false;
 
     pthread_mutex_lock(&download->lock);
     bool late = download->published;
+    bool known = has_origin_in(download, &client->origin->repo);
 
-    for (size_t i = 0; i < download->origin_count && !known; i++)
-        known = repo_equal(&download->origins[i]->repo, &client->origin->repo);
-    if (!known) {
-        download->origins =
-            xresize(download->origins, download->origin_count + 1, sizeof(struct origin *));
-        download->origins[download->origin_count++] = origin_ref(client->origin);
-    }
+    if (!known)
+        download_append_origin(download, origin_ref(client->origin));
     pthread_mutex_unlock(&download->lock);
     if (late && !known)
         writer_share(download, &client->origin->repo);
@@ -193,6 +207,65 @@ bool download_await_start(struct download_client *client, uint64_t *size, struct
     return download->state != DOWNLOAD_FAILED;
 }
 
+/* Needs the lock. The member may have had the coordinator's answer before this server has. */
+static bool await_start_for_peer(struct download *download, const struct peer_join *join,
+                                 struct error *err)
+{
+    struct member_name self = peers_self(download->engine->cache->peers);
+    int64_t deadline = clock_ms() + CLIENT_MAX_WAIT;
+
+    for (;;) {
+        if (download->state == DOWNLOAD_FAILED ||
+            (join->offset >= download->forgotten_from && join->offset < download->forgotten_to))
+            return fail(err, ERR_NOT_FOUND, "%s no longer has that part of the blob", self.text);
+        if (download->state != DOWNLOAD_COMPLETE && download->rank &&
+            !rank_precedes(download->rank, self.text, join->rank, join->member))
+            return fail(err, ERR_LOOP,
+                        "%s began its download later, and may be waiting for this one", self.text);
+        if (download->state != DOWNLOAD_STARTING &&
+            (download->rank || download->state == DOWNLOAD_COMPLETE))
+            return true;
+        if (!cond_wait_for_client(&download->for_clients, &download->lock, deadline))
+            return fail(err, ERR_TIMEOUT, "%s is still waiting for its own source", self.text);
+    }
+}
+
+struct download_client *download_join_for_peer(struct downloads *engine, struct peer_join *join,
+                                               struct error *err)
+{
+    AUTO(download_leave) struct download_client *client = xalloc(sizeof *client);
+    AUTO(drop_str) char *key = xformat("%s %s", digest_text(&join->digest).text, join->scope);
+
+    *client =
+        (struct download_client){ .is_peer = true, .position = join->offset, .end = SIZE_UNKNOWN };
+    pthread_mutex_lock(&engine->lock);
+    struct download *download = table_get(&engine->shared, key);
+    if (download) {
+        LOCKED(&download->lock);
+        /* One that has slid past its start can still serve a member that is as far. */
+        if (!download->closed || download->state == DOWNLOAD_RUNNING)
+            attach(download, client);
+    }
+    pthread_mutex_unlock(&engine->lock);
+    if (!client->download) {
+        error_set(err, ERR_NOT_FOUND, "%s does not have the blob",
+                  peers_self(engine->cache->peers).text);
+        return NULL;
+    }
+
+    LOCKED(&download->lock);
+    if (!await_start_for_peer(download, join, err))
+        return NULL;
+    join->size = client->size = download->size;
+    join->in_repository = has_origin_in(download, &join->repo);
+    return TAKE(client);
+}
+
+void downloads_count_upload(struct downloads *engine, int change)
+{
+    engine->peer_uploads += (unsigned)change;
+}
+
 int download_take_file(struct download_client *client)
 {
     struct download *download = client->download;
@@ -207,12 +280,21 @@ int download_take_file(struct download_client *client)
 void download_select(struct download_client *client, uint64_t from, uint64_t to)
 {
     LOCKED(&client->download->lock);
-    client->whole = from == 0 && to == client->size;
+    client->whole = from == 0 && to == client->size && !client->is_peer;
     if (!client->whole || client->position > 0)
         hasher_drop(&client->hasher);
     client->position = from;
     client->end = to;
     pthread_cond_signal(&client->download->for_supervisor);
+}
+
+/* Needs the lock. */
+static bool is_withheld(const struct download_client *client)
+{
+    const struct download *download = client->download;
+
+    return download->withheld_until && !client->is_peer && download->state == DOWNLOAD_RUNNING &&
+           download->storing == STORING && clock_ms() < download->withheld_until;
 }
 
 /* Needs the lock. */
@@ -224,7 +306,7 @@ static uint64_t readable(const struct download_client *client)
     bool hold_back = client->whole && download->state != DOWNLOAD_COMPLETE &&
                      client->position + count == MIN(download->size, client->end);
 
-    return count - (count > 0 && hold_back);
+    return is_withheld(client) ? 0 : count - (count > 0 && hold_back);
 }
 
 /* Needs the lock. A window that slides serves neither what it has passed nor what is far ahead. */
@@ -266,7 +348,7 @@ static ssize_t await_bytes(struct download_client *client, struct error *err)
         if (count || download->state == DOWNLOAD_COMPLETE)
             return (ssize_t)MIN(count, SSIZE_MAX);
         if (download->ranges && download->reserved && download->storing == STORING &&
-            plan_want(&download->plan, client->position))
+            !client->is_peer && plan_want(&download->plan, client->position))
             fetcher_add(download, true);
         if (download->storing != STORING)
             pthread_cond_signal(&download->for_supervisor);
@@ -274,7 +356,9 @@ static ssize_t await_bytes(struct download_client *client, struct error *err)
         int64_t now = clock_ms(), quiet_until = download->announced_at + ANNOUNCE_INTERVAL;
         client->waiting = true;
         cond_wait_for_client(&download->for_clients, &download->lock,
-                             now < quiet_until ? quiet_until : now + MINUTE);
+                             is_withheld(client) ? download->withheld_until
+                             : now < quiet_until ? quiet_until
+                                                 : now + MINUTE);
         if (client_is_gone()) {
             client->waiting = fail_client_gone(err);
             return -1;
@@ -307,6 +391,8 @@ static bool continue_alone(struct download_client *client, struct error *err)
     struct download *shared = client->download;
     struct downloads *engine = shared->engine;
 
+    if (client->is_peer)
+        return fail(err, ERR_BUSY, "the peer is too slow for a blob that is not stored here");
     pthread_mutex_lock(&shared->lock);
     bool ok = hash_what_was_sent(client, err);
     uint64_t size = MIN(shared->size, client->size);
@@ -359,15 +445,33 @@ static ssize_t read_shared(struct download_client *client, void *bytes, size_t s
     return count;
 }
 
+/* Moves the client to the download that takes over from its own. */
+static void join_successor(struct download_client *client)
+{
+    struct download *download = client->download;
+    AUTO(drop_str) char *key = xstrdup(download->key);
+    bool is_named =
+        download->is_named && repo_equal(&download->first_origin->repo, &client->origin->repo);
+    struct downloads *engine = download->engine;
+    struct digest digest = download->digest;
+
+    detach(client);
+    join(engine, client, &digest, key, is_named, SIZE_UNKNOWN);
+    download_add_origin(client);
+}
+
 ssize_t download_read(struct download_client *client, void *bytes, size_t size, struct error *err)
 {
     while (client->position < client->end) {
         bool left_behind;
         ssize_t count = read_shared(client, bytes, size, &left_behind, err);
 
-        if (!left_behind)
+        client->has_read |= count > 0;
+        if (count < 0 && !client->has_read && !client->is_peer && download_is_refetched(client))
+            join_successor(client);
+        else if (!left_behind)
             return count;
-        if (!continue_alone(client, err))
+        else if (!continue_alone(client, err))
             return -1;
     }
     return 0;
@@ -397,21 +501,15 @@ enum progress download_await(struct download_client *client, int64_t timeout, ui
     *err = download->storing == STORING ? download->error : download->store_error;
 
     bool ended = has_outcome(download), stored = download->published;
-    bool has_successor = ended && download->storing == STORING_LATER;
+    bool has_successor = ended && (download->storing == STORING_LATER ||
+                                   (download->refetches && download->storing == STORING));
     pthread_mutex_unlock(&download->lock);
 
     if (!ended && client_is_gone()) {
         fail_client_gone(err);
         return PROGRESS_FAILED;
     }
-    if (has_successor) {
-        AUTO(drop_str) char *key = xstrdup(download->key);
-        struct downloads *engine = download->engine;
-        struct digest digest = download->digest;
-
-        detach(client);
-        join(engine, client, &digest, key, SIZE_UNKNOWN);
-        download_add_origin(client);
-    }
+    if (has_successor)
+        join_successor(client);
     return !ended || has_successor ? PROGRESS_RUNNING : stored ? PROGRESS_STORED : PROGRESS_FAILED;
 }

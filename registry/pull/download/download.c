@@ -71,6 +71,13 @@ struct download *download_new(struct downloads *engine, struct origin *origin,
     return download;
 }
 
+void download_append_origin(struct download *download, struct origin *origin)
+{
+    download->origins =
+        xresize(download->origins, download->origin_count + 1, sizeof(struct origin *));
+    download->origins[download->origin_count++] = origin;
+}
+
 void download_unref(struct download *download)
 {
     pthread_mutex_lock(&download->lock);
@@ -104,6 +111,7 @@ void download_wake_all(struct download *download)
     pthread_cond_broadcast(&download->for_fetchers);
     pthread_cond_signal(&download->for_writer);
     pthread_cond_signal(&download->for_supervisor);
+    pthread_cond_signal(&download->for_router);
 }
 
 void download_fail(struct download *download, const struct error *why)
@@ -200,7 +208,7 @@ ssize_t download_copy(struct download *download, uint64_t offset, void *bytes, s
         return (ssize_t)window_copy(&download->window, offset, bytes, size);
     if (!download->blob_writer ||
         (offset >= download->forgotten_from && offset < download->forgotten_to)) {
-        error_set(err, ERR_IO, "the start of %s is no longer at hand" FIX "pull it again",
+        error_set(err, ERR_IO, "the start of %s is no longer in memory" FIX "pull it again",
                   digest_text(&download->digest).text);
         return -1;
     }
@@ -238,7 +246,7 @@ static void size_lookup_main(void *arg)
         /* Some servers say 0 in reply to every HEAD. */
         if (found && size > 0)
             download->ticket.remaining = download->stated_size = size;
-        if (!found && !download->requested_at &&
+        if (!found && !download->requested_at && !download->routed &&
             (err.kind == ERR_TIMEOUT || origin->type->retry_delay(origin, UINT_MAX, &err) < 0))
             download_fail(download, &err);
     }
@@ -265,7 +273,8 @@ static void watch_start(struct download *download)
 
     if (requested_at) {
         download->ticket.idle = now - requested_at >= download->first_origin->timeout;
-        if (download->ticket.idle && has_client_that_keeps_waiting(download))
+        if (download->ticket.idle && has_client_that_keeps_waiting(download) &&
+            !download->awaits_router && download->current_origin == download->current_upstream)
             fetchers_repeat_request(download);
     } else if (TAILQ_EMPTY(&download->clients) && !download->unattended &&
                download->fetcher_count == 1 && now - download->created_at >= SIZE_LOOKUP_DELAY) {
@@ -403,6 +412,7 @@ static void verify(struct download *download)
               suppliers.data ?: download->first_origin->name, digest_text(&download->digest).text,
               digest_text(&actual).text);
     download->wrong_bytes = true;
+    download->refetches = router_note_mismatch(download);
     download_fail(download, &err);
 }
 
@@ -460,6 +470,7 @@ void download_register(struct download *download)
     if (download->key) {
         download->follows = table_put(&engine->shared, download->key, download);
         download->hasher = hasher_new(download->digest.algorithm);
+        download->routed = download->awaits_router = engine->cache->peers;
     }
     TAILQ_INSERT_TAIL(&engine->all, download, link);
     if (++engine->count > MAX_DOWNLOADS) {
@@ -475,7 +486,10 @@ void download_launch(struct download *download)
 
     pthread_mutex_lock(&download->lock);
     bool started = download_spawn(download, "download", supervisor_main, download, &err);
-    if (started) {
+    if (started && download->routed) {
+        if (!download_spawn(download, "router", router_main, download, &err))
+            download_fail(download, &err);
+    } else if (started) {
         fetcher_add(download, false);
     } else {
         download_fail(download, &err);
@@ -486,13 +500,15 @@ void download_launch(struct download *download)
         download_task_done(download);
 }
 
-/* Needs the engine's lock. The download that stores what the disk was too slow for; or NULL. */
+/* Needs the engine's lock. The download that stores what the disk was too slow for, or what
+ * peers sent wrongly; or NULL. */
 static struct download *register_successor(struct download *download)
 {
     struct downloads *engine = download->engine;
     struct blob_info info;
 
-    if (download->storing != STORING_LATER || download->wrong_bytes ||
+    if ((download->wrong_bytes ? !download->refetches || download->storing == STORING_NEVER
+                               : download->storing != STORING_LATER) ||
         engine->cache->stopping.raised || table_get(&engine->shared, download->key) ||
         blob_info(engine->cache->store, NULL, &download->digest, &info))
         return NULL;
@@ -500,6 +516,8 @@ static struct download *register_successor(struct download *download)
     struct download *successor = download_new(engine, download->first_origin, &download->digest);
     successor->key = xstrdup(download->key);
     successor->unattended = true;
+    successor->is_named = download->is_named;
+    successor->stated_size = download->stated_size;
     download_register(successor);
     return successor;
 }

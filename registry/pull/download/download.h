@@ -20,6 +20,7 @@ struct download_request {
     struct digest digest;
     const char *scope; /* only requests of the same scope share a download */
     bool background;   /* the caller only wants it stored, and does not read */
+    bool is_named;     /* a cached manifest of the repository names it, and that may be believed */
     uint64_t size;     /* as a manifest states it, or SIZE_UNKNOWN */
     /* downloads_finished from before the store was found to lack the blob, or SIZE_UNKNOWN. */
     uint64_t finished;
@@ -32,6 +33,29 @@ struct download_client;
 struct download_client *download_join(struct downloads *engine,
                                       const struct download_request *request);
 void download_leave(struct download_client **client); /* accepts NULL; suits AUTO */
+
+struct peer_join {
+    struct digest digest;
+    const char *scope;
+    struct repo repo;
+    const char *member;
+    uint64_t rank, offset;
+
+    /* The results. */
+    uint64_t size;      /* or SIZE_UNKNOWN */
+    bool in_repository; /* `repo` is known to have the blob */
+};
+
+/* For another member. It never starts a download, and joins an unfinished one only if that precedes
+ * the member's in rank. ERR_TIMEOUT means that the member should ask again. */
+struct download_client *download_join_for_peer(struct downloads *engine, struct peer_join *join,
+                                               struct error *err);
+
+/* Counts the blobs that are being sent to other members. */
+void downloads_count_upload(struct downloads *engine, int change);
+
+/* Whether the download has failed because peers sent wrong bytes, so that another may succeed. */
+bool download_is_refetched(const struct download_client *client);
 
 /* The origin that the download began with, which may not be the client's. */
 const struct origin *download_origin(const struct download_client *client);

@@ -21,6 +21,16 @@
 /* A connection that has had no room in the window for this long may be given to others. */
 #define IDLE_AFTER 500
 
+/* Members pass a blob on in order, so pieces that are fetched out of order delay the whole fleet.
+ * There a download has one connection for each such share of the blob, and smaller pieces. */
+#define FLEET_BYTES_PER_CONNECTION (256 * MIB)
+#define FLEET_PIECES 128
+
+/* A blob up to this size that comes from a peer is verified before clients get any of it, unless
+ * that takes too long. If its bytes are wrong, they then never notice. */
+#define WITHHELD_MAX_SIZE (64 * MIB)
+#define WITHHELD_MAX_WAIT SECOND
+
 struct fetcher {
     struct download *download;
     struct latch interrupt; /* lowered again between rounds */
@@ -33,14 +43,27 @@ struct fetcher {
     struct piece *piece;
 };
 
+static unsigned connections_of(const struct download *download)
+{
+    unsigned connections = download->origins[download->current_origin]->connections;
+    uint64_t size = MIN(download->size, download->stated_size);
+
+    if (!download->routed)
+        return connections;
+    return size == SIZE_UNKNOWN ? 1
+                                : (unsigned)MIN(connections, 1 + size / FLEET_BYTES_PER_CONNECTION);
+}
+
 /* Several pieces per connection even out slow ones; few enough that requests cost little. */
 static uint64_t piece_length(const struct download *download)
 {
-    unsigned connections = download->origins[download->current_origin]->connections;
+    unsigned connections = connections_of(download);
 
     if (connections == 1 || !download->ranges || download->storing != STORING)
         return SIZE_UNKNOWN;
-    return MIN(MAX(download->size / connections / 8, SMALLEST_PIECE), LARGEST_PIECE);
+    return MIN(
+        MAX(download->size / (download->routed ? FLEET_PIECES : 8 * connections), SMALLEST_PIECE),
+        LARGEST_PIECE);
 }
 
 static bool allows_several_fetchers(const struct download *download)
@@ -50,7 +73,7 @@ static bool allows_several_fetchers(const struct download *download)
 
 static bool has_surplus_fetcher(const struct download *download)
 {
-    return download->fetcher_count > download->origins[download->current_origin]->connections;
+    return download->fetcher_count > connections_of(download);
 }
 
 /* Needs the lock. The writer opens the blob writer, which may hold the start of the blob already.
@@ -81,8 +104,10 @@ static void begin_running(struct fetcher *fetcher, uint64_t offset, uint64_t len
     download->ranges = !reader->ranges_ignored && reader->size != SIZE_UNKNOWN;
     download->ticket.idle = false;
     plan_init(&download->plan, reader->size, offset < reader->size ? offset : 0);
-    fetcher->piece =
-        plan_claim(&download->plan, download->ranges ? length : SIZE_UNKNOWN, false, 0);
+    fetcher->piece = plan_claim(&download->plan, download->ranges ? length : SIZE_UNKNOWN, false,
+                                (int)fetcher->origin_index);
+    if (reader->origin->is_peer && reader->size <= WITHHELD_MAX_SIZE)
+        download->withheld_until = clock_ms() + WITHHELD_MAX_WAIT;
     TAILQ_FOREACH (other, &download->fetchers, link)
         if (other != fetcher)
             latch_raise(&other->interrupt);
@@ -93,7 +118,7 @@ static void begin_running(struct fetcher *fetcher, uint64_t offset, uint64_t len
 static bool send_first_request(struct fetcher *fetcher, struct error *err)
 {
     struct download *download = fetcher->download;
-    uint64_t length = download->first_origin->connections > 1 ? FIRST_PIECE : SIZE_UNKNOWN;
+    uint64_t length = connections_of(download) > 1 ? FIRST_PIECE : SIZE_UNKNOWN;
     uint64_t offset = await_resume_offset(download);
 
     download->requested_at = clock_ms();
@@ -184,12 +209,29 @@ static bool fetch_chunk(struct fetcher *fetcher, struct error *err)
     return got >= 0;
 }
 
+/* Needs the lock. */
+static void use_current_origin(struct fetcher *fetcher)
+{
+    struct download *download = fetcher->download;
+
+    fetcher->origin_index = download->current_origin;
+    fetcher->reader =
+        (struct origin_reader){ download->origins[download->current_origin], &download->digest,
+                                &fetcher->interrupt, download->size };
+}
+
 /* Needs the lock, and lets go of it meanwhile. False if the origin has failed. */
 static bool run_round(struct fetcher *fetcher, struct error *err)
 {
     struct download *download = fetcher->download;
-    const struct origin *origin = fetcher->reader.origin;
 
+    if (fetcher->origin_index != download->current_origin) {
+        origin_reader_drop(&fetcher->reader);
+        queue_release(&download->engine->queue, &fetcher->slot);
+        use_current_origin(fetcher);
+    }
+
+    const struct origin *origin = fetcher->reader.origin;
     if (!fetcher->slot.granted) {
         if (download->state == DOWNLOAD_RUNNING && !await_room(fetcher))
             return true;
@@ -217,34 +259,30 @@ static bool run_round(struct fetcher *fetcher, struct error *err)
     return true;
 }
 
-/* Needs the lock. */
-static void use_current_origin(struct fetcher *fetcher)
-{
-    struct download *download = fetcher->download;
-
-    fetcher->origin_index = download->current_origin;
-    fetcher->reader =
-        (struct origin_reader){ download->origins[download->current_origin], &download->digest,
-                                &fetcher->interrupt, download->size };
-}
-
 /* Needs the lock. Returns whether the fetcher goes on, with the next origin. The other fetchers
  * carry on without it, since an origin may simply allow fewer connections than we would like. */
 static bool handle_failure(struct fetcher *fetcher, const struct error *failure)
 {
     struct download *download = fetcher->download;
     bool starting = download->state == DOWNLOAD_STARTING;
+    size_t next = download->current_upstream + 1;
 
+    if (fetcher->origin_index != download->current_origin)
+        return true;
     if (download->fetcher_count > 1 && (!starting || failure->kind == ERR_TIMEOUT))
         return false;
-    if (starting || download->current_origin + 1 == download->origin_count) {
-        download_fail(download, failure);
+    while (next < download->origin_count && download->origins[next]->is_peer)
+        next++;
+    if (starting || fetcher->reader.origin->is_peer || next == download->origin_count) {
+        download->awaits_router = download->routed;
+        download->origin_failure = *failure;
+        pthread_cond_signal(&download->for_router);
+        if (!download->routed)
+            download_fail(download, failure);
         return false;
     }
-    download->current_origin++;
+    download->current_origin = download->current_upstream = next;
     download->ranges = download->size != SIZE_UNKNOWN;
-    origin_reader_drop(&fetcher->reader);
-    use_current_origin(fetcher);
     while (fetcher_add(download, false))
         continue;
     return true;
@@ -318,12 +356,12 @@ static bool start_fetcher(struct download *download)
 bool fetcher_add(struct download *download, bool urgent_only)
 {
     /* One more than configured, so that a client far ahead need not wait for a piece to end. */
-    unsigned limit = download->origins[download->current_origin]->connections + urgent_only;
+    unsigned limit = connections_of(download) + urgent_only;
     /* Fetchers claim their pieces once they have a slot, so those that wait have work counted. */
     uint64_t unclaimed = plan_unclaimed(&download->plan, urgent_only), promised = 0;
     const struct fetcher *fetcher;
 
-    if (download->state > DOWNLOAD_RUNNING)
+    if (download->state > DOWNLOAD_RUNNING || download->awaits_router)
         return false;
     if (download->fetcher_count == 0)
         return start_fetcher(download);
@@ -350,4 +388,17 @@ void fetchers_interrupt(struct download *download, bool keep_front)
         if (!keep_front || !fetcher->piece || fetcher->piece->filled > download_front(download))
             latch_raise(&fetcher->interrupt);
     pthread_cond_broadcast(&download->for_fetchers);
+}
+
+void fetchers_switch(struct download *download, struct origin *peer)
+{
+    if (peer)
+        download_append_origin(download, peer);
+    download->current_origin = peer ? download->origin_count - 1 : download->current_upstream;
+    download->awaits_router = false;
+    download->origin_failure.kind = 0;
+    download->ranges = download->state == DOWNLOAD_RUNNING && download->size != SIZE_UNKNOWN;
+    fetchers_interrupt(download, false);
+    while (fetcher_add(download, false))
+        continue;
 }

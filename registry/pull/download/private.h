@@ -7,9 +7,11 @@
  * The supervisor (download.c) watches the first request, then hashes the bytes in order. The writer
  * makes every call to the store, so a slow disk holds up no other thread. If the blob cannot be
  * stored, the window slides along it instead, as fast as the clients read.
+ * In a fleet, the router (router.c) decides which member or upstream the fetchers read from.
  * Locks: the engine's, then a download's, then the queue's. */
 #pragma once
 
+#include "registry/origin/peer/tracker.h"
 #include "registry/pull/download/download.h"
 #include "registry/pull/download/plan.h"
 #include "registry/pull/download/queue.h"
@@ -29,11 +31,22 @@
 /* How far the disk may fall behind before clients stop waiting for it. */
 #define DISK_MAX_WAIT SECOND
 
+/* A blob that came from peers and did not match its digest. */
+struct mismatch {
+    struct digest digest;
+    struct member_name member; /* whose stored copy it was, or empty */
+    int64_t at;
+};
+
 struct downloads {
     struct cache *cache;
     struct connection_queue queue;
     _Atomic uint64_t finished, bytes_written, large_window_bytes;
-    _Atomic unsigned writers;
+    _Atomic unsigned writers, peer_uploads;
+
+    pthread_mutex_t mismatch_lock; /* taken last */
+    struct mismatch mismatches[16];
+    size_t mismatch_count;
 
     pthread_mutex_t lock;
     struct table shared; /* key -> the download that clients may join */
@@ -54,6 +67,8 @@ struct download_client {
     struct download *download;
     struct origin *origin;
     bool background;
+    bool is_peer;  /* another member, which checks the digest itself */
+    bool has_read; /* any byte */
     uint64_t size; /* as the client was told it, or SIZE_UNKNOWN */
 
     /* Under the download's lock. */
@@ -75,11 +90,13 @@ struct download {
     char *key;       /* NULL for the download of one client that was left behind */
     bool unattended; /* it was started without a client */
     bool follows;    /* an earlier download of this key may still have the file open */
+    bool routed;     /* it has a router */
+    bool is_named;   /* as in struct download_request */
     struct queue_ticket ticket;
     _Atomic int64_t requested_at; /* of the latest first request; 0 while that is queued */
 
     pthread_mutex_t lock; /* guards the rest */
-    pthread_cond_t for_clients, for_fetchers, for_writer, for_supervisor;
+    pthread_cond_t for_clients, for_fetchers, for_writer, for_supervisor, for_router;
     unsigned references;
     unsigned tasks; /* the supervisor and the writer, while they run */
     enum download_state state;
@@ -90,6 +107,11 @@ struct download {
 
     struct origin **origins; /* tried in order */
     size_t origin_count, current_origin;
+    size_t current_upstream;     /* the last origin in use that is no peer */
+    bool awaits_router;          /* the fetchers have no origin until the router gives them one */
+    struct error origin_failure; /* for the router; its kind is 0 for none */
+    uint64_t rank;               /* from the coordinator; 0 until it has answered */
+    int64_t withheld_until;      /* clients get no byte before then, unless all are verified */
     int64_t created_at, answered_at;
     bool was_queued;      /* for long enough that the size was looked up in another way */
     uint64_t stated_size; /* what that gave, or SIZE_UNKNOWN */
@@ -106,6 +128,7 @@ struct download {
     struct hasher *hasher; /* the supervisor's; NULL if only a range is fetched */
     uint64_t hashed;
     bool wrong_bytes;
+    bool refetches; /* the wrong bytes came from peers, so another download follows */
 
     enum storing storing;
     struct error store_error; /* why it is not stored */
@@ -124,6 +147,7 @@ struct download {
 /* A download that is not yet listed or running, with one reference. */
 struct download *download_new(struct downloads *engine, struct origin *origin,
                               const struct digest *digest);
+void download_append_origin(struct download *download, struct origin *origin); /* L; takes it */
 /* Needs the engine's lock. Adds it to the engine's lists; download_launch must follow. */
 void download_register(struct download *download);
 void download_launch(struct download *download);
@@ -166,6 +190,15 @@ void fetchers_repeat_request(struct download *download);
 /* Has the fetchers close their connections and decide anew what to do; all of them, or all but the
  * one at the front. */
 void fetchers_interrupt(struct download *download, bool keep_front);
+
+/* Has the fetchers go on with `peer`, which the download takes, or with NULL at the upstream. */
+void fetchers_switch(struct download *download, struct origin *peer);
+
+/* router.c */
+
+void router_main(void *download);
+/* L. Remembers wrong bytes for the next download of the blob. False if no peer supplied any. */
+bool router_note_mismatch(struct download *download);
 
 /* writer.c */
 

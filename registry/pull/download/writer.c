@@ -138,6 +138,8 @@ static bool publish(struct download *download, struct error *err)
     pthread_mutex_lock(&download->lock);
 
     for (size_t i = 1; ok && i < download->origin_count; i++) {
+        if (download->origins[i]->is_peer)
+            continue;
         repo = &download->origins[i]->repo;
         pthread_mutex_unlock(&download->lock);
         writer_share(download, repo);

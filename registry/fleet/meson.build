@@ -1,0 +1,9 @@
+fleet_needs = [derive, images, push]
+
+fleet = declare_dependency(
+  dependencies: fleet_needs,
+  link_with: static_library('fleet',
+    'answer.c', 'listing.c', 'removal.c', 'takeover.c', 'variants.c', 'warm.c',
+    dependencies: fleet_needs,
+  ),
+)
