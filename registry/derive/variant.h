@@ -15,7 +15,7 @@ bool variant_suits(const char *user_agent, const char *accept);
 /* The member that converts the target's images for the fleet. False if that is this server. */
 bool variant_converter(struct cache *cache, const struct target *target, struct member_name *out);
 
-/* For the manifest that a tag has just resolved to, where zstd is on: sees to its conversion and,
+/* For the manifest that a tag has just resolved to, where zstd is on: queues its conversion and,
  * if that is done and the client `suits`, puts the variant in its place. */
 void variant_choose(struct convert_queue *queue, struct store *store, const struct repo *repo,
                     bool suits, struct document *document);

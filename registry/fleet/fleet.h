@@ -56,7 +56,7 @@ enum progress fleet_warm_await(struct fleet_warm *warm, int64_t timeout,
 struct upload *fleet_borrow_upload(const struct fleet *fleet, const struct repo *repo,
                                    const char *owner, const char *id, struct error *err);
 
-/* For a manifest that a client has asked for where zstd is on: sees to its conversion and, if it
+/* For a manifest that a client has asked for where zstd is on: queues its conversion and, if it
  * was asked for `by_tag` and the client `suits`, puts its variant in its place. */
 void fleet_offer_variant(const struct fleet *fleet, const struct target *target, bool by_tag,
                          bool suits, struct document *document);

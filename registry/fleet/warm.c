@@ -23,7 +23,7 @@ static bool add_result(void *arg, const char *member, struct peer_reply *reply,
     struct fleet_warm *warm = arg;
     struct error refusal = *err;
 
-    /* Here it is no excuse that a member does not have the image. */
+    /* Unlike for a removal, a member that does not find the image has failed. */
     if (refusal.kind == ERR_NOT_FOUND)
         refusal.kind = ERR_UPSTREAM;
     fleet_result_add(&warm->result, member, reply, &refusal);

@@ -50,8 +50,9 @@ static bool find_on_members(struct cache *cache, const struct target *target,
 
 /* Whether the target's repository has a blob that came, or is coming, through another.
  *
- * A cached manifest that names the blob spares the question, and so works in an outage. But anyone
- * can publish a manifest, so that counts only for a blob which is `open` to the client anyway. */
+ * A cached manifest that names the blob makes the request needless, and so works in an outage. But
+ * anyone can publish a manifest, so that counts only for a blob which is `open` to the client
+ * anyway. */
 static bool confirm(struct cache *cache, const struct target *target, const struct digest *digest,
                     bool open, struct error *err)
 {

@@ -51,7 +51,7 @@ struct target {
     struct repo repo;
     struct upstream *upstream;  /* NULL for a local repository */
     struct requester requester; /* set by the caller, who keeps its strings alive */
-    bool by_default;            /* it is default_upstream's, for want of a local one */
+    bool by_default;            /* it is default_upstream's, as none was pushed */
     bool background;            /* nobody is waiting for it, so it goes behind pulls */
     bool for_peer;              /* another member asks this one as the coordinator */
     bool may_log_in;            /* the client has shown no credentials, and could be challenged */
@@ -71,8 +71,8 @@ struct upstream_session target_session(struct cache *cache, const struct target 
 bool cache_route(struct cache *cache, const struct config *config, const char *name, const char *ns,
                  bool ns_is_own, struct target *out, struct error *err);
 
-/* The repository of default_upstream that stands in for a local one. False if none is configured,
- * or if the name starts with what looks like a host. */
+/* The repository of default_upstream that is used for a missing local one. False if none is
+ * configured, or if the name starts with what looks like a host. */
 bool cache_route_default(struct cache *cache, const struct config *config, const struct repo *local,
                          struct target *out);
 

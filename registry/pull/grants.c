@@ -125,7 +125,7 @@ bool grant_allow(struct cache *cache, const struct repo *repo, const char *login
     return true;
 }
 
-/* Returns whether that is news. */
+/* Returns false if the login was already known to be refused. */
 static bool remember_no(struct cache *cache, const char *key, bool needless)
 {
     LOCKED(&cache->lock);

@@ -1,7 +1,7 @@
 /* What passthrough upstreams have said of logins: that one may pull from a repository, or may not.
  *
- * Memory holds each answer under a salted hash, to spare the upstream a check per request. A yes is
- * also stored, under a slow password hash, so that it stands in an outage even after a restart.
+ * Memory holds each answer under a salted hash, so that not every request needs a check. A yes is
+ * also stored, under a slow password hash, so that it counts in an outage even after a restart.
  * A NULL `login` is the anonymous client. Threads: any function, any thread. */
 #pragma once
 

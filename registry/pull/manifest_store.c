@@ -147,7 +147,7 @@ static bool write_tag(struct store *store, const struct queued_write *write, str
     if (write->deletes)
         return repository_delete_tag(store, &write->repo, write->name, err);
 
-    /* A manifest and its tag are written together, which spares a commit here. */
+    /* A manifest and its tag are written together, which saves a commit here. */
     return (repository_tag(store, &write->repo, write->name, &tag, err) &&
             digest_equal(&tag.digest, digest) && tag.checked >= write->queued_wall) ||
            repository_set_tag(store, &write->repo, write->name, digest, err);

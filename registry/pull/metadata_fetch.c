@@ -344,6 +344,6 @@ bool error_is_outage(const struct error *err)
 {
     int status = err->kind == ERR_DENIED ? err->upstream_status : 0;
 
-    /* These are verdicts on the content. A 400 or a 403 is as likely to come from a firewall. */
+    /* These refuse the content itself. A 400 or a 403 is as likely to come from a firewall. */
     return err->kind != ERR_NOT_FOUND && status != 410 && status != 412 && status != 451;
 }

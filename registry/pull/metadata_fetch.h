@@ -1,6 +1,6 @@
 /* A question to an upstream, asked on a thread of its own.
  *
- * Clients with the same question share one fetch. A client that has an older answer at hand can
+ * Clients with the same question share one fetch. A client that has a cached answer can
  * stop waiting while the fetch goes on, and this file alone decides when it does.
  *
  * Ownership: reference counted. Threads: any; the results are read-only once they are returned. */
@@ -40,7 +40,7 @@ struct metadata_fetch {
     char *key, *query;
     int64_t started;
     bool has_fallback;
-    _Atomic int64_t asked_at; /* since when the upstream owes an answer, or 0 if it owes none */
+    _Atomic int64_t asked_at; /* when the open request was sent, or 0 if there is none */
     struct latch cancelled;
 
     /* Under the cache's lock. */
@@ -54,7 +54,7 @@ struct metadata_fetch {
 /* What the caller will answer with if the upstream does not. */
 enum fallback {
     FALLBACK_NONE,
-    FALLBACK_PARTIAL, /* worth having only if the upstream is known to be down */
+    FALLBACK_PARTIAL, /* used only if the upstream is known to be down */
     FALLBACK_STALE,   /* the upstream's own earlier answer */
 };
 
@@ -73,7 +73,7 @@ struct upstream_stream *metadata_fetch_request(struct metadata_fetch *fetch,
                                                struct document *body, size_t limit,
                                                struct error *err);
 
-/* Whether a client has gone on with an older answer, which this fetch's is to replace. */
+/* Whether a client was sent a stale answer, which this fetch is to refresh. */
 bool metadata_fetch_is_refreshing(struct metadata_fetch *fetch);
 
 /* Ends the requests of all fetches, once the cache is stopping. */

@@ -49,7 +49,7 @@ static bool is_refusal(const struct metadata_fetch *fetch, const struct error *e
     const struct repo *repo = &fetch->session.repo;
     struct blob_info info;
 
-    if (err->kind == ERR_DENIED) /* a verdict on one image says nothing about the login */
+    if (err->kind == ERR_DENIED) /* the refusal of one image says nothing about the login */
         return error_is_outage(err);
     if (err->kind != ERR_NOT_FOUND)
         return err->kind == ERR_UNAUTHORIZED;
@@ -59,7 +59,8 @@ static bool is_refusal(const struct metadata_fetch *fetch, const struct error *e
            blob_info(cache->store, repo, &question->reference.digest, &info);
 }
 
-/* The answer is recorded here, so that it counts even if it comes after the client has gone on. */
+/* The answer is recorded here, so that it counts even if it comes after the client has stopped
+ * waiting. */
 static bool resolve(struct metadata_fetch *fetch, struct error *err)
 {
     const struct upstream_session *session = &fetch->session;

@@ -37,13 +37,13 @@ struct cache {
     struct table grants;  /* hash of repository and login -> struct grant */
 };
 
-/* Whether the operator chose this server, so that its word on what a repository has counts. */
+/* Whether the operator listed this host by name, so that it is believed about what it has. */
 bool target_is_trusted(const struct target *target);
 
 void grants_expire(struct cache *cache);
 void manifests_forget(struct cache *cache); /* empties `awaited`; needs the lock */
 
-/* Keeps a 404 that one client's login drew. False, and nothing is kept, if the cache has the
+/* Keeps a 404 that the upstream gave one login. False, and nothing is kept, if the cache has the
  * manifest: some registries answer 404 to whoever may not see it. */
 bool manifest_note_missing(struct cache *cache, const struct repo *repo,
                            const struct reference *reference);

@@ -37,7 +37,7 @@ struct member_name *peers_list(struct peers *peers, const char *key, size_t limi
 /* Whether so many calls have timed out that no member is asked for now. */
 bool peers_are_unreachable(struct peers *peers);
 
-/* Says that this server has pushed content, and returns whether that is news. Each message tells
+/* Says that this server has pushed content, and returns true the first time. Each message tells
  * its receiver. */
 bool peers_note_own_push(struct peers *peers);
 

@@ -114,7 +114,7 @@ static void begin_running(struct fetcher *fetcher, uint64_t offset, uint64_t len
     download_wake_all(download);
 }
 
-/* Needs the lock, and lets go of it meanwhile. */
+/* Needs the lock, and releases it meanwhile. */
 static bool send_first_request(struct fetcher *fetcher, struct error *err)
 {
     struct download *download = fetcher->download;
@@ -170,7 +170,7 @@ static bool await_room(struct fetcher *fetcher)
     return false;
 }
 
-/* Needs the lock, and lets go of it meanwhile. */
+/* Needs the lock, and releases it meanwhile. */
 static bool fetch_chunk(struct fetcher *fetcher, struct error *err)
 {
     struct download *download = fetcher->download;
@@ -220,7 +220,7 @@ static void use_current_origin(struct fetcher *fetcher)
                                 &fetcher->interrupt, download->size };
 }
 
-/* Needs the lock, and lets go of it meanwhile. False if the origin has failed. */
+/* Needs the lock, and releases it meanwhile. False if the origin has failed. */
 static bool run_round(struct fetcher *fetcher, struct error *err)
 {
     struct download *download = fetcher->download;

@@ -142,41 +142,43 @@ struct download {
     bool published, finished;
 };
 
-/* download.c. Those marked L need the download's lock. */
+/* download.c. "The lock" is the download's. */
 
 /* A download that is not yet listed or running, with one reference. */
 struct download *download_new(struct downloads *engine, struct origin *origin,
                               const struct digest *digest);
-void download_append_origin(struct download *download, struct origin *origin); /* L; takes it */
+void download_append_origin(struct download *download,
+                            struct origin *origin); /* needs the lock; takes it */
 /* Needs the engine's lock. Adds it to the engine's lists; download_launch must follow. */
 void download_register(struct download *download);
 void download_launch(struct download *download);
 void download_unref(struct download *download);
 
-/* L. Starts a thread that owns a reference. */
+/* Needs the lock. Starts a thread that owns a reference. */
 bool download_spawn(struct download *download, const char *name, void (*run)(void *), void *arg,
                     struct error *err);
 /* Ends the supervisor's or the writer's part, and drops that thread's reference. */
 void download_task_done(struct download *download);
 
-/* L. The first end that a download meets is the one that counts. */
+/* Needs the lock. The first end that a download meets is the one that counts. */
 void download_fail(struct download *download, const struct error *why);
 void download_stop_storing(struct download *download, enum storing storing,
-                           const struct error *why); /* L */
-void download_wake_all(struct download *download);   /* L */
+                           const struct error *why); /* needs the lock */
+void download_wake_all(struct download *download);   /* needs the lock */
 
-/* L. The end of the bytes that have arrived without a gap. */
+/* Needs the lock. The end of the bytes that have arrived without a gap. */
 uint64_t download_front(const struct download *download);
-/* L. The size of a large window, if the engine has memory for one; otherwise SMALL_WINDOW. */
+/* Needs the lock. The size of a large window, if the engine has memory for one; otherwise
+ * SMALL_WINDOW. */
 uint64_t download_large_window(struct download *download);
-/* L. Frees the window, once nothing in it is needed. */
+/* Needs the lock. Frees the window, once nothing in it is needed. */
 void download_free_window(struct download *download);
-/* L. Whether a client is blocked for want of bytes. */
+/* Needs the lock. Whether a client is waiting for bytes. */
 bool download_has_waiting_client(const struct download *download);
-bool download_has_reading_client(const struct download *download); /* L */
+bool download_has_reading_client(const struct download *download); /* needs the lock */
 
-/* L, and lets go of it meanwhile. Copies bytes that have arrived, from the window or the file, and
- * returns their count, which may be less than `size`; or -1. */
+/* Needs the lock, and releases it meanwhile. Copies bytes that have arrived, from the window or the
+ * file, and returns their count, which may be less than `size`; or -1. */
 ssize_t download_copy(struct download *download, uint64_t offset, void *bytes, size_t size,
                       struct error *err);
 
@@ -197,13 +199,14 @@ void fetchers_switch(struct download *download, struct origin *peer);
 /* router.c */
 
 void router_main(void *download);
-/* L. Remembers wrong bytes for the next download of the blob. False if no peer supplied any. */
+/* Needs the lock. Remembers wrong bytes for the next download of the blob. False if no peer
+ * supplied any. */
 bool router_note_mismatch(struct download *download);
 
 /* writer.c */
 
-void writer_start(struct download *download); /* L */
-/* L. By how many milliseconds the disk is behind. */
+void writer_start(struct download *download); /* needs the lock */
+/* Needs the lock. By how many milliseconds the disk is behind. */
 int64_t writer_delay(const struct download *download);
 /* Lets another repository serve the stored blob. */
 void writer_share(struct download *download, const struct repo *repo);

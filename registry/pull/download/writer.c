@@ -15,7 +15,7 @@ int64_t writer_delay(const struct download *download)
     return (download->disk_lag_us + busy) / 1000;
 }
 
-/* These two bracket a call to the store. They let go of the lock, and take it again. */
+/* These two surround a call to the store. They release the lock, and take it again. */
 static uint64_t enter_store(struct download *download)
 {
     download->disk_busy_since_us = clock_us();
