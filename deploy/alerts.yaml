@@ -70,3 +70,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Pulls on {{ $labels.instance }} bypass the cache: {{ $labels.reason }}."
+
+      # A member counts as down while it is listed and does not answer.
+      - alert: StowagePeersDown
+        expr: stowage_peer_members_down > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach {{ $value }} of its peers; its log says why."

@@ -95,6 +95,8 @@ tolerations: []
 affinity: {} # default: replicas prefer different nodes
 
 haproxy:
+  # false makes the replicas answer for each other as peers, behind the plain Service.
+  enabled: true
   # A DaemonSet gives each node its own. A Deployment of `replicas` carries everyone's traffic.
   kind: DaemonSet
   replicas: 2
@@ -134,6 +136,22 @@ nodeConfig:
   hostPaths: []
   nodeSelector: {kubernetes.io/os: linux}
   tolerations: [{operator: Exists}]
+
+# Runs a Stowage on each node as that node's mirror, and they pass layers to each other. It turns
+# on the agent, and shares nodeConfig's namespace, nodeSelector and tolerations. The replicas are
+# their upstream; with `replicas: 0` they go to the registries themselves.
+nodeCache:
+  enabled: false
+  # The most that the folder may hold. It is on the node's own disk, and outlives an uninstall.
+  size: 20Gi
+  path: /var/lib/stowage-node
+  # On each node's own address, for its runtime and for the other nodes.
+  port: 5090
+  # Like keysSecret, but with keys of their own, and in nodeConfig's namespace.
+  keysSecret: ""
+  priorityClassName: system-node-critical
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
 
 serviceMonitor:
   enabled: false

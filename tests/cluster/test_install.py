@@ -7,7 +7,7 @@ import pytest
 from harness import ROOT, run
 from rig.cluster import STALL, TIMEOUT, eventually, is_ready
 from rig.node import CONTAINERD_CONFIG
-from rig.release import SERVICE
+from rig.release import CHART, SERVICE
 
 OPERATORS_HOSTS = """\
 # Ours.
@@ -123,3 +123,33 @@ def test_a_restart_that_fails_is_undone_and_stops_at_one_node(cluster, registrie
     finally:
         for node, service in services.items():
             node.write("etc/services.d/containerd", service)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_installed", [False, True], ids=["new", "behind-haproxy"])
+def test_node_caches_are_turned_on_as_the_manual_says_and_off_again(
+        cluster, registries, new_release, node2, is_installed):
+    section = (ROOT / "docs/kubernetes.md").read_text().partition("## Run a cache on every node")[2]
+    commands = re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1]
+    with new_release("stowage") as release:
+        if is_installed:
+            cluster.add_volume(node2)
+            release.install(replicas=2).await_replicas()
+        before = [node.runtime_files() for node in cluster.nodes]
+
+        run("bash", "-exc", commands, env=cluster.env, cwd=ROOT, timeout=TIMEOUT)
+
+        release.await_rollout().await_peers("node-cache")
+        image = registries.add_app(f"nvcr.io/team/on-every-node:{is_installed}")
+        for command in "pin", "doctor":
+            release.kubectl("exec", "daemonset/stowage-node-cache", "--", "stowage", command,
+                            image.reference)
+        for node in cluster.nodes:
+            assert list((node.root / "var/lib/stowage-node").rglob(image.layers[-1].digest[7:]))
+            assert b"127.0.0.1:5090" in node.runtime_files()["certs.d/nvcr.io/hosts.toml"]
+        cluster.run_pod(image.reference, node2)
+        assert registries.upstream.bytes_sent(image.layers[-1]) == image.layers[-1].size
+
+        release.helm("upgrade", "stowage", CHART, "--reuse-values", "--set=nodeCache.enabled=false")
+        eventually(lambda: [node.runtime_files() for node in cluster.nodes] == before,
+                   "the nodes' files to be as they were", timeout=60)

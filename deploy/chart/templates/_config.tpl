@@ -14,8 +14,8 @@
 {{-   if or $upstream.password (contains "@" (toString $upstream.proxy)) -}}
 {{-     fail (printf "the upstream %s has a password, which would land in a ConfigMap; use password_file or docker_config with a Secret listed in `secrets`, and proxySecret for a proxy's login" $host) -}}
 {{-   end -}}
-{{-   if and (include "stowage.hasReplicas" $) (or (include "stowage.isOn" $upstream.zstd) (include "stowage.isOn" $upstream.split_layers)) -}}
-{{-     fail (printf "the upstream %s has zstd or split_layers on, which needs replicas: 1. A recompressed layer is only on the replica that made it, and HAProxy would ask another" $host) -}}
+{{-   if and (include "stowage.hasProxy" $) (or (include "stowage.isOn" $upstream.zstd) (include "stowage.isOn" $upstream.split_layers)) -}}
+{{-     fail (printf "the upstream %s has zstd or split_layers on, which needs replicas: 1 or haproxy.enabled=false. A recompressed layer is only on the replica that made it, and HAProxy would ask another" $host) -}}
 {{-   end -}}
 {{- end -}}
 {{- end -}}
@@ -33,6 +33,9 @@
       "listen" ":5000" "data_dir" "/var/lib/registry" "tls" $tls "auth" $auth
       "limits" (dict "drain_timeout" (printf "%ds" (int .Values.drainSeconds)))) -}}
 {{- $_ = set $config "upstreams" (include "stowage.baseUpstreams" . | fromYaml) -}}
+{{- if include "stowage.replicasArePeers" . -}}
+{{-   $_ = set $config "peers" (include "stowage.replicaPeers" . | fromYaml) -}}
+{{- end -}}
 {{- toYaml $config -}}
 {{- end -}}
 

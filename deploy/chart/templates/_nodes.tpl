@@ -35,7 +35,7 @@
 {{- if .Values.nodeAddress -}}
 {{    $scheme }}://{{ .Values.nodeAddress }}
 {{- else if $service.clusterIP -}}
-{{-   $direct := and (eq $scheme "https") (eq (include "stowage.hasReplicas" .) "true") -}}
+{{-   $direct := and (eq $scheme "https") (eq (include "stowage.hasProxy" .) "true") -}}
 {{-   include "stowage.serviceUrl" (list . $scheme (ternary $service.tlsPort $service.port $direct)) -}}
 {{- end -}}
 {{- end -}}

@@ -1,4 +1,4 @@
-{{- if include "stowage.hasReplicas" . }}
+{{- if include "stowage.hasProxy" . }}
 {{- $name := printf "%s-haproxy" (include "stowage.name" .) }}
 {{- $role := list . "proxy" }}
 {{- $haproxy := .Values.haproxy }}

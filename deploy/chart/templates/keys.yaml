@@ -1,6 +1,6 @@
 {{- if not .Values.keysSecret }}
 {{- $keys := include "stowage.keys" . | fromYaml }}
-{{- if and (include "stowage.hasReplicas" .) (not .Values.tlsSecret) }}
+{{- if and (include "stowage.hasProxy" .) (not .Values.tlsSecret) }}
 {{-   $addresses := list "127.0.0.1" "::1" }}
 {{-   $hosts := list "localhost" }}
 {{-   range include "stowage.names" . | splitList " " }}

@@ -1,7 +1,7 @@
 {{- /* A namespace that exists is left as it is. `helm template` sees no cluster, not even the
        namespace "default", and so cannot tell: it makes none. */}}
 {{- $namespace := include "stowage.nodesNamespace" . }}
-{{- if and .Values.nodeConfig.enabled (ne $namespace .Release.Namespace) }}
+{{- if and (include "stowage.hasAgents" .) (ne $namespace .Release.Namespace) }}
 {{- if and (not (lookup "v1" "Namespace" "" $namespace)) (lookup "v1" "Namespace" "" "default") }}
 apiVersion: v1
 kind: Namespace

@@ -1,4 +1,4 @@
-{{- if .Values.nodeConfig.enabled }}
+{{- if include "stowage.hasAgents" . }}
 {{- $name := printf "%s-nodes" (include "stowage.name" .) }}
 {{- $namespace := include "stowage.nodesNamespace" . }}
 {{- $labels := include "stowage.labels" (list . "node-config") }}

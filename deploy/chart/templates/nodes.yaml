@@ -1,4 +1,4 @@
-{{- if .Values.nodeConfig.enabled }}
+{{- if include "stowage.hasAgents" . }}
 {{- $nodes := .Values.nodeConfig }}
 {{- $name := printf "%s-nodes" (include "stowage.name" .) }}
 {{- $namespace := include "stowage.nodesNamespace" . }}
@@ -6,17 +6,31 @@
 {{- $port := include "stowage.agentPort" . }}
 {{- $leases := include "stowage.restartLeases" . | fromJsonArray }}
 {{- $url := include "stowage.nodeUrl" . }}
-{{- if not $url }}
+{{- $aliases := list (include "stowage.nodeAlias" .) }}
+{{- $hasCaches := include "stowage.hasNodeCaches" . }}
+{{- $hasCentral := or (not $hasCaches) (gt (int .Values.replicas) 0) }}
+{{- if $hasCaches }}
+{{- /* The runtime still pulls images that are named after the Service from there. */}}
+{{-   $aliases = ternary (prepend $aliases $url) list (and $hasCentral (hasPrefix "https" $url)) }}
+{{-   $url = include "stowage.nodeCacheUrl" . }}
+{{- else if not $url }}
 {{-   fail "nodeConfig needs the address that nodes will use: set service.clusterIP or nodeAddress" }}
 {{- end }}
 {{- $ca := $nodes.ca }}
 {{- if and (not $ca) .Values.tlsSecret }}
 {{-   $ca = lookup "v1" "Secret" .Release.Namespace .Values.tlsSecret | dig "data" "ca.crt" "" | b64dec }}
-{{- else if not $ca }}
+{{- else if and (not $ca) $hasCentral }}
 {{-   $ca = get (include "stowage.keys" . | fromYaml) "ca.crt" | b64dec }}
 {{-   if and (not $ca) (hasPrefix "https" $url) }}
 {{-     fail "the chart cannot read keysSecret; give nodes its CA with --set-file nodeConfig.ca=ca.crt" }}
 {{-   end }}
+{{- end }}
+{{- if $hasCaches }}
+{{-   $own := get (include "stowage.nodeKeys" . | fromYaml) "ca.crt" | b64dec }}
+{{-   if and (not $own) (lt (len (regexFindAll "BEGIN CERTIFICATE" $ca -1)) (ternary 2 1 (and $hasCentral (empty .Values.tlsSecret)))) }}
+{{-     fail "the chart cannot read nodeCache.keysSecret; give nodes its CA, in one file with the central servers' CA, with --set-file nodeConfig.ca=FILE" }}
+{{-   end }}
+{{-   $ca = printf "%s\n%s" (trim $ca) $own }}
 {{- end }}
 {{- /* {path on the node: whether it is read-only}. A restart runs the node's own systemctl. */}}
 {{- $paths := dict "/" false }}
@@ -83,7 +97,7 @@ spec:
             - --watch
             - --server={{ $url }}
             - --address={{ $url }}
-            {{- with include "stowage.nodeAlias" . }}
+            {{- range compact $aliases }}
             - --alias={{ . }}
             {{- end }}
             {{- if $ca }}

@@ -37,7 +37,7 @@ spec:
             - -ec
             - |
               /bin/busybox cp /bin/busybox /stowage-prepull/sleep
-              {{- if .Values.nodeConfig.enabled }}
+              {{- if include "stowage.hasAgents" . }}
               # On a new node the pulls would otherwise start before the mirror is set, and go upstream.
               /bin/busybox timeout 120 /bin/busybox sh -c '
                 until /bin/busybox timeout 2 /bin/busybox wget -qO- "$0"; do /bin/busybox sleep 1; done

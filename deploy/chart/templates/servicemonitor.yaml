@@ -19,7 +19,7 @@ spec:
     matchLabels: {{- include "stowage.selector" (list . "registry") | nindent 6 }}
   endpoints:
     - {{ mergeOverwrite $endpoint (.Values.serviceMonitor.endpoint | default dict) | toJson }}
-{{- if .Values.nodeConfig.enabled }}
+{{- if include "stowage.hasAgents" . }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor

@@ -1,8 +1,8 @@
 {{- $name := include "stowage.name" . }}
 {{- $service := .Values.service }}
-{{- $replicated := include "stowage.hasReplicas" . }}
+{{- $proxied := include "stowage.hasProxy" . }}
 {{- $onePort := eq (int $service.port) (int $service.tlsPort) }}
-{{- $role := list . (ternary "proxy" "registry" (eq $replicated "true")) }}
+{{- $role := list . (ternary "proxy" "registry" (eq $proxied "true")) }}
 # The Service for all clients. Its address and ports do not change when replicas are added.
 apiVersion: v1
 kind: Service
@@ -16,7 +16,7 @@ spec:
   {{- with $service.clusterIP }}
   clusterIP: {{ quote . }}
   {{- end }}
-  {{- if and $replicated (eq .Values.haproxy.kind "DaemonSet") }}
+  {{- if and $proxied (eq .Values.haproxy.kind "DaemonSet") }}
   # Each node reaches its own HAProxy, without the hostPort that the restricted profile forbids.
   internalTrafficPolicy: Local
   {{- if ne $service.type "ClusterIP" }}
@@ -25,7 +25,7 @@ spec:
   {{- end }}
   selector: {{- include "stowage.selector" $role | nindent 4 }}
   ports:
-    {{- if not (and $replicated $onePort) }}
+    {{- if not (and $proxied $onePort) }}
     - name: registry
       port: {{ $service.port }}
       targetPort: registry
@@ -33,16 +33,16 @@ spec:
       nodePort: {{ . }}
       {{- end }}
     {{- end }}
-    {{- if or $replicated (not $onePort) }}
+    {{- if or $proxied (not $onePort) }}
     - name: tls
       port: {{ $service.tlsPort }}
-      targetPort: {{ ternary "tls" "registry" (eq $replicated "true") }}
+      targetPort: {{ ternary "tls" "registry" (eq $proxied "true") }}
       {{- with $service.tlsNodePort }}
       nodePort: {{ . }}
       {{- end }}
     {{- end }}
 ---
-# A headless Service gives each replica a DNS name. HAProxy runs its own health checks.
+# A headless Service gives each replica a DNS name. HAProxy and peers run their own health checks.
 apiVersion: v1
 kind: Service
 metadata:

@@ -11,7 +11,7 @@ spec:
   replicas: {{ .Values.replicas }}
   podManagementPolicy: Parallel
   {{- if include "stowage.hasReplicas" . }}
-  # This lets every HAProxy find a replica's new address before the next one stops.
+  # This lets every HAProxy or peer find a replica's new address before the next one stops.
   minReadySeconds: 40
   {{- end }}
   selector:
@@ -42,6 +42,9 @@ spec:
           args: [serve]
           env:
             - {name: STOWAGE_CONFIG, value: /etc/stowage/config.yaml}
+            {{- if include "stowage.replicasArePeers" . }}
+            {{- include "stowage.zoneVariable" . | nindent 12 }}
+            {{- end }}
             {{- if and (include "stowage.tlsRequired" .) (not .Values.tlsSecret) }}
             # For commands that are run through kubectl exec.
             - {name: STOWAGE_SERVER, value: "https://127.0.0.1:5000"}
@@ -68,6 +71,11 @@ spec:
             periodSeconds: 20
             timeoutSeconds: 10
             failureThreshold: 6
+          {{- if and (include "stowage.replicasArePeers" .) (semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version) }}
+          # The port closes at SIGTERM, so the Service must first stop sending clients here.
+          lifecycle:
+            preStop: {sleep: {seconds: 5}}
+          {{- end }}
           resources: {{- toYaml .Values.resources | nindent 12 }}
           securityContext: {{- include "stowage.restricted" . | nindent 12 }}
           volumeMounts:

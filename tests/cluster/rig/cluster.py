@@ -214,13 +214,14 @@ class Cluster:
 
     def run_pod(self, image, node, **spec):
         """Starts a pod, and waits until it is Running. Its first pull must succeed."""
-        name = self.start_pod(image, node, **spec)
+        return self.await_pod(self.start_pod(image, node, **spec))
 
+    def await_pod(self, name):
         def running():
             assert "Failed to pull" not in self.events(name), self.events(name)
             return self.pod(name)["status"]["phase"] == "Running"
 
-        eventually(running, f"{name} to run {image}")
+        eventually(running, f"{name} to run")
         return name
 
     def await_event(self, pod, text):

@@ -84,6 +84,6 @@ class Registries:
 
     def downloaders(self, image):
         """Who fetched the image's last layer from the upstream: "cache", "node", both or none."""
-        return {"cache" if request.peer[0].startswith("10.244.") else "node"
+        return {"cache" if request.headers["User-Agent"].lower().startswith("stowage") else "node"
                 for request in self.upstream.requests(image.layers[-1], "GET")
                 if request.status in (200, 206)}

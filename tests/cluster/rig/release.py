@@ -1,5 +1,6 @@
 """The chart, installed."""
 
+import base64
 import contextlib
 import json
 import re
@@ -87,6 +88,16 @@ class Release:
         eventually(lambda: not any(map(self.lost_replicas, self.pods("proxy"))),
                    "HAProxy to find the replicas")
 
+    def await_peers(self, component):
+        """Waits until each server of that component has found all the others."""
+        pods = self.pods(component)
+
+        def knows_all(pod):
+            counts = re.findall(r"peers members=(\d+)", self.cluster.log(pod))
+            return counts[-1:] == [str(len(pods))]
+
+        eventually(lambda: all(map(knows_all, pods)), f"the {component} pods to find each other")
+
     def install(self, **values):
         self.apply(**values)
         return self.await_rollout()
@@ -108,6 +119,7 @@ class Release:
             changed = node.restarts() \
                 or node.runtime_files()["config.toml"].decode() != WITH_CONFIG_PATH
             shutil.rmtree(node.root / "etc/containerd")
+            shutil.rmtree(node.root / "var/lib/stowage-node", ignore_errors=True)
             node.write("etc/containerd/config.toml", WITH_CONFIG_PATH)
             if changed:
                 node.restart_runtime()
@@ -124,6 +136,14 @@ class Release:
 
             ca_file.write_text(eventually(fetch, "the Service to answer"))
         return Client(SERVICE, port, ca_file, **options)
+
+    def node_ca(self):
+        """A file with the CA of the node caches."""
+        namespace = self.pods("node-cache")[0]["metadata"]["namespace"]
+        secret = self.cluster.get(f"/api/v1/namespaces/{namespace}/secrets/stowage-node-cache")
+        path = self.cluster.folder / "node-ca.crt"
+        path.write_bytes(base64.b64decode(secret["data"]["ca.crt"]))
+        return path
 
     def stowage(self, *arguments, **options):
         """Runs a command in the first replica's pod."""

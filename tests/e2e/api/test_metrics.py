@@ -119,6 +119,7 @@ SCENES = {
         "stowage_certificate_expiry_timestamp_seconds": ("9000000x20", "90000x20"),
     },
     "StowageNodeBypassesCache": {'stowage_node_uses_cache{reason="a"}': ("1x20", "0x20")},
+    "StowagePeersDown": {"stowage_peer_members_down": ("0x16 1 1 0 0", "0x10 2x10")},
 }
 
 

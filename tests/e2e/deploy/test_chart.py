@@ -24,6 +24,8 @@ EVERYTHING = {
     "config": {"tls": {"names": "a.test, *.b.test"}, "upstreams": ["docker.io", "*.pkg.dev"]},
     "nodeConfig": {"enabled": True, "namespace": "system"}, "serviceMonitor": {"enabled": True},
 }
+CACHES = {"nodeCache": {"enabled": True}}
+PEERS = {"haproxy": {"enabled": False}}
 
 
 @pytest.fixture
@@ -44,7 +46,8 @@ def matches(selector, item):
     return selector.items() <= item["metadata"]["labels"].items()
 
 
-@pytest.mark.parametrize("values", [{}, EVERYTHING])
+@pytest.mark.parametrize("values", [
+    {}, EVERYTHING, EVERYTHING | CACHES | PEERS | {"config": {"auth": {"anonymous": "pull"}}}])
 def test_lint(helm, values):
     assert "0 chart(s) failed" in helm("lint", "--strict", CHART, "-f", "-",
                                        input=json.dumps(values)).stdout
@@ -138,6 +141,7 @@ def test_nodes_know_both_ports_whatever_the_replicas(render, replicas):
     ({"replicas": 1}, "stowage"),
     ({}, "stowage-haproxy"),
     ({"haproxy": {"kind": "Deployment"}}, "stowage-haproxy"),
+    (PEERS, "stowage"),
 ])
 def test_selectors_and_ports_meet(render, changes, behind):
     manifests = render(**EVERYTHING | changes)
@@ -185,6 +189,16 @@ def test_a_pod_has_longer_than_its_drain(render):
     ({"prepull": {"enabled": True}}, "config.preload, which is empty"),
     ({"nodeAddress": "https://cache.test"}, "nodeAddress"),
     ({"persistence": {"size": "200GB"}}, "size"),
+    (CACHES | {"htpasswdSecret": "users"}, "set config.auth.anonymous to pull"),
+    (CACHES | {"replicas": 0, "htpasswdSecret": "users"}, "Set replicas to 1 or more"),
+    (CACHES | {"replicas": 0, "config": {"kubernetes": {"keep_pod_images": True}}},
+     "keep_pod_images is for the central servers"),
+    (CACHES | {"tlsSecret": "tls"}, "set service.clusterIP or nodeAddress"),
+    (CACHES | {"keysSecret": "keys", "nodeConfig": {"ca": "x"}}, "nodeCache.keysSecret"),
+    ({"nodeCache": {"enabled": True, "port": 5091}}, "make them differ"),
+    ({"nodeCache": {"enabled": True, "path": "/"}}, "path"),
+    (PEERS | {"config": {"peers": {"members": ["a"]}}}, "config.peers.members is set by the chart"),
+    (PEERS | {"tlsSecret": "tls", "config": {"tls": {"required": True}}}, "pods' addresses"),
     ({"replicaCount": 3}, "replicaCount"),
 ])
 def test_mistakes_are_refused(render, values, message):
@@ -207,6 +221,89 @@ def test_an_upgrade_keeps_the_keys(render, helm, cleanup):
     assert keys.items() < upgraded.secret("stowage-keys").items()
     assert upgraded.one("ConfigMap", "stowage-nodes")["data"]["ca.crt"] == keys["ca.crt"]
     assert render().secret("stowage-keys")["ca.key"] != keys["ca.key"]
+
+    first = render(*live, **CACHES).one("Secret", "stowage-node-cache")
+    cluster.secrets["stowage-node-cache"] = first
+    assert render(*live, **CACHES).one("Secret", "stowage-node-cache") == first
+
+
+def node_config_of(manifests):
+    return yaml.safe_load(manifests.one("ConfigMap", "stowage-node-cache")["data"]["config.yaml"])
+
+
+def agent_arguments(manifests):
+    return manifests.pods()["stowage-nodes"]["spec"]["containers"][0]["args"]
+
+
+def test_without_haproxy_the_service_leads_to_replicas_that_are_peers(render):
+    manifests = render(replicas=3, haproxy={"enabled": False}, service={"clusterIP": NODE},
+                       config={"upstreams": {"nvcr.io": {"zstd": True}}, "peers": {"tag_ttl": "0"}})
+
+    assert list(manifests.pods()) == ["stowage"] and manifests.of_kind("PodDisruptionBudget")
+    assert config_of(manifests)["peers"] == {
+        "members": ["stowage-replicas.cache.svc.cluster.local"], "tag_ttl": "0",
+        "key_file": "/run/stowage/keys/token.key"}
+    assert "peers" not in config_of(render(replicas=3))
+
+
+def test_one_value_runs_a_cache_and_an_agent_on_every_node(render):
+    manifests = render(nodeCache={"enabled": True})
+    pods = manifests.pods()
+    cache = pods["stowage-node-cache"]
+
+    for key in "nodeSelector", "tolerations", "hostNetwork":
+        assert cache["spec"][key] == pods["stowage-nodes"]["spec"][key]
+    assert "--address=https://127.0.0.1:5090" in agent_arguments(manifests)
+    members = manifests.one("Service", "stowage-node-cache")["spec"]
+    assert [name for name, pod in pods.items() if matches(members["selector"], pod)] \
+        == ["stowage-node-cache"]
+    assert node_config_of(manifests)["upstreams"]["nvcr.io"]["url"] \
+        == "https://stowage.cache.svc.cluster.local:5443"
+
+
+def test_node_caches_have_their_defaults_after_an_upgrade_that_reuses_values(render):
+    defaults = yaml.safe_load((CHART / "values.yaml").read_text())["nodeCache"]
+    bare, usual = (render(nodeCache=values | {"enabled": True}).pods()["stowage-node-cache"]
+                   for values in (dict.fromkeys(defaults), {}))
+    assert bare == usual
+
+
+def test_logins_and_the_central_keys_stay_off_the_nodes(render):
+    upstreams = {"a.test": {"username": "me", "password_file": "/run/secrets/ngc/key"},
+                 "b.test": {"passthrough": True, "zstd": True, "prefix": "b"}}
+    values = {"nodeCache": {"enabled": True}, "service": {"clusterIP": NODE}, "secrets": ["ngc"],
+              "proxySecret": "proxy", "config": {"upstreams": upstreams, "preload": ["a.test/x"]}}
+    manifests, alone = render(**values), render(replicas=0, **values)
+
+    central = {"url": f"https://{NODE}:5000", "ca_file": "/run/stowage/trust/ca.crt"}
+    assert node_config_of(manifests)["upstreams"] == {
+        "a.test": central, "b.test": central | {"passthrough": True, "zstd": True},
+        "stowage.cache.svc:5000": central}
+    assert "preload" not in node_config_of(manifests)
+    pod = json.dumps(manifests.pods()["stowage-node-cache"])
+    assert not re.search("ngc|proxy|stowage-keys", pod)
+    keys = [manifests.secret(name) for name in ("stowage-keys", "stowage-node-cache")]
+    assert not set(keys[0].values()) & set(keys[1].values())
+    trusted = manifests.one("ConfigMap", "stowage-nodes")["data"]["ca.crt"]
+    assert all(key["ca.crt"] in trusted for key in keys)
+    assert f"--alias=https://{NODE}:5000" in agent_arguments(manifests)
+
+    assert node_config_of(alone).items() >= values["config"].items()
+    assert re.search("proxy.*ngc", json.dumps(alone.pods()["stowage-node-cache"]))
+    assert "--alias" not in str(agent_arguments(alone))
+
+
+def test_node_caches_take_given_keys(render, tmp_path):
+    for name in "central", "nodes":
+        run(ROOT / "deploy/make-keys", tmp_path / name)
+    both = "".join((tmp_path / name / "ca.crt").read_text() for name in ("central", "nodes"))
+    values = {"keysSecret": "keys", "nodeCache": {"enabled": True, "keysSecret": "node-keys"},
+              "nodeConfig": {"ca": both}}
+    assert render(**values) == render(**values) and not render(**values).of_kind("Secret")
+
+    values["nodeConfig"]["ca"] = (tmp_path / "central/ca.crt").read_text()
+    with pytest.raises(AssertionError, match="cannot read nodeCache.keysSecret"):
+        render(**values)
 
 
 def test_the_charts_haproxy_has_the_shipped_rules(render):
