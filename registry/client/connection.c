@@ -127,7 +127,7 @@ static struct digest identity_of(const struct http_request *request)
 {
     const struct http_route *route = &request->route;
     const struct proxy *proxy = &route->proxy;
-    const unsigned numbers[] = { request->url->secure, route->public_only, route->skip_verify,
+    const unsigned numbers[] = { request->url->secure, route->public_only, route->skip_verify, route->only_ca_file,
                                  proxy->kind, proxy->port };
     const char *texts[] = { request->url->authority, proxy->host,    proxy->username,
                             proxy->password,         route->ca_file, route->client_cert,
@@ -165,7 +165,14 @@ static void note_tls_failure(const SSL *ssl, int where, int value)
         self->tls_failure = ERR_GET_REASON(ERR_peek_error());
 }
 
-static CURLcode prepare_tls(UNUSED CURL *easy, void *context, void *connection)
+static CURLcode watch_tls(UNUSED CURL *easy, void *context, void *connection)
+{
+    SSL_CTX_set_app_data(context, connection);
+    SSL_CTX_set_info_callback(context, note_tls_failure);
+    return CURLE_OK;
+}
+
+static CURLcode add_system_roots(CURL *easy, void *context, void *connection)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
@@ -173,9 +180,7 @@ static CURLcode prepare_tls(UNUSED CURL *easy, void *context, void *connection)
     for (int i = 0; i < sk_X509_num(system_roots); i++)
         X509_STORE_add_cert(SSL_CTX_get_cert_store(context), sk_X509_value(system_roots, i));
     SSL_CTX_set_default_verify_dir(context);
-    SSL_CTX_set_app_data(context, connection);
-    SSL_CTX_set_info_callback(context, note_tls_failure);
-    return CURLE_OK;
+    return watch_tls(easy, context, connection);
 }
 
 static bool set_trust(struct connection *self, const struct http_route *route, struct error *err)
@@ -193,7 +198,7 @@ static bool set_trust(struct connection *self, const struct http_route *route, s
     curl_easy_setopt(self->easy, CURLOPT_PROXY_CAINFO, NULL);
     curl_easy_setopt(self->easy, CURLOPT_PROXY_CAPATH, NULL);
     curl_easy_setopt(self->easy, CURLOPT_PROXY_CAINFO_BLOB, roots.length ? &blob : NULL);
-    curl_easy_setopt(self->easy, CURLOPT_SSL_CTX_FUNCTION, prepare_tls);
+    curl_easy_setopt(self->easy, CURLOPT_SSL_CTX_FUNCTION, route->only_ca_file ? watch_tls : add_system_roots);
     curl_easy_setopt(self->easy, CURLOPT_SSL_CTX_DATA, self);
     curl_easy_setopt(self->easy, CURLOPT_SSLVERSION, (long)CURL_SSLVERSION_TLSv1_2);
     curl_easy_setopt(self->easy, CURLOPT_SSL_VERIFYPEER, route->skip_verify ? 0L : 1L);

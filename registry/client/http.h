@@ -29,6 +29,7 @@ struct http_route {
     bool public_only;                /* refuse to dial an address that is not public */
     const char *ca_file;             /* trusted besides the system's roots, for a proxy too */
     const char *client_cert, *client_key;
+    bool only_ca_file; /* the system's roots are not trusted */
     bool skip_verify; /* of the server; never of a proxy */
 };
 

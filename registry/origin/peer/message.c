@@ -64,7 +64,7 @@ static struct http_stream *send_request(struct peers *peers, const struct peer_c
         .method = "POST",
         .url = &url,
         .body = body,
-        .route.ca_file = config->peers.ca_file ?: config->tls.ca_cert,
+        .route = { .ca_file = config->peers.ca_file ?: config->tls.ca_cert, .only_ca_file = true },
         .deadline = { clock_ms() + limits.connect * (config->peers.tls ? 2 : 1),
                       call->stop ?: &peers->stopping },
         .header_timeout = limits.reply + call->wait,
