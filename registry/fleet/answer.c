@@ -61,6 +61,7 @@ static const struct {
     { "referrers", answer_referrers },
     { "grant", answer_grant },
     { "variant", .with_fleet = answer_variant },
+    { "pushed", answer_pushed },
     { "names", answer_names },
     { "delete", answer_delete },
     { "upload", .with_fleet = answer_upload },

@@ -42,6 +42,7 @@ bool fleet_remove(struct cache *cache, const struct repo *repo, const struct ref
 {
     struct removal_result total = { 0 };
 
+    pushed_forget_name(cache, repo);
     total.result.done = images_remove(cache, repo, reference, &total.purged, err);
 
     bool ok = change_elsewhere(cache, "remove", repo, reference, &total, err);
@@ -64,8 +65,10 @@ bool answer_remove(const struct fleet *fleet, const json_t *request, struct flee
     struct reference reference;
     struct repo repo;
 
-    if (!message_image(request, &repo, &reference, err) ||
-        !images_remove(fleet->cache, &repo, &reference, &purged, err))
+    if (!message_image(request, &repo, &reference, err))
+        return false;
+    pushed_forget_name(fleet->cache, &repo);
+    if (!images_remove(fleet->cache, &repo, &reference, &purged, err))
         return false;
     message_set_flag(out->fields, "removed", purged.removed);
     message_set_number(out->fields, "freed", purged.freed);

@@ -1,6 +1,4 @@
 /* `warm` and `pin` on every member. They all start at once, so that they form chains. */
-#include <stdlib.h>
-
 #include "registry/fleet/private.h"
 #include "registry/pull/peers/pushed.h"
 
@@ -48,9 +46,8 @@ struct fleet_warm *fleet_warm_start(struct cache *cache, const struct warm_reque
 
     struct fleet_warm *warm = xalloc(sizeof *warm);
     json_t *platforms = json_array();
-    size_t count;
+    size_t count = peers_count(cache_peers(cache));
 
-    free(peers_status(cache_peers(cache), &count));
     *warm = (struct fleet_warm){ cache_peers(cache), message_new("warm", &request->repo),
                                  .members = (unsigned)count - (count > 0), .result.done = true };
     message_set_text(warm->request, "reference", reference_text(&request->reference).text);

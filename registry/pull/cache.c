@@ -136,6 +136,7 @@ void cache_drop(struct cache **pointer)
     write_queue_drop(&cache->writes);
     manifests_forget(cache);
     table_clear(&cache->grants, free);
+    table_clear(&cache->pushed_names, NULL);
     upstream_set_drop(&cache->upstreams);
     config_drop(&cache->config);
 }

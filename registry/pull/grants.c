@@ -164,19 +164,20 @@ static bool is_recent(int64_t answered)
     return clock_wall_ms() - answered < OUTAGE_LIFETIME;
 }
 
-/* False if memory has no answer. */
-static bool find_in_memory(struct cache *cache, const char *key, bool *allowed)
+/* False if memory has no record. */
+static bool find_in_memory(struct cache *cache, const char *key, struct grant_answer *out)
 {
     LOCKED(&cache->lock);
-    struct grant *grant = table_get(&cache->grants, key);
+    const struct grant *grant = table_get(&cache->grants, key);
 
-    *allowed = grant && grant->answer == ALLOWED && is_recent(grant->answered);
-    if (*allowed)
-        grant->recheck_at = next_check(cache, RECHECK_INTERVAL);
+    *out = (struct grant_answer){ 0 };
+    if (grant && grant->answer != UNKNOWN && is_recent(grant->answered))
+        *out = (struct grant_answer){ grant->answered, grant->answer == ALLOWED };
     return grant;
 }
 
-static bool load(struct cache *cache, const struct repo *repo, const char *login, const char *key)
+static struct grant_answer load(struct cache *cache, const struct repo *repo, const char *login,
+                                const char *key)
 {
     AUTO(drop_str) char *stored = stored_key(repo, login);
     AUTO(answer_drop) struct answer answer = { 0 };
@@ -186,28 +187,38 @@ static bool load(struct cache *cache, const struct repo *repo, const char *login
     struct grant *grant = find_or_add(cache, key);
 
     if (grant && grant->answered) /* the upstream has answered meanwhile */
-        return grant->answer == ALLOWED;
-    if (grant && allowed)
-        *grant = (struct grant){ ALLOWED, answer.checked, answer.checked,
-                                 next_check(cache, RECHECK_INTERVAL) };
-    else if (grant)
-        *grant = (struct grant){ UNKNOWN, clock_wall_ms() };
-    return allowed;
+        return (struct grant_answer){ grant->answered, grant->answer == ALLOWED };
+    if (grant)
+        *grant = allowed ? (struct grant){ ALLOWED, answer.checked, answer.checked }
+                         : (struct grant){ UNKNOWN, clock_wall_ms() };
+    return (struct grant_answer){ allowed ? answer.checked : 0, allowed };
 }
 
-bool grant_covers_outage(struct cache *cache, const struct repo *repo, const char *login)
+struct grant_answer grant_last_answer(struct cache *cache, const struct repo *repo,
+                                      const char *login)
 {
     struct digest_text key = grant_key(cache, repo, login);
-    bool allowed;
+    struct grant_answer answer;
 
-    if (find_in_memory(cache, key.text, &allowed))
-        return allowed;
+    if (find_in_memory(cache, key.text, &answer))
+        return answer;
     if (!login)
         return load(cache, repo, NULL, key.text);
 
     /* Of many clients with one login, only the first has to hash it. */
     LOCKED(&cache->login_hashing);
-    return find_in_memory(cache, key.text, &allowed) ? allowed : load(cache, repo, login, key.text);
+    return find_in_memory(cache, key.text, &answer) ? answer : load(cache, repo, login, key.text);
+}
+
+void grant_postpone_check(struct cache *cache, const struct repo *repo, const char *login)
+{
+    struct digest_text key = grant_key(cache, repo, login);
+
+    LOCKED(&cache->lock);
+    struct grant *grant = table_get(&cache->grants, key.text);
+
+    if (grant && grant->answer == ALLOWED)
+        grant->recheck_at = next_check(cache, RECHECK_INTERVAL);
 }
 
 static bool keep_grant(UNUSED const char *key, void *value, void *crowded)

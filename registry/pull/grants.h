@@ -28,6 +28,14 @@ bool grant_revoke(struct cache *cache, const struct repo *repo, const char *logi
                   bool *was_accepted);
 void grant_mark_needless(struct cache *cache, const struct repo *repo, const char *login);
 
-/* For when the upstream cannot be asked: whether its last answer was a recent enough yes. If so,
- * the next check is put off for a few seconds. */
-bool grant_covers_outage(struct cache *cache, const struct repo *repo, const char *login);
+struct grant_answer {
+    int64_t time; /* clock_wall_ms(); 0 if there is no answer that is recent enough */
+    bool allowed;
+};
+
+/* For when the upstream cannot be asked. */
+struct grant_answer grant_last_answer(struct cache *cache, const struct repo *repo,
+                                      const char *login);
+
+/* Lets a yes count for a few more seconds without a check. */
+void grant_postpone_check(struct cache *cache, const struct repo *repo, const char *login);

@@ -310,7 +310,10 @@ static bool ask_coordinator(struct metadata_fetch *fetch, struct error *err)
     fetch->document = answer.document;
     fetch->stale = answer.stale;
     fetch->fetched = !digest_equal(&tag.digest, &fetch->document.digest);
-    if (fetch->document.body.data) {
+    if (fetch->document.body.data && fetch->stale) {
+        manifest_store_put(fetch->cache, repo, &fetch->document, NULL); /* a tag would look fresh */
+        manifest_store_flush_briefly(fetch->cache);
+    } else if (fetch->document.body.data) {
         record_fetched(fetch);
     } else if (manifest_store_get(fetch->cache, repo, &answer.document.digest, &fetch->document)) {
         if (!fetch->stale && !question->reference.digest.algorithm)
@@ -319,7 +322,8 @@ static bool ask_coordinator(struct metadata_fetch *fetch, struct error *err)
         struct manifest_head head = { answer.document.digest, .size = fetch->size = answer.size };
 
         TEXT_COPY(head.media_type, answer.document.media_type);
-        record_head(fetch, &head);
+        if (!fetch->stale)
+            record_head(fetch, &head);
     } else {
         return fail(err, ERR_UNSUPPORTED, "the manifest was evicted meanwhile");
     }
@@ -485,8 +489,7 @@ static bool load_from_members(struct manifest_lookup *lookup, bool everyone)
                                        .everyone = everyone };
     struct target target = *lookup->target;
 
-    if (!lookup->cache->peers || lookup->have == HAVE_MANIFEST ||
-        (lookup->have == HAVE_MISSING && !everyone))
+    if (!lookup->cache->peers || lookup->have == HAVE_MANIFEST)
         return false;
     target.trace = NULL;
 
@@ -524,14 +527,19 @@ static bool find(struct manifest_lookup *lookup, struct error *err)
     enum fallback fallback = lookup->have == HAVE_NOTHING ? FALLBACK_NONE
                              : lookup->have == HAVE_GUESS ? FALLBACK_PARTIAL
                                                           : FALLBACK_STALE;
+    /* In a large fleet, members that were not asked may have it. The other members would stop
+     * waiting for this one before a silent upstream has timed out. */
+    bool may_search = lookup->cache->peers && lookup->asks_upstream &&
+                      lookup->have != HAVE_MANIFEST &&
+                      peers_count(lookup->cache->peers) > PEER_SAMPLE + 1;
+    bool gave_up;
     AUTO(metadata_fetch_drop)
-    struct metadata_fetch *fetch =
-        metadata_fetch_run(lookup->cache, lookup->target, &question, fallback, NULL, err);
+    struct metadata_fetch *fetch = metadata_fetch_run(
+        lookup->cache, target, &question, may_search ? FALLBACK_STALE : fallback, &gave_up, err);
 
-    /* Anyone can ask for a name that does not exist, so that must not reach every member. */
-    if (!fetch && lookup->asks_upstream && error_is_outage(err) && err->kind != ERR_UNAUTHORIZED &&
-        err->kind != ERR_BUSY)
-        load_from_members(lookup, true);
+    if (!fetch && may_search && error_calls_for_search(err) && !load_from_members(lookup, true) &&
+        (gave_up || err->kind == ERR_RATE_LIMITED))
+        fetch = metadata_fetch_run(lookup->cache, target, &question, fallback, NULL, err);
     if (!fetch)
         return answer_stale(lookup, err);
     if (fetch->size)

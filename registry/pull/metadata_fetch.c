@@ -347,3 +347,9 @@ bool error_is_outage(const struct error *err)
     /* These refuse the content itself. A 400 or a 403 is as likely to come from a firewall. */
     return err->kind != ERR_NOT_FOUND && status != 410 && status != 412 && status != 451;
 }
+
+bool error_calls_for_search(const struct error *err)
+{
+    return err->kind == ERR_UPSTREAM || err->kind == ERR_TIMEOUT ||
+           err->kind == ERR_MISCONFIGURED || err->kind == ERR_RATE_LIMITED;
+}

@@ -90,7 +90,10 @@ static bool is_unanswered(const struct error *err)
 
 static bool has_earlier_yes(struct cache *cache, const struct repo *repo, const char *login)
 {
-    return grant_covers_outage(cache, repo, login) || peers_remember_yes(cache, repo, login);
+    if (!peers_latest_answer(cache, repo, login, grant_last_answer(cache, repo, login)).allowed)
+        return false;
+    grant_postpone_check(cache, repo, login);
+    return true;
 }
 
 /* Whether an earlier yes admits the client while the upstream cannot be asked. */

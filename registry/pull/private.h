@@ -17,6 +17,7 @@ struct cache {
     struct write_queue *writes;
     struct peers *peers; /* NULL without a fleet */
     struct tracker *tracker;
+    _Atomic bool has_asked_for_names;
     struct {
         cache_observer *notify;
         void *arg;
@@ -33,8 +34,9 @@ struct cache {
     LIST_HEAD(, metadata_fetch) fetches; /* the newest first */
     unsigned fetch_count;
     struct table joinable_fetches; /* question -> struct metadata_fetch */
-    struct table awaited; /* repository and digest -> tags that a HEAD has resolved to it */
-    struct table grants;  /* hash of repository and login -> struct grant */
+    struct table awaited;      /* repository and digest -> tags that a HEAD has resolved to it */
+    struct table pushed_names; /* of repositories that any member is known to have */
+    struct table grants;       /* hash of repository and login -> struct grant */
 };
 
 /* Whether the operator listed this host by name, so that it is believed about what it has. */
@@ -56,3 +58,7 @@ char *list_next_query(const struct upstream_stream *stream);
 
 /* Whether a failure says nothing about the content, so that an older answer is better than none. */
 bool error_is_outage(const struct error *err);
+
+/* Whether every member of a fleet should be asked for the content. A refusal is not enough, since
+ * anyone can ask for a name that does not exist. */
+bool error_calls_for_search(const struct error *err);

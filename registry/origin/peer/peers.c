@@ -258,15 +258,16 @@ static void refresh(struct peers *peers)
     replace_members(peers, config, self, (struct member_name *)names.data, names.length / size);
 }
 
-/* The member that has waited longest for its probe. */
+/* The member that has waited longest for its probe. In isolation all need one, since those that
+ * timed out may be the only ones that are gone. */
 static bool take_probe(struct peers *peers, struct member_name *out)
 {
     struct member *due = NULL;
 
     LOCKED(&peers->lock);
     for (struct member *member = peers->members; member < peers->members + peers->count; member++)
-        if (member->problem && member->probe_at <= clock_ms() &&
-            (!due || member->probe_at < due->probe_at))
+        if ((member->problem || (peers->isolated && !member->is_self)) &&
+            member->probe_at <= clock_ms() && (!due || member->probe_at < due->probe_at))
             due = member;
     if (due) {
         due->probe_at = clock_ms() + LONGEST_PROBE_INTERVAL;
@@ -357,6 +358,12 @@ struct member_name peers_self(struct peers *peers)
 {
     LOCKED(&peers->lock);
     return peers->self;
+}
+
+size_t peers_count(struct peers *peers)
+{
+    LOCKED(&peers->lock);
+    return peers->count;
 }
 
 bool peers_are_unreachable(struct peers *peers)

@@ -23,6 +23,7 @@ void peers_stop(struct peers *peers);  /* ends all calls; accepts NULL */
 void peers_drop(struct peers **peers); /* accepts NULL; suits AUTO */
 
 struct member_name peers_self(struct peers *peers);
+size_t peers_count(struct peers *peers); /* this server included */
 
 /* The member that coordinates `key`, by rendezvous hashing among those that answer. False if that
  * is this server. */

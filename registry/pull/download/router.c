@@ -11,6 +11,7 @@
 /* After this many sources that brought no byte, or mismatches, only the upstream is used. */
 #define MAX_FAILURES 3
 #define MAX_ORIGINS 64
+#define MAX_SEARCHES 8
 #define MISMATCH_LIFETIME (10 * MINUTE)
 
 #define POLL_INTERVAL 200 /* while a new coordinator has no advice yet */
@@ -28,7 +29,7 @@ struct router {
     struct tracker_report report;
     struct origin *peer; /* the current source, or NULL; the download's */
     unsigned failures, polls;
-    bool has_searched_all;
+    unsigned searches, full_searches;
     int64_t next_report, switched_at;
     uint64_t arrived_at_switch;
 
@@ -147,8 +148,8 @@ static bool search(struct router *router, bool everyone, bool in_repo_only)
         .avoided_count = router->report.avoided_count,
     };
 
-    router->has_searched_all |= everyone;
-    if (download->origin_count >= MAX_ORIGINS || !peers_find_blob(router->cache, &search))
+    router->full_searches += everyone;
+    if (++router->searches > MAX_SEARCHES || !peers_find_blob(router->cache, &search))
         return false;
     use_source(router, search.holder, true);
     router->next_report = 0; /* so that the coordinator can offer that holder to others */
@@ -227,9 +228,7 @@ static void handle_failure(struct router *router, const struct error *failure, b
     struct download *download = router->download;
 
     if (!router->peer) {
-        /* Anyone can ask for a name that does not exist, so that must not reach every member. */
-        if (error_is_outage(failure) && failure->kind != ERR_UNAUTHORIZED &&
-            search(router, true, false))
+        if (error_calls_for_search(failure) && search(router, true, false))
             return;
 
         LOCKED(&download->lock);
@@ -320,7 +319,7 @@ static void step(struct router *router)
     pthread_mutex_unlock(&download->lock);
 
     follow(router, &advice);
-    if (is_silent && !router->peer && !router->has_searched_all)
+    if (is_silent && !router->peer && !router->full_searches)
         search(router, true, false);
 }
 

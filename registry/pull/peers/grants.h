@@ -6,7 +6,7 @@
 #pragma once
 
 #include "registry/origin/peer/broadcast.h"
-#include "registry/pull/cache.h"
+#include "registry/pull/grants.h"
 
 void peers_share_yes(struct cache *cache, const struct repo *repo, const char *login,
                      const struct digest *manifest);
@@ -15,5 +15,7 @@ void peers_share_yes(struct cache *cache, const struct repo *repo, const char *l
 void peers_share_no(struct cache *cache, const struct repo *repo, const char *login,
                     bool was_accepted);
 
-bool peers_remember_yes(struct cache *cache, const struct repo *repo, const char *login);
+/* The latest of this server's `own` answer and those of the members that keep them. */
+struct grant_answer peers_latest_answer(struct cache *cache, const struct repo *repo,
+                                        const char *login, struct grant_answer own);
 bool answer_grant(struct cache *cache, const json_t *request, json_t *reply, struct error *err);

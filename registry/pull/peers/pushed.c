@@ -1,11 +1,16 @@
 #include "registry/pull/peers/pushed.h"
 
+#include <stdatomic.h>
+
 #include "common/encoding.h"
 #include "registry/pull/private.h"
 #include "storage/variants.h"
 
 #define CHANGE_MAX_WAIT (10 * SECOND)
-#define MAX_NAMES 100001 /* in one reply */
+#define MAX_NAMES 100001 /* in one reply, and in memory */
+
+/* Pushes of one tag to two members within this time are ordered by the members' clocks. */
+#define SIMULTANEOUS (2 * SECOND)
 
 struct peers *cache_pushed_peers(struct cache *cache)
 {
@@ -72,10 +77,67 @@ bool pushed_add_names(struct cache *cache, const struct repo *repo, const char *
     return merger.exists;
 }
 
+/* While a repository's member is down, its name must not lead to default_upstream, where a stranger
+ * may own it. So each member remembers the names that it has heard of. */
+static void remember_name(struct cache *cache, const char *name)
+{
+    LOCKED(&cache->lock);
+    if (cache->config->default_upstream && cache->pushed_names.count < MAX_NAMES)
+        table_put(&cache->pushed_names, name, cache);
+}
+
+static bool is_name_remembered(struct cache *cache, const char *name)
+{
+    LOCKED(&cache->lock);
+    return table_get(&cache->pushed_names, name);
+}
+
+void pushed_forget_name(struct cache *cache, const struct repo *repo)
+{
+    LOCKED(&cache->lock);
+    if (repo_is_local(repo))
+        table_remove(&cache->pushed_names, repo->name);
+}
+
+static void announce_name(struct cache *cache, const struct repo *repo)
+{
+    AUTO(config_drop) struct config *config = cache_config(cache);
+
+    if (!cache_pushed_peers(cache) || !config->default_upstream ||
+        is_name_remembered(cache, repo->name))
+        return;
+
+    json_auto_t *request = message_new("pushed", repo);
+    remember_name(cache, repo->name);
+    peers_broadcast(cache->peers, &(struct broadcast){ request });
+}
+
+bool answer_pushed(struct cache *cache, const json_t *request, UNUSED json_t *reply,
+                   UNUSED struct error *err)
+{
+    remember_name(cache, message_text(request, "name"));
+    return true;
+}
+
 bool pushed_exists(struct cache *cache, const struct repo *repo)
 {
-    return repository_exists(cache->store, repo) ||
-           pushed_add_names(cache, repo, NULL, 0, &(struct strings){ 0 });
+    AUTO(strings_drop) struct strings names = { 0 };
+
+    if (repository_exists(cache->store, repo))
+        return true;
+    if (!cache_pushed_peers(cache))
+        return false;
+    if (!atomic_exchange(&cache->has_asked_for_names, true))
+        pushed_add_names(cache, NULL, NULL, MAX_NAMES, &names);
+    for (size_t i = 0; i < names.count; i++)
+        remember_name(cache, names.items[i]);
+    if (is_name_remembered(cache, repo->name))
+        return true;
+
+    bool exists = pushed_add_names(cache, repo, NULL, 0, &(struct strings){ 0 });
+    if (exists)
+        remember_name(cache, repo->name);
+    return exists;
 }
 
 bool answer_names(struct cache *cache, const json_t *request, json_t *reply, struct error *err)
@@ -143,9 +205,9 @@ static void delete_elsewhere(struct cache *cache, const struct repo *repo, enum 
     message_set_text(request, "reference", reference);
     message_set_number(request, "older_than",
                        replacement ? (uint64_t)replacement->checked : SIZE_UNKNOWN);
-    peers_broadcast(cache->peers,
-                    &(struct broadcast){ request, .pushed_only = true, .wait = CHANGE_MAX_WAIT,
-                                         .visit = add_result, .arg = result });
+    peers_broadcast(cache->peers, &(struct broadcast){ request, .pushed_only = replacement,
+                                                       .wait = CHANGE_MAX_WAIT, .visit = add_result,
+                                                       .arg = result });
 }
 
 bool pushed_delete(struct cache *cache, const struct repo *repo, enum deletion what,
@@ -153,6 +215,7 @@ bool pushed_delete(struct cache *cache, const struct repo *repo, enum deletion w
 {
     struct fleet_result result = { 0 };
 
+    pushed_forget_name(cache, repo);
     result.done = delete_here(cache->store, repo, what, reference, err);
     if (!result.done)
         result.error = *err;
@@ -165,10 +228,21 @@ void pushed_claim_tags(struct cache *cache, const struct repo *repo, const struc
 {
     struct tag tag;
 
+    announce_name(cache, repo);
     for (size_t i = 0; cache_pushed_peers(cache) && i < tags->count; i++)
         if (repository_tag(cache->store, repo, tags->items[i], &tag, &(struct error){ 0 }))
             delete_elsewhere(cache, repo, DELETE_TAG, tags->items[i], &tag,
                              &(struct fleet_result){ 0 });
+}
+
+/* Of two members that are pushed one tag at the same time, each must not delete the other's. Ages
+ * can be compared even if the clocks differ. */
+static bool is_replaced(const struct tag *own, const json_t *request)
+{
+    int64_t pushed = (int64_t)message_number(request, "older_than", 0);
+    int64_t age = (int64_t)message_number(request, "time", 0) - pushed;
+
+    return own->checked < pushed || clock_wall_ms() - own->checked > age + SIMULTANEOUS;
 }
 
 bool answer_delete(struct cache *cache, const json_t *request, UNUSED json_t *reply,
@@ -185,9 +259,10 @@ bool answer_delete(struct cache *cache, const json_t *request, UNUSED json_t *re
     if (!repo_is_local(&repo) || (what == DELETE_TAG) == (reference.digest.algorithm != 0))
         return fail(err, ERR_INVALID, "the request does not name pushed content");
 
-    /* Of two members that are pushed one tag at the same time, each must not delete the other's. */
-    if (what == DELETE_TAG && repository_tag(cache->store, &repo, reference.tag, &tag, err) &&
-        (uint64_t)tag.checked >= message_number(request, "older_than", SIZE_UNKNOWN))
+    if (message_number(request, "older_than", SIZE_UNKNOWN) == SIZE_UNKNOWN)
+        pushed_forget_name(cache, &repo);
+    else if (repository_tag(cache->store, &repo, reference.tag, &tag, err) &&
+             !is_replaced(&tag, request))
         return true;
     return delete_here(cache->store, &repo, what, &reference, err);
 }

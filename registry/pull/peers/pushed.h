@@ -18,8 +18,12 @@ struct peers *cache_pushed_peers(struct cache *cache);
 /* Call it before storing pushed content: members do not ask one that has none. */
 void pushed_announce(struct cache *cache);
 
-/* Whether any member has the repository. */
+/* Whether any member has the repository, or had it when it was last heard of. */
 bool pushed_exists(struct cache *cache, const struct repo *repo);
+
+/* Call it when anything is removed from the repository. */
+void pushed_forget_name(struct cache *cache, const struct repo *repo);
+bool answer_pushed(struct cache *cache, const json_t *request, json_t *reply, struct error *err);
 
 /* Merges the names after `after` into the sorted `names`, and keeps the first `limit`: the tags of
  * `repo`, or with NULL the repositories. Returns whether another member has `repo`. */
@@ -33,7 +37,7 @@ enum deletion { DELETE_BLOB, DELETE_MANIFEST, DELETE_TAG };
 bool pushed_delete(struct cache *cache, const struct repo *repo, enum deletion what,
                    const struct reference *reference, struct error *err);
 
-/* Removes tags that have just been pushed here from the other members. */
+/* After a push here: tells the other members of the repository, and removes its tags there. */
 void pushed_claim_tags(struct cache *cache, const struct repo *repo, const struct strings *tags);
 bool answer_delete(struct cache *cache, const json_t *request, json_t *reply, struct error *err);
 

@@ -149,7 +149,14 @@ def test_a_name_that_was_pushed_elsewhere_does_not_go_to_the_default_upstream(ma
 
     pushed = fleet[0].push("team/app", make_image(), "latest")
 
+    fleet[0].stop()
+    fleet[1].get(pushed.tag_path).expect(404)
+    fleet[0].serve()
+    wait_until(lambda: fleet[1].get(pushed.tag_path).status == 200, "the member")
     fleet[1].pull(pushed)
+
+    fleet[0].delete(pushed.path).expect(202)
+    fleet[1].pull(cached.at("team/app", "latest"))
 
 
 def pull_variant(member, image):

@@ -134,7 +134,8 @@ def test_what_any_member_holds_is_pulled_on_all_in_an_outage(make_fleet, origin,
 
 
 @pytest.mark.long
-def test_an_outage_reaches_holders_beyond_the_members_that_are_asked_first(make_fleet, origin):
+@pytest.mark.parametrize("fault", ["close", "hang"])
+def test_an_outage_reaches_holders_beyond_those_asked_first(make_fleet, origin, fault):
     fleet = make_fleet(24, origin)
     images = [origin.add_image(f"app{number}") for number in range(12)]
     alone = fleet[0].config["peers"]
@@ -142,7 +143,7 @@ def test_an_outage_reaches_holders_beyond_the_members_that_are_asked_first(make_
     for image in images:
         fleet[0].pull(image)
     fleet[0].restart(peers=alone)
-    origin.close()
+    getattr(origin, fault)()
 
     for image in images:
         fleet[1].pull(image)

@@ -146,7 +146,10 @@ def test_in_an_outage_a_login_counts_on_every_member_until_it_was_refused(privat
     origin.tokens.revoke()
     for member in private_fleet:
         member.restart()
+    first.stop()
     second.get(image.tag_path, headers=DAVE).expect(401)
+    first.serve()
+    wait_until(lambda: second.metrics()["stowage_peer_members_down"] == 0, "the member")
     origin.close()
 
     third.pull(image, headers=CAROL)
@@ -190,3 +193,22 @@ def test_when_all_packets_are_dropped_the_fleet_is_left_alone_until_it_is_back(
     image = cache(fleet[1], origin.add_image("next"))
     fleet[0].pull(image)
     assert received_from_peers(fleet[0]) > 0
+
+
+def test_members_that_are_gone_do_not_hide_those_that_answer(sealed, make_fleet, origin):
+    fleet = make_fleet(8, origin)
+    ports = [str(member.port) for member in fleet[1:]]
+
+    def drop(ports):
+        sealed.run("nft", "flush ruleset; table inet t { chain c { type filter hook input "
+                          f"priority 0; tcp dport {{ {', '.join(ports)} }} drop; }}; }}")
+
+    drop(ports)
+    for number in range(8):
+        fleet[0].get(f"/v2/{origin.name}/app/manifests/{number}").expect(404)
+    first_lost = re.findall(r"peer is down.*? peer=\S+:(\d+)", fleet[0].log)[:2]
+    drop(first_lost)
+
+    wait_until(lambda: [member["state"] for member in
+                        fleet[0].get("/api/v1/status").json()["peers"]["members"]].count("up")
+               > 0, "a member that answers")
