@@ -57,7 +57,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("bench/run", description=__doc__, epilog=f"suites:\n{listing}",
                                      formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("suites", nargs="*", metavar="SUITE", help="default: all but soak, unpack and remote")
+    add("suites", nargs="*", metavar="SUITE",
+        help="default: all but soak, unpack, split and remote")
     add("--binary", type=existing, metavar="FILE", help="default: build a release binary")
     add("--work", type=path, default=tools.ROOT / "build-bench", metavar="DIR",
         help="on the disk to measure; keeps the build and generated layers (build-bench)")
@@ -65,7 +66,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--size", type=size, default=2 * GIB, help="of the generated layer (2GiB)")
     add("--rounds", type=count, default=3, metavar="N", help="for each median (3)")
     add("--slow-rounds", type=count, default=1, metavar="N",
-        help="rounds of uplink, capped, cuts and unpack (1)")
+        help="rounds of uplink, capped, cuts and unpack, and of split on disk or capped (1)")
     add("--seconds", type=count, default=2, metavar="N", help="of each request-rate sample (2)")
 
     add = parser.add_argument_group("output").add_argument
@@ -78,10 +79,10 @@ def make_parser() -> argparse.ArgumentParser:
     add("--slow-peers", action="store_true", help="uplink: measure distribution too (minutes)")
     add("--blobs", type=count, default=100_000, metavar="N", help="scale: store size (100000)")
     add("--tmpfs", type=path, default=Path("/dev/shm"), metavar="DIR",
-        help="scale: where the stores are kept (/dev/shm)")
+        help="scale and split: where the data is kept (/dev/shm)")
     add("--soak-seconds", type=count, default=600, metavar="N", help="soak: its length (600)")
     add("--containerd", type=existing, metavar="DIR",
-        help="unpack: the folder with containerd and ctr (from PATH)")
+        help="unpack and split: the folder with containerd and ctr (from PATH)")
     add("--unpack-in", type=existing, metavar="DIR",
         help="unpack: where containerd keeps its data (the work folder)")
     add("--url", help="remote: a registry of yours, like https://registry.lan:5000; "

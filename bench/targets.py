@@ -91,6 +91,8 @@ TARGETS = [
     Target("Soak: errors", "<=", 0),
     Target("Pull and unpack, containerd 1.x", ">=", 1.35, "stowage", "distribution"),
     Target("Pull and unpack, containerd 2.x", ">=", 2, "stowage", "distribution"),
+    Target("Split pull and unpack, tmpfs", ">=", 1.9, "stowage", "distribution"),
+    Target("Split pull and unpack, tmpfs", ">=", 2.8, "stowage, parallel", "distribution"),
     Target("Fleet throughput", ">=", 2.5, "1 replica", "3 replicas"),
 ]
 

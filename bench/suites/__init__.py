@@ -39,6 +39,9 @@ SUITES = {
     "soak": Suite(soak.measure, "mixed load at max_size", by_default=False),
     "unpack": Suite(unpack.measure, "containerd pulls a real --layer as zstd and as gzip (root)",
                     ["docker-registry", "containerd", "ctr", "unpigz"], ["layer"], False),
+    "split": Suite(unpack.split, "the same with split layers, on containerd 2.2.3 or later (root)",
+                   ["docker-registry", "containerd", "ctr", "unpigz", "ip", "tc"], ["layer"],
+                   False),
     "remote": Suite(remote.measure, "the largest layer of --image at --url", ["wrk"],
                     ["url", "image"], False),
 }

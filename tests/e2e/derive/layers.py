@@ -207,3 +207,17 @@ def random_stack(seed, repeats):
         number = rng.choice([1, 2])
         stack[number] = start + stack[number] + end
     return [layer_of(entries) for entries in stack + [[entry("top")]]]
+
+
+def rare_stack():
+    """Cases that random stacks seldom have.
+
+    A write through a lower symlink reaches a folder of another part, and an opaque marker comes
+    after a folder that has xattrs in a lower layer.
+    """
+    return [layer_of(entries) for entries in (
+        [folder("d0", mode=0o710), *filler("base"), symlink("alias", "d0"), folder("d1"),
+         folder("d1/kept", pax={"SCHILY.xattr.user.a": "b"}), entry("d1/kept/deleted")],
+        [folder("d0", mtime=7), *filler(), entry("alias/file")],
+        [*filler("d1"), folder("d1/kept"), entry("d1/.wh..wh..opq")],
+        [entry("top")])]

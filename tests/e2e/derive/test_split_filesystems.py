@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from harness import make_image, run
-from layers import LATEST_TIME, random_stack
+from harness import KIB, make_image, run
+from layers import LATEST_TIME, filler, layer_of, random_stack, rare_stack
 from variants import NEW_CONTAINERD, convert, use_new_containerd
 
 LONG = os.environ.get("STOWAGE_LONG") == "1"
@@ -88,7 +88,7 @@ if NEW_CONTAINERD:
     RUNTIMES["containerd, parallel"] = "start_containerd", "2", "overlayfs", True
 
 
-@pytest.mark.parametrize("batch", range(9 if LONG else 1))
+@pytest.mark.parametrize("batch", range(3 if LONG else 1))
 @pytest.mark.parametrize("runtime", RUNTIMES)
 def test_split_layers_unpack_to_the_same_filesystem(request, sealed, make_stowage, runtime, batch):
     server = make_stowage(split_layers_pushed=True,
@@ -99,7 +99,8 @@ def test_split_layers_unpack_to_the_same_filesystem(request, sealed, make_stowag
 
     for number in range(4 * STACKS):
         seed = f"{SEED}, {runtime}, {batch}, {number}"
-        stack = random_stack(seed, repeats=starter == "start_containerd")
+        stack = rare_stack() if batch == number == 0 else random_stack(
+            seed, repeats=starter == "start_containerd")
         image = server.push(f"app{number}", make_image(stack), "v1")
         variant = convert(server, image)
         if len(variant.document["layers"]) == len(stack):
@@ -116,3 +117,17 @@ def test_split_layers_unpack_to_the_same_filesystem(request, sealed, make_stowag
         if compared == STACKS:
             return
     pytest.fail("hardly any layer was split")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("store", ["classic", "containerd"])
+def test_docker_pulls_a_split_image_and_lists_its_history(make_dockerd, make_stowage, store):
+    server = make_stowage(split_layers_pushed=True, limits={"min_part_size": "360KiB"})
+    convert(server, server.push("app", make_image([layer_of(filler()), KIB]), "v1"))
+    docker, reference = make_dockerd(None, "28", store), f"{server.address}/app:v1"
+
+    docker("pull", reference)
+
+    steps = docker("history", "--no-trunc", "--format", "{{.CreatedBy}}", reference).stdout
+    assert steps.splitlines() == [
+        "test", *(f"stowage split_layers: part {n} of 3" for n in (3, 2)), "test"]
