@@ -36,6 +36,9 @@
 {{- if and .Values.tlsSecret $usesTls -}}
 {{-   fail "without HAProxy the replicas call each other at their pods' addresses, which the certificate in tlsSecret cannot cover; leave out tlsSecret, or config.tls.required and config.peers.tls" -}}
 {{- end -}}
+{{- if .Values.haproxy.pushedPrefixes -}}
+{{-   fail "haproxy.pushedPrefixes limits nothing without HAProxy; leave it out, and limit pushes with config.auth.rules" -}}
+{{- end -}}
 {{- include "stowage.peers" (list . (printf "%s-replicas" (include "stowage.name" .)) .Release.Namespace) -}}
 {{- end -}}
 

@@ -199,6 +199,7 @@ def test_a_pod_has_longer_than_its_drain(render):
     ({"nodeCache": {"enabled": True, "path": "/"}}, "path"),
     (PEERS | {"config": {"peers": {"members": ["a"]}}}, "config.peers.members is set by the chart"),
     (PEERS | {"tlsSecret": "tls", "config": {"tls": {"required": True}}}, "pods' addresses"),
+    ({"haproxy": {"enabled": False, "pushedPrefixes": ["team/"]}}, "config.auth.rules"),
     ({"replicaCount": 3}, "replicaCount"),
 ])
 def test_mistakes_are_refused(render, values, message):
