@@ -127,8 +127,8 @@ static struct digest identity_of(const struct http_request *request)
 {
     const struct http_route *route = &request->route;
     const struct proxy *proxy = &route->proxy;
-    const unsigned numbers[] = { request->url->secure, route->public_only, route->skip_verify, route->only_ca_file,
-                                 proxy->kind, proxy->port };
+    const unsigned numbers[] = { request->url->secure, route->public_only, route->skip_verify,
+                                 route->only_ca_file,  proxy->kind,        proxy->port };
     const char *texts[] = { request->url->authority, proxy->host,    proxy->username,
                             proxy->password,         route->ca_file, route->client_cert,
                             route->client_key };
@@ -185,6 +185,7 @@ static CURLcode add_system_roots(CURL *easy, void *context, void *connection)
 
 static bool set_trust(struct connection *self, const struct http_route *route, struct error *err)
 {
+    bool verifies = !route->skip_verify || route->proxy.kind == PROXY_HTTPS;
     AUTO(buf_drop) struct buf roots = { 0 };
 
     if (route->ca_file && !file_read_text(route->ca_file, ROOTS_MAX_SIZE, &roots, err))
@@ -198,7 +199,8 @@ static bool set_trust(struct connection *self, const struct http_route *route, s
     curl_easy_setopt(self->easy, CURLOPT_PROXY_CAINFO, NULL);
     curl_easy_setopt(self->easy, CURLOPT_PROXY_CAPATH, NULL);
     curl_easy_setopt(self->easy, CURLOPT_PROXY_CAINFO_BLOB, roots.length ? &blob : NULL);
-    curl_easy_setopt(self->easy, CURLOPT_SSL_CTX_FUNCTION, route->only_ca_file ? watch_tls : add_system_roots);
+    curl_easy_setopt(self->easy, CURLOPT_SSL_CTX_FUNCTION,
+                     verifies && !route->only_ca_file ? add_system_roots : watch_tls);
     curl_easy_setopt(self->easy, CURLOPT_SSL_CTX_DATA, self);
     curl_easy_setopt(self->easy, CURLOPT_SSLVERSION, (long)CURL_SSLVERSION_TLSv1_2);
     curl_easy_setopt(self->easy, CURLOPT_SSL_VERIFYPEER, route->skip_verify ? 0L : 1L);
