@@ -16,6 +16,7 @@ units = {
   'net/certificate': net,
   'net/relay': net,
   'node/node': node,
+  'origin/tracker': origin,
   'origin/upstream_logins': origin,
   'origin/upstream_replies': origin,
   'origin/upstream_routes': origin,

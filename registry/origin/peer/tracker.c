@@ -6,8 +6,6 @@
 #include "common/clock.h"
 #include "common/table.h"
 
-#define MAX_BLOBS 2048
-#define MAX_HOLDERS 65536   /* of all blobs */
 #define IDLE_HOLDERS_KEPT 8 /* of a blob that nobody is fetching */
 #define MAX_ZONES 64
 #define SWEEP_INTERVAL (10 * SECOND)
@@ -17,9 +15,12 @@
 #define MISSED_REPORTS 3       /* after which a member is not offered as a source */
 
 /* Each member delays the bytes by about the time that this many take. A chain whose delay exceeds
- * the time of the download is slower than two chains at half the rate. */
+ * the time of the download is slower than two chains at half the rate. On a slow link the delay is
+ * far less than that, and on a fast one a short chain costs only milliseconds, hence the minimum.
+ */
 #define BYTES_PER_HOP (256 * KIB)
-#define MIN_DEPTH_LIMIT 4
+#define SMALL_BLOB_DEPTH_LIMIT 16 /* a binary tree of this depth holds the largest fleet */
+#define MIN_DEPTH_LIMIT 64
 #define MAX_DEPTH_LIMIT 2048
 #define DEFAULT_DEPTH_LIMIT 256
 
@@ -46,6 +47,7 @@ struct holder {
     unsigned zone, depth, uploads;
     unsigned children;    /* that fetch from it and are not slow */
     bool counts_as_child; /* of `source` */
+    bool ranked_here;     /* and not by an earlier coordinator */
     bool left_slow_root;  /* it is on the upstream because that is faster */
     int64_t reported_at;  /* 0 if it is known only as another member's source */
     int64_t slow_until, moved_at, blamed_at, banned_until;
@@ -83,6 +85,15 @@ bool rank_precedes(uint64_t rank, const char *member, uint64_t other_rank, const
     return rank < other_rank || (rank == other_rank && strcmp(member, other_member) < 0);
 }
 
+void tracker_report_avoid(struct tracker_report *report, const char *member)
+{
+    if (report->avoided_count == TRACKER_MAX_AVOIDED)
+        memmove(report->avoided, report->avoided + 1,
+                --report->avoided_count * sizeof *report->avoided);
+    TEXT_COPY(report->avoided[report->avoided_count].text, member);
+    report->avoided_count++;
+}
+
 static bool is_slow(const struct holder *holder, int64_t now)
 {
     return now < holder->slow_until;
@@ -97,7 +108,7 @@ static bool is_reporting(const struct tracked_blob *blob, const struct holder *h
 /* A slow child takes little of its source's link, so it does not count. */
 static void set_source(struct holder *holder, struct holder *source, int64_t now)
 {
-    if (holder->counts_as_child)
+    if (holder->source && holder->counts_as_child)
         holder->source->children--;
     holder->source = source;
     holder->counts_as_child = source && !is_slow(holder, now);
@@ -110,6 +121,13 @@ static void set_slow(struct holder *holder, bool slow, int64_t now)
 {
     holder->slow_until = slow ? now + SLOW_MARK_LIFETIME : 0;
     set_source(holder, holder->source, now);
+}
+
+/* If it is alive and still fetching, its next report brings it back. */
+static void set_gone(struct holder *holder, int64_t now)
+{
+    holder->state = HOLDER_GONE;
+    set_source(holder, NULL, now);
 }
 
 static void blob_free(void *arg)
@@ -134,10 +152,8 @@ static void sweep_holders(struct tracked_blob *blob, int64_t now)
         bool stays = holder->state == HOLDER_COMPLETE ? !idle || ++complete <= IDLE_HOLDERS_KEPT
                                                       : is_reporting(blob, holder, now);
 
-        if (!stays) {
-            holder->state = HOLDER_GONE;
-            set_source(holder, NULL, now);
-        }
+        if (!stays)
+            set_gone(holder, now);
     }
     for (size_t i = 0; i < blob->count; i++)
         if (blob->holders[i]->source && blob->holders[i]->source->state == HOLDER_GONE)
@@ -175,7 +191,8 @@ static bool sweep_blob(UNUSED const char *key, void *value, void *arg)
 
 static bool is_full(const struct tracker *tracker)
 {
-    return tracker->blobs.count >= MAX_BLOBS || tracker->holder_count >= MAX_HOLDERS;
+    return tracker->blobs.count >= TRACKER_MAX_BLOBS ||
+           tracker->holder_count >= TRACKER_MAX_HOLDERS;
 }
 
 /* At a limit, it forgets the blobs that were last asked about in the older half of the time. */
@@ -233,10 +250,8 @@ static void record_avoided(struct advising *a)
         if (!just_failed && report->state != HOLDER_GONE)
             continue;
 
-        /* If it is alive and still fetching, its next report brings it back. */
         struct holder *holder = holder_get(a, report->avoided[i].text);
-        holder->state = HOLDER_GONE;
-        set_source(holder, NULL, a->now);
+        set_gone(holder, a->now);
         if (!just_failed)
             holder->banned_until = a->now + BAN_LIFETIME;
     }
@@ -251,6 +266,7 @@ static void record_report(struct advising *a, int64_t wall_time)
     asker->zone = zone_of(blob, report);
     if (!report->rank) {
         blob->last_rank = MAX(blob->last_rank + 1, (uint64_t)wall_time);
+        asker->ranked_here = true;
         asker->left_slow_root = false;
     }
     asker->rank = report->rank ?: blob->zone_ranks[asker->zone] << ZONE_SHIFT | blob->last_rank;
@@ -279,11 +295,13 @@ static void record_report(struct advising *a, int64_t wall_time)
     record_avoided(a);
 }
 
-static unsigned depth_limit(const struct tracked_blob *blob)
+unsigned tracker_depth_limit(uint64_t size)
 {
-    if (blob->size == SIZE_UNKNOWN)
+    if (size == SIZE_UNKNOWN)
         return DEFAULT_DEPTH_LIMIT;
-    return (unsigned)MIN(MAX(blob->size / BYTES_PER_HOP, MIN_DEPTH_LIMIT), MAX_DEPTH_LIMIT);
+    if (size < BYTES_PER_HOP)
+        return SMALL_BLOB_DEPTH_LIMIT;
+    return (unsigned)MIN(MAX(size / BYTES_PER_HOP, MIN_DEPTH_LIMIT), MAX_DEPTH_LIMIT);
 }
 
 static bool may_serve(const struct advising *a, const struct holder *holder)
@@ -302,12 +320,17 @@ static bool may_serve(const struct advising *a, const struct holder *holder)
     return true;
 }
 
+static bool ends_chain(const struct advising *a, const struct holder *holder)
+{
+    return holder->depth + 1 >= tracker_depth_limit(a->blob->size);
+}
+
 /* A second child halves the rate, and crossing zones counts as a little worse than that. */
 static unsigned cost_of(const struct advising *a, const struct holder *holder)
 {
     bool crosses_zones = holder->zone != a->asker->zone && holder->zone != MAX_ZONES;
 
-    return (holder->depth + 1 >= depth_limit(a->blob) ? MAX_HOLDERS : 0) + 2 * holder->children +
+    return (ends_chain(a, holder) ? TRACKER_MAX_HOLDERS : 0) + 2 * holder->children +
            (crosses_zones ? 3 : 0);
 }
 
@@ -364,7 +387,7 @@ static struct tracker_advice advise_without_source(struct advising *a)
     struct tracker_advice search = { ADVICE_SEARCH };
 
     /* The download began under another coordinator, and the others have yet to report here. */
-    if (a->report->rank && a->now - blob->created_at < blob->interval + blob->interval / 4)
+    if (!a->asker->ranked_here && a->now - blob->created_at < blob->interval + blob->interval / 4)
         return (struct tracker_advice){ ADVICE_KEEP };
 
     struct holder *source = choose(a, false);
@@ -440,7 +463,7 @@ static struct holder *choose_to_unbranch(const struct advising *a)
     const struct holder *asker = a->asker;
 
     if (asker->source->children < 2 || !asker->counts_as_child ||
-        a->blob->count > depth_limit(a->blob))
+        a->blob->count > tracker_depth_limit(a->blob->size))
         return NULL;
 
     struct holder *other = choose(a, true);
@@ -465,13 +488,16 @@ static struct tracker_advice advise_with_source(struct advising *a)
     bool is_source_known =
         source->state == HOLDER_COMPLETE || is_reporting(a->blob, source, a->now);
     if (asker->rate == 0 && (!is_source_known || source->state == HOLDER_COMPLETE)) {
-        source->state = HOLDER_GONE;
+        set_gone(source, a->now);
+        set_source(asker, NULL, a->now);
         return advise_without_source(a);
     }
-    if (is_slow(source, a->now) && !is_slow(asker, a->now)) {
+    /* Pieces of a broken chain that have joined another may be too long for it. */
+    bool is_too_deep = asker->depth == tracker_depth_limit(a->blob->size);
+    if (is_too_deep || (is_slow(source, a->now) && !is_slow(asker, a->now))) {
         struct holder *other = choose(a, true);
 
-        if (other)
+        if (other && !(is_too_deep && ends_chain(a, other)))
             return move_to(a, other);
     }
     if (asker->rate != SIZE_UNKNOWN && is_source_known && is_lagging(a))
@@ -524,6 +550,12 @@ bool tracker_find_holder(struct tracker *tracker, const char *key, struct member
             return true;
         }
     return false;
+}
+
+struct tracker_usage tracker_usage(struct tracker *tracker)
+{
+    LOCKED(&tracker->lock);
+    return (struct tracker_usage){ tracker->blobs.count, tracker->holder_count };
 }
 
 struct tracker *tracker_new(void)

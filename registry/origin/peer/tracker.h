@@ -13,7 +13,15 @@
 
 #include "registry/origin/peer/peers.h"
 
+#define TRACKER_MAX_BLOBS 2048
+#define TRACKER_MAX_HOLDERS 65536 /* of all blobs; the last report may add a few more */
 #define TRACKER_MAX_AVOIDED 8
+
+/* How members report, in milliseconds. */
+#define TRACKER_POLL_INTERVAL 200 /* while a new coordinator has no advice yet */
+#define TRACKER_MAX_POLLS 25
+#define TRACKER_MIN_RATE_SAMPLE 500
+#define TRACKER_SILENT_AFTER 3000 /* without a first reply, the rate counts as 0 */
 
 enum holder_state { HOLDER_NEEDS_SOURCE, HOLDER_FETCHING, HOLDER_COMPLETE, HOLDER_GONE };
 
@@ -37,6 +45,9 @@ struct tracker_report {
     struct member_name avoided[TRACKER_MAX_AVOIDED];
     size_t avoided_count;
 };
+
+/* Appends to `avoided`, and drops the oldest if it is full. */
+void tracker_report_avoid(struct tracker_report *report, const char *member);
 
 /* The values are part of the protocol between members. */
 enum advice_kind {
@@ -67,6 +78,15 @@ struct tracker_advice tracker_advise(struct tracker *tracker, const char *key,
 
 /* A member that was known to have the whole blob. */
 bool tracker_find_holder(struct tracker *tracker, const char *key, struct member_name *out);
+
+struct tracker_usage {
+    size_t blobs, holders;
+};
+
+struct tracker_usage tracker_usage(struct tracker *tracker);
+
+/* The most members in one chain, for a blob of this size or of SIZE_UNKNOWN. */
+unsigned tracker_depth_limit(uint64_t size);
 
 /* Whether a download of the first rank may pass its bytes on to one of the second. */
 bool rank_precedes(uint64_t rank, const char *member, uint64_t other_rank,

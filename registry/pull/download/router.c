@@ -8,16 +8,13 @@
 #include "registry/pull/peers/blobs.h"
 #include "registry/pull/private.h"
 
-/* After this many sources that brought no byte, or mismatches, only the upstream is used. */
+/* After this many mismatches, or sources that brought no byte, only the upstream is used. Members
+ * that have died refuse at once, so for a short time more of them are tried. */
 #define MAX_FAILURES 3
+#define QUICK_FAILURES_WAIT SECOND
 #define MAX_ORIGINS 64
 #define MAX_SEARCHES 8
 #define MISMATCH_LIFETIME (10 * MINUTE)
-
-#define POLL_INTERVAL 200 /* while a new coordinator has no advice yet */
-#define MAX_POLLS 25
-#define MIN_RATE_SAMPLE 500
-#define SILENT_AFTER (3 * SECOND) /* without a first reply, the rate counts as 0 */
 
 #define MIN_PROBE_SIZE (256 * KIB)
 #define MAX_PROBE_SIZE (64 * MIB)
@@ -30,7 +27,7 @@ struct router {
     struct origin *peer; /* the current source, or NULL; the download's */
     unsigned failures, polls;
     unsigned searches, full_searches;
-    int64_t next_report, switched_at;
+    int64_t next_report, switched_at, failing_since;
     uint64_t arrived_at_switch;
 
     int64_t sampled_at; /* 0 until the source has answered */
@@ -45,14 +42,6 @@ struct router {
 static const char *scope_of(const struct download *download)
 {
     return strchr(download->key, ' ') + 1;
-}
-
-static void avoid(struct tracker_report *report, const char *member)
-{
-    if (report->avoided_count == TRACKER_MAX_AVOIDED)
-        memmove(report->avoided, report->avoided + 1,
-                --report->avoided_count * sizeof *report->avoided);
-    TEXT_COPY(report->avoided[report->avoided_count++].text, member);
 }
 
 /* A member that was itself still fetching has passed on unchecked bytes, and is not to blame. */
@@ -95,7 +84,7 @@ static void recall_mismatches(struct router *router)
             continue;
         count++;
         if (*mismatch->member.text)
-            avoid(&router->report, mismatch->member.text);
+            tracker_report_avoid(&router->report, mismatch->member.text);
     }
     router->report.stays_on_upstream = count >= MAX_FAILURES;
 }
@@ -190,7 +179,8 @@ static void end_probe(struct router *router)
     latch_raise(&router->stop_probe);
     if (router->is_probing)
         pthread_join(router->probe, NULL);
-    router->is_probing = router->stop_probe.raised = false;
+    router->is_probing = false;
+    router->stop_probe.raised = false;
 }
 
 static void follow(struct router *router, const struct tracker_advice *advice)
@@ -198,19 +188,20 @@ static void follow(struct router *router, const struct tracker_advice *advice)
     struct tracker_report *report = &router->report;
     enum advice_kind kind = advice->kind;
 
-    if (kind == ADVICE_KEEP && report->state == HOLDER_NEEDS_SOURCE && ++router->polls > MAX_POLLS)
+    if (kind == ADVICE_KEEP && report->state == HOLDER_NEEDS_SOURCE &&
+        ++router->polls > TRACKER_MAX_POLLS)
         kind = ADVICE_SEARCH;
     router->next_report = clock_ms() + (kind == ADVICE_KEEP && report->state == HOLDER_NEEDS_SOURCE
-                                            ? POLL_INTERVAL
+                                            ? TRACKER_POLL_INTERVAL
                                             : advice->interval);
 
     if (kind == ADVICE_PEER && !report->stays_on_upstream) {
         use_source(router, advice->member, false);
     } else if (kind == ADVICE_SEARCH) {
         if (*advice->member.text)
-            avoid(report, advice->member.text);
+            tracker_report_avoid(report, advice->member.text);
         if (router->peer && report->state == HOLDER_FETCHING)
-            avoid(report, report->source.text);
+            tracker_report_avoid(report, report->source.text);
         if (!search(router, false, false))
             use_upstream(router);
     } else if (kind == ADVICE_UPSTREAM) {
@@ -240,13 +231,19 @@ static void handle_failure(struct router *router, const struct error *failure, b
               LOG_STR("digest", digest_text(&download->digest).text),
               LOG_STR("peer", router->peer->name), LOG_ERR(failure));
     router->failures = made_progress ? 1 : router->failures + 1;
-    avoid(report, router->peer->name);
+    /* The wait for a new coordinator comes before the second source, and does not count. */
+    if (router->failures <= 2)
+        router->failing_since = router->switched_at;
+    tracker_report_avoid(report, router->peer->name);
     /* No upstream can confirm a variant's layer, nor any blob in an outage. */
     if (peer_origin_was_unconfirmed(router->peer) && router->failures < MAX_FAILURES &&
         search(router, false, true))
         return;
+
+    bool is_quick = clock_ms() - router->failing_since < QUICK_FAILURES_WAIT;
     report->stays_on_upstream |=
-        router->failures >= MAX_FAILURES || peer_origin_was_unconfirmed(router->peer);
+        router->failures >= (is_quick ? TRACKER_MAX_AVOIDED : MAX_FAILURES) ||
+        peer_origin_was_unconfirmed(router->peer);
     report->state = HOLDER_NEEDS_SOURCE;
     router->next_report = 0;
 }
@@ -259,8 +256,8 @@ static uint64_t measure_rate(struct router *router)
     int64_t now = clock_ms(), duration = now - router->sampled_at;
 
     if (download->state == DOWNLOAD_STARTING)
-        return now - router->switched_at >= SILENT_AFTER ? 0 : SIZE_UNKNOWN;
-    if (!router->sampled_at || duration < MIN_RATE_SAMPLE)
+        return now - router->switched_at >= TRACKER_SILENT_AFTER ? 0 : SIZE_UNKNOWN;
+    if (!router->sampled_at || duration < TRACKER_MIN_RATE_SAMPLE)
         return router->sampled_at ? router->report.rate : SIZE_UNKNOWN;
     router->sampled_at = now;
     router->sampled = arrived;
@@ -336,7 +333,7 @@ static void finish(struct router *router)
     report->avoided_count = 0;
     for (size_t i = 0; download->wrong_bytes && i < download->origin_count; i++)
         if (is_suspect(download, i))
-            avoid(report, download->origins[i]->name);
+            tracker_report_avoid(report, download->origins[i]->name);
     pthread_mutex_unlock(&download->lock);
 
     peers_report(router->cache, download->key, report);
