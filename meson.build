@@ -56,3 +56,5 @@ subdir('tests/fuzz')
 
 # The tests compile this themselves, without sanitizers. It is listed for clang-tidy.
 shared_module('faulty_disk', 'tests/e2e/harness/faulty_disk.c', build_by_default: false)
+
+executable('simulate_peers', 'bench/simulate_peers.c', dependencies: origin, build_by_default: false)

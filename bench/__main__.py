@@ -18,7 +18,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from . import tools
-from .chart import chart
+from .chart import chart, peers_chart
 from .content import GIB, MIB
 from .lab import Lab, Settings
 from .process import Failure
@@ -66,12 +66,13 @@ def make_parser() -> argparse.ArgumentParser:
     add("--size", type=size, default=2 * GIB, help="of the generated layer (2GiB)")
     add("--rounds", type=count, default=3, metavar="N", help="for each median (3)")
     add("--slow-rounds", type=count, default=1, metavar="N",
-        help="rounds of uplink, capped, cuts and unpack, and of split on disk or capped (1)")
+        help="rounds of uplink, capped, cuts, peers and unpack, and of split on disk or capped (1)")
     add("--seconds", type=count, default=2, metavar="N", help="of each request-rate sample (2)")
 
     add = parser.add_argument_group("output").add_argument
     add("--json", type=path, metavar="FILE", help="default: a new file in the work folder")
     add("--chart", type=path, metavar="FILE", help="draw the README's chart as SVG")
+    add("--peers-chart", type=path, metavar="FILE", help="draw time against nodes as SVG")
     add("--merge", type=existing, nargs="+", default=[], metavar="JSON",
         help="start from earlier results, the later file winning; runs only suites that are named")
 
@@ -193,6 +194,8 @@ def main() -> int:
     print(report(results))
     if arguments.chart:
         arguments.chart.write_text(chart(results))
+    if arguments.peers_chart:
+        arguments.peers_chart.write_text(peers_chart(results))
     return 1 if results.failures else 0
 
 

@@ -34,6 +34,7 @@ class Origin(ThreadingTCPServer):
         self.cuts: list[int] = []  # a connection is cut when `sent` reaches the first of these
         self.sent = 0
         self.sending = 0
+        self.tag_requests = 0
         self.lock = threading.Lock()
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
@@ -76,6 +77,8 @@ class Connection(StreamRequestHandler):
         if route.endswith("/blobs") and (blob := self.server.blobs.get(reference)):
             self.answer_blob(with_body, blob, wanted)
         elif route.endswith("/manifests") and (body := self.server.manifests.get(reference)):
+            with self.server.lock:
+                self.server.tag_requests += ":" not in reference
             self.send_head("200 OK", len(body), f"Content-Type: {MANIFEST_TYPE}",
                            f"Docker-Content-Digest: {digest_of(body)}")
             self.connection.sendall(body if with_body else b"")

@@ -121,8 +121,10 @@ class Distribution(Server):
 
     name = "distribution"
 
-    def __init__(self, lab: Lab, origin: Origin | None = None, *, tls: bool = False) -> None:
+    def __init__(self, lab: Lab, origin: Origin | None = None, *, tls: bool = False,
+                 host: str = "127.0.0.1") -> None:
         super().__init__(lab)
+        self.host = host
         self.data.mkdir()
         self.start("HTTP", origin, {})
         if tls:
@@ -130,7 +132,7 @@ class Distribution(Server):
             self.start("TLS", origin, {"tls": {"certificate": str(certificate), "key": str(key)}})
 
     def start(self, transport: str, origin: Origin | None, http: Mapping[str, object]) -> None:
-        address = f"127.0.0.1:{free_port()}"
+        address = f"{self.host}:{free_port(self.host)}"
         self.listen(transport, address)
         config = self.folder / f"{transport}.yaml"
         config.write_text(json.dumps({

@@ -94,6 +94,18 @@ TARGETS = [
     Target("Split pull and unpack, tmpfs", ">=", 1.9, "stowage", "distribution"),
     Target("Split pull and unpack, tmpfs", ">=", 2.8, "stowage, parallel", "distribution"),
     Target("Fleet throughput", ">=", 2.5, "1 replica", "3 replicas"),
+    *(Target(f"Peers: {case}", "<=", bound, "one direct download") for case, bound in (
+        ("16 nodes", 1.15), ("64 nodes", 1.3), ("12 layers on 32 nodes", 1.5),
+        ("a quarter killed", 2), ("a slow node in the middle", 1.6), ("a slow node first", 1.6),
+        ("a late node", 1.1))),
+    *(Target(f"Peers: {case}, upstream traffic", "<=", bound) for case, bound in (
+        ("16 nodes", 1.05), ("64 nodes", 1.05), ("12 layers on 32 nodes", 1.05),
+        ("a quarter killed", 2), ("a late node", 0))),
+    *(Target(f"Peers: {nodes} nodes, requests for the tag", "<=", 3) for nodes in (16, 64)),
+    Target("Peers: a quarter killed, failed pulls", "<=", 0),
+    Target("Peers: delay when all are unreachable", "<=", 2),
+    Target("Peers: idle memory", "<=", 24),
+    Target("Peers: peak memory", "<=", 64),
 ]
 
 

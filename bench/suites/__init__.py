@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..lab import Lab
-from . import cold, crowd, fleet, push, remote, removal, rollout, scale, soak, unpack, warm
+from . import cold, crowd, fleet, peers, push, remote, removal, rollout, scale, soak, unpack, warm
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,8 @@ SUITES = {
     "removal": Suite(removal.measure, "removing 10,000 images against 1,000"),
     "fleet": Suite(fleet.measure, "three replicas behind HAProxy against one (root)",
                    ["haproxy", "ip", "tc"]),
+    "peers": Suite(peers.measure, "up to 64 nodes that share layers, on slow links (root)",
+                   ["docker-registry", "ip", "tc"]),
     "soak": Suite(soak.measure, "mixed load at max_size", by_default=False),
     "unpack": Suite(unpack.measure, "containerd pulls a real --layer as zstd and as gzip (root)",
                     ["docker-registry", "containerd", "ctr", "unpigz"], ["layer"], False),
