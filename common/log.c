@@ -3,8 +3,11 @@
 #include <ctype.h>
 #include <errno.h>
 #include <inttypes.h>
+#include <limits.h>
+#include <poll.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
@@ -12,6 +15,21 @@
 #include "common/clock.h"
 #include "common/encoding.h"
 #include "common/thread.h"
+
+/* Above this many lines a millisecond, a write for each would take a tenth of the server's time. So
+ * lines below LOG_WARN are then written together, after at most FLUSH_INTERVAL. */
+#define BURST_LINES 10
+#define FLUSH_INTERVAL 10
+
+static struct {
+    pthread_mutex_t lock;
+    char pending[PIPE_BUF]; /* a pipe keeps writes up to this size whole */
+    size_t length;
+    int64_t millisecond;
+    unsigned lines;   /* in that millisecond */
+    int64_t burst_at; /* when that count was last above BURST_LINES */
+    bool collecting;  /* a thread is running flush_periodically */
+} output = { .lock = PTHREAD_MUTEX_INITIALIZER };
 
 static _Atomic enum log_format line_format = LOG_TEXT;
 static _Atomic enum log_level minimum_level = LOG_INFO;
@@ -72,19 +90,79 @@ static void add_field(struct buf *line, const struct log_field *field, bool json
     }
 }
 
-static void write_line(const struct buf *line)
+/* The caller holds the lock, here and in write_pending. */
+static void write_all(const char *bytes, size_t length)
 {
-    /* Long writes to a pipe are not atomic, so lines could be interleaved. */
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-
-    LOCKED(&lock);
-    for (size_t done = 0; done < line->length;) {
-        ssize_t wrote = write(STDERR_FILENO, line->data + done, line->length - done);
+    for (size_t done = 0; done < length;) {
+        ssize_t wrote = write(STDERR_FILENO, bytes + done, length - done);
 
         if (wrote < 0 && errno != EINTR)
             return;
         done += (size_t)MAX(wrote, 0);
     }
+}
+
+static void write_pending(void)
+{
+    write_all(output.pending, output.length);
+    output.length = 0;
+}
+
+static void flush_at_exit(void)
+{
+    LOCKED(&output.lock);
+    write_pending();
+}
+
+static void register_flush(void)
+{
+    atexit(flush_at_exit);
+}
+
+/* Ends once the burst is over. */
+static void flush_periodically(UNUSED void *arg)
+{
+    for (bool collecting = true; collecting;) {
+        poll(NULL, 0, FLUSH_INTERVAL);
+
+        LOCKED(&output.lock);
+        write_pending();
+        collecting = output.collecting = clock_ms() - output.burst_at < FLUSH_INTERVAL;
+    }
+}
+
+/* The caller holds the lock. */
+static void count_line(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    int64_t now = clock_ms();
+    struct error ignored;
+
+    output.lines = now == output.millisecond ? output.lines + 1 : 1;
+    output.millisecond = now;
+    if (output.lines <= BURST_LINES)
+        return;
+    output.burst_at = now;
+    if (!output.collecting) {
+        pthread_once(&once, register_flush);
+        output.collecting = thread_start(NULL, "log", flush_periodically, NULL, &ignored);
+    }
+}
+
+static void write_line(const struct buf *line, enum log_level level)
+{
+    LOCKED(&output.lock);
+    count_line();
+
+    bool may_wait = output.collecting && level < LOG_WARN && line->length <= sizeof output.pending;
+    if (!may_wait || line->length > sizeof output.pending - output.length)
+        write_pending();
+    if (!may_wait) {
+        write_all(line->data, line->length);
+        return;
+    }
+    memcpy(output.pending + output.length, line->data, line->length);
+    output.length += line->length;
 }
 
 void log_fields(enum log_level level, const char *message, const struct log_field *fields)
@@ -110,7 +188,7 @@ void log_fields(enum log_level level, const char *message, const struct log_fiel
         add_field(&line, fields, json);
     buf_add_str(&line, json ? "}\n" : "\n");
 
-    write_line(&line);
+    write_line(&line, level);
     errno = saved;
 }
 

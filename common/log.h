@@ -1,7 +1,7 @@
 /* One line per event on standard error, as text or JSON.
  *
  * Messages and values are escaped, so users' text cannot forge a line. Never pass a secret, or a
- * URL that may hold one. Threads: any; a line is one write. */
+ * URL that may hold one. Threads: any; lines are never mixed. */
 #pragma once
 
 #include "common/error.h"

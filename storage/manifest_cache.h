@@ -1,5 +1,5 @@
 /* Verified copies of recently read manifests, since a rollout requests the same few many times.
- * A copy is used only while its file is unchanged, so damage is still noticed at once. */
+ * A copy is dropped once its file has changed, so damage is still noticed. */
 #pragma once
 
 #include "storage/paths.h"

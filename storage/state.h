@@ -19,6 +19,7 @@ struct totals {
 struct manifest_cache_entry {
     struct digest digest;
     struct file_stamp stamp;
+    int64_t checked_us; /* when the file was last compared with the stamp */
     struct buf body;
 };
 
