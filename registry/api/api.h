@@ -1,6 +1,6 @@
 /* The HTTP server: translates requests into calls on the cache, and its answers into replies.
  *
- * Ownership: borrows all that it is started with. Threads: each connection has its own, so handlers
+ * Ownership: borrows all that it is started with. Threads: each request has its own, so handlers
  * are straight-line blocking code. The functions here belong to the thread that runs the process.
  */
 #pragma once

@@ -1,11 +1,9 @@
-#include <fcntl.h>
-#include <string.h>
+#include <stdio.h>
 #include <sys/stat.h>
 
-#include "common/file.h"
 #include "registry/api/request.h"
 
-/* For each reply that does not go by sendfile. */
+/* For each reply that comes from a download. */
 #define BUFFER_SIZE (128 * KIB)
 
 struct body_part {
@@ -16,7 +14,7 @@ struct body_part {
 void body_open(struct reply_body *body, struct blob_reader *reader)
 {
     body->reader = reader;
-    body->file = blob_reader_take_file(reader);
+    body->file = blob_reader_size(reader) == SIZE_UNKNOWN ? -1 : blob_reader_take_file(reader);
     body->has_file = body->file >= 0;
 }
 
@@ -40,95 +38,86 @@ void body_add_range(struct reply_body *body, struct byte_range range)
     add_part(body, (struct body_part){ false, range });
 }
 
-/* Continues reading the current part, which has `size` bytes left or an unknown length. */
-static ssize_t read_part(struct reply_body *body, char *bytes, size_t size, struct error *err)
-{
-    const struct body_part *part = &body->parts[body->current];
-    uint64_t offset = part->range.from + body->progress;
-
-    if (part->is_text) {
-        memcpy(bytes, body->text.data + offset, size);
-        return (ssize_t)size;
-    }
-    if (body->has_file) {
-        if (file_read_at(body->file, bytes, size, offset))
-            return (ssize_t)size;
-        error_set_errno(err, "reading the stored blob");
-        return -1;
-    }
-    if (body->progress == 0)
-        blob_reader_select(body->reader, part->range.from, part->range.to);
-    return blob_reader_read(body->reader, bytes, size, err);
-}
-
-static ssize_t fill_buffer(struct reply_body *body, char *bytes, size_t size, struct error *err)
-{
-    size_t filled = 0;
-
-    while (body->current < body->count && filled < size) {
-        const struct byte_range *range = &body->parts[body->current].range;
-        uint64_t left = range->to - range->from - body->progress;
-        ssize_t got = read_part(body, bytes + filled, MIN(size - filled, left), err);
-
-        if (got < 0)
-            return -1;
-        filled += (size_t)got;
-        body->progress += (uint64_t)got;
-        if ((uint64_t)got == left) {
-            body->current++;
-            body->progress = 0;
-        }
-        /* The next read of a download may block, and must not hold back what has arrived. */
-        if (!body->has_file)
-            break;
-    }
-    return (ssize_t)filled;
-}
-
-static ssize_t on_read(void *arg, UNUSED uint64_t position, char *bytes, size_t size)
-{
-    struct request *request = arg;
-    int64_t since = clock_ms();
-    struct error err;
-    ssize_t got = fill_buffer(&request->reply_body, bytes, size, &err);
-
-    request_reset_idle_timer(request, since);
-    if (got < 0) {
-        request->error = err;
-        request->abandoned = client_is_gone();
-        return MHD_CONTENT_READER_END_WITH_ERROR;
-    }
-    request->streamed += (uint64_t)got;
-    return got ? got : MHD_CONTENT_READER_END_OF_STREAM;
-}
-
-static struct MHD_Response *send_file(struct request *request, struct byte_range range)
-{
-    int file = request->reply_body.file;
-
-    /* Doubles the read-ahead, for a blob that is not in the page cache. */
-    if (range.to - range.from > MIB)
-        posix_fadvise(file, 0, 0, POSIX_FADV_SEQUENTIAL);
-    /* libmicrohttpd would retry for ever at the end of a file that has been truncated. */
-    net_conn_watch_file(request->conn, file, range.to);
-    return MHD_create_response_from_fd_at_offset64(range.to - range.from, file, range.from);
-}
-
-static bool goes_by_sendfile(const struct reply_body *body)
-{
-    return body->has_file && body->count == 1;
-}
-
 bool reply_with_body(struct request *request, unsigned status)
 {
-    const struct reply_body *body = &request->reply_body;
+    reply_empty(request, status);
+    request->length = request->reply_body.length;
+    return request->reply_body.is_reply = true;
+}
 
-    return reply_with(
-        request, status,
-        goes_by_sendfile(body)
-            ? send_file(request, body->parts[0].range)
-            : MHD_create_response_from_callback(body->length, BUFFER_SIZE, on_read, request, NULL),
-        body->length);
+static bool send_bytes(struct request *request, const char *bytes, size_t length)
+{
+    bool chunked = request->length == SIZE_UNKNOWN && !request->is_http_1_0;
+    struct net_conn *conn = request->conn;
+    char line[24];
+
+    if (chunked)
+        net_conn_send(conn, line, (size_t)snprintf(line, sizeof line, "%zx\r\n", length), true);
+    if (!net_conn_send(conn, bytes, length, chunked) ||
+        (chunked && !net_conn_send(conn, "\r\n", 2, false)))
+        return false;
+    request->streamed += length;
+    return true;
+}
+
+/* The kernel's own read-ahead measured best: POSIX_FADV_SEQUENTIAL, POSIX_FADV_WILLNEED and a
+ * thread that reads ahead were each slower for a blob that is not in the page cache. */
+static bool send_stored(struct request *request, struct byte_range range)
+{
+    uint64_t length = range.to - range.from;
+    uint64_t sent = net_conn_send_file(request->conn, request->reply_body.file, range.from, length);
+
+    request->streamed += sent;
+    if (sent < length && !net_conn_is_broken(request->conn))
+        error_set_errno(&request->error, "reading the stored blob");
+    return sent == length;
+}
+
+static bool send_download(struct request *request, struct byte_range range)
+{
+    struct blob_reader *reader = request->reply_body.reader;
+    AUTO(drop_mem) char *buffer = xresize(NULL, BUFFER_SIZE, 1);
+    struct error err;
+
+    blob_reader_select(reader, range.from, range.to);
+    for (uint64_t left = range.to - range.from; left > 0;) {
+        ssize_t got = blob_reader_read(reader, buffer, MIN(left, BUFFER_SIZE), &err);
+
+        if (got < 0) {
+            request->error = err;
+            request->abandoned = client_is_gone();
+            return false;
+        }
+        /* An empty chunk ends a body of unknown length. */
+        if (!send_bytes(request, buffer, (size_t)got))
+            return false;
+        if (got == 0)
+            return range.to == SIZE_UNKNOWN;
+        left -= (uint64_t)got;
+    }
+    return true;
+}
+
+static bool send_part(struct request *request, const struct body_part *part)
+{
+    const struct reply_body *body = &request->reply_body;
+    struct byte_range range = part->range;
+
+    if (part->is_text)
+        return send_bytes(request, body->text.data + range.from, range.to - range.from);
+    return body->has_file ? send_stored(request, range) : send_download(request, range);
+}
+
+bool body_send(struct request *request, const struct buf *head)
+{
+    const struct reply_body *body = &request->reply_body;
+    /* A download may have to wait for its first bytes, which must not hold back the head. */
+    bool ok =
+        net_conn_send(request->conn, head->data, head->length, body->has_file && body->length > 0);
+
+    for (size_t i = 0; ok && i < body->count; i++)
+        ok = send_part(request, &body->parts[i]);
+    return ok;
 }
 
 static ssize_t never_read(UNUSED void *arg, UNUSED uint64_t position, UNUSED char *bytes,
@@ -167,10 +156,7 @@ void body_close(struct request *request, bool sent)
 
     if (body->has_file && !sent)
         check_file(request);
-    /* A response that sends a file closes it too. */
-    if (goes_by_sendfile(body))
-        net_conn_watch_file(request->conn, -1, 0);
-    else if (body->has_file)
+    if (body->has_file)
         drop_fd(&body->file);
     blob_reader_close(&body->reader);
     drop_mem(&body->parts);

@@ -1,5 +1,5 @@
 /* The body of a blob's reply. A handler lists what is to be sent, and this decides how it reaches
- * the socket: one range of a file by sendfile, and anything else through a buffer.
+ * the socket: a stored file through net_conn_send_file, and a download through a buffer.
  *
  * Ownership: part of a request, which drops it. Start from { 0 }. Threads: the connection's. */
 #pragma once
@@ -19,9 +19,7 @@ struct reply_body {
     size_t count;
     struct buf text; /* of all parts that are text */
     uint64_t length; /* or SIZE_UNKNOWN */
-
-    size_t current;    /* the part that is being sent */
-    uint64_t progress; /* within it */
+    bool is_reply;   /* no other reply has replaced it */
 };
 
 /* Takes the reader. */
@@ -35,6 +33,9 @@ void body_add_range(struct reply_body *body, struct byte_range range);
  */
 bool reply_with_body(struct request *request, unsigned status);
 bool reply_without_body(struct request *request, unsigned status, uint64_t length);
+
+/* For reply.c: sends the head and the body. False if the connection must end. */
+bool body_send(struct request *request, const struct buf *head);
 
 /* Ends `request->reply_body`. If its file has shrunk, tells the store and sets the request's error.
  */

@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "common/encoding.h"
 #include "registry/api/request.h"
@@ -29,6 +30,7 @@ bool reply_with(struct request *request, unsigned status, struct MHD_Response *r
     if (request->response)
         MHD_destroy_response(request->response);
     request->response = must(response);
+    request->reply_body.is_reply = false;
     request->status = status;
     request->length = length;
     return true;
@@ -83,17 +85,52 @@ static enum MHD_Result write_header(void *reply, UNUSED enum MHD_ValueKind kind,
     return MHD_YES;
 }
 
-/* Writes the reply directly to the socket, after which the connection must be closed. */
+static void add_date(struct buf *head)
+{
+    time_t now = clock_wall_ms() / SECOND;
+    struct tm parts;
+    char line[64];
+
+    strftime(line, sizeof line, "Date: %a, %d %b %Y %T GMT\r\n", gmtime_r(&now, &parts));
+    buf_add_str(head, line);
+}
+
+static struct buf format_head(const struct request *request, const char *reason, bool is_last)
+{
+    struct buf head = { 0 };
+
+    buf_printf(&head, "HTTP/1.1 %u %s\r\n", request->status, reason);
+    add_date(&head);
+    MHD_get_response_headers(request->response, write_header, &head);
+    if (request->length != SIZE_UNKNOWN)
+        buf_printf(&head, "Content-Length: %" PRIu64 "\r\n", request->length);
+    else if (!request->is_http_1_0)
+        buf_add_str(&head, "Transfer-Encoding: chunked\r\n");
+    buf_add_str(&head, is_last ? "Connection: close\r\n\r\n" : "\r\n");
+    return head;
+}
+
+/* Sends the reply without libmicrohttpd, after which the connection must be closed. */
 static void send_directly(const struct request *request, const char *reason, const char *body)
 {
-    AUTO(buf_drop) struct buf reply = { 0 };
+    AUTO(buf_drop) struct buf reply = format_head(request, reason, true);
 
-    buf_printf(&reply, "HTTP/1.1 %u %s\r\n", request->status, reason);
-    MHD_get_response_headers(request->response, write_header, &reply);
-    buf_printf(&reply, "Content-Length: %" PRIu64 "\r\nConnection: close\r\n\r\n%s",
-               request->length, body);
-    /* No other data is queued, so this fits the socket's buffer. */
-    send(request_socket(request), reply.data, reply.length, MSG_NOSIGNAL);
+    buf_add_str(&reply, body);
+    net_conn_flush(request->conn);
+    net_conn_send(request->conn, reply.data, reply.length, false);
+}
+
+/* Sends a blob straight to the client's socket. libmicrohttpd reads the next request only after it
+ * has written a reply, so it then gets an empty one, which is discarded. */
+static bool send_blob(struct request *request)
+{
+    const char *options = request_header(request, "Connection");
+    bool is_last = request->is_http_1_0 || (options && strcasestr(options, "close"));
+    AUTO(buf_drop)
+    struct buf head = format_head(request, MHD_get_reason_phrase_for(request->status), is_last);
+
+    request->delivered = net_conn_flush(request->conn) && body_send(request, &head);
+    return request->delivered && !is_last && net_conn_mute(request->conn);
 }
 
 /* containerd resolves a tag by HEAD, whose reply has no body. Of that reply, only the status line
@@ -148,7 +185,11 @@ bool reply_send(struct request *request)
         send_with_reason(request);
         return false;
     }
-    return MHD_queue_response(request->connection, request->status, request->response) == MHD_YES;
+    if (request->reply_body.is_reply && !send_blob(request))
+        return false;
+    request->queued =
+        MHD_queue_response(request->connection, request->status, request->response) == MHD_YES;
+    return request->queued;
 }
 
 struct error_status {

@@ -1,17 +1,14 @@
 /* The life of a request: headers, body, reply, log line. */
 #include "registry/api/request.h"
 
-#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "common/log.h"
 #include "common/metrics.h"
 
 /* A refused body up to this size is read first, which keeps the connection usable. */
 #define DRAIN_LIMIT (256 * KIB)
-#define LINGER (2 * SECOND)
 
 const char *request_header(const struct request *request, const char *name)
 {
@@ -26,26 +23,6 @@ const char *request_param(const struct request *request, const char *name)
 struct store *request_store(const struct request *request)
 {
     return cache_store(request->api->cache);
-}
-
-int request_socket(const struct request *request)
-{
-    return MHD_get_connection_info(request->connection, MHD_CONNECTION_INFO_CONNECTION_FD)
-        ->connect_fd;
-}
-
-void request_reset_idle_timer(const struct request *request, int64_t since)
-{
-    struct MHD_Connection *connection = request->connection;
-
-    if (clock_ms() - since < SECOND / 2)
-        return;
-
-    /* Switching the timeout on is the one thing that restarts its clock. */
-    unsigned timeout = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_TIMEOUT)
-                           ->connection_timeout;
-    MHD_set_connection_option(connection, MHD_CONNECTION_OPTION_TIMEOUT, 0U);
-    MHD_set_connection_option(connection, MHD_CONNECTION_OPTION_TIMEOUT, timeout);
 }
 
 struct request *request_new(struct api *api, struct MHD_Connection *connection,
@@ -110,9 +87,9 @@ static bool on_headers(struct request *request, const char *method, const char *
     struct error err;
 
     net_conn_enter(request->conn, NET_BUSY);
-    /* Under TLS this is the relay's socket, to which the relay passes a hang-up on. */
-    thread_set_client(request_socket(request));
+    thread_set_client(net_conn_socket(request->conn));
     request->begun = true;
+    request->is_http_1_0 = text_equal(version, MHD_HTTP_VERSION_1_0);
     request->method = method_named(method);
 
     bool framed = framing_check(request, version, &err);
@@ -163,25 +140,9 @@ static bool on_complete(struct request *request)
 bool request_advance(struct request *request, const char *method, const char *version,
                      const char *bytes, size_t length)
 {
-    int64_t since = clock_ms();
-    bool goes_on = !request->begun ? on_headers(request, method, version)
-                   : length        ? on_body(request, bytes, length)
-                                   : on_complete(request);
-
-    request_reset_idle_timer(request, since);
-    return goes_on;
-}
-
-/* Closing on unread bytes sends a reset, which can reach the client ahead of our reply. */
-static void linger(const struct request *request)
-{
-    struct pollfd peer = { request_socket(request), POLLIN };
-    AUTO(drop_mem) char *waste = xresize(NULL, DRAIN_LIMIT, 1);
-
-    shutdown(peer.fd, SHUT_WR);
-    for (int64_t deadline = clock_ms() + LINGER, left; (left = deadline - clock_ms()) > 0;)
-        if (poll(&peer, 1, (int)left) <= 0 || read(peer.fd, waste, DRAIN_LIMIT) <= 0)
-            return;
+    if (!request->begun)
+        return on_headers(request, method, version);
+    return length ? on_body(request, bytes, length) : on_complete(request);
 }
 
 static void log_request(const struct request *request, uint64_t bytes, bool sent)
@@ -189,8 +150,14 @@ static void log_request(const struct request *request, uint64_t bytes, bool sent
     static const char *const outcomes[] = {
         [OUTCOME_HIT] = "hit", [OUTCOME_MISS] = "miss", [OUTCOME_STALE] = "stale"
     };
-    struct error_message message = error_message(&request->error);
-    const char *error = request->error.kind ? message.text : sent ? NULL : "the connection was cut";
+    struct error_message message;
+    const char *error = sent ? NULL : "the connection was cut";
+
+    if (request->error.kind) {
+        message = error_message(&request->error);
+        error = message.text;
+    }
+
     bool routine =
         request->route && !error &&
         (request->route->access == ACCESS_OPEN || request->route->serve == serve_metrics ||
@@ -215,7 +182,6 @@ static void account(const struct request *request, bool sent)
 {
     bool has_body = request->method != HEAD && request->status != MHD_HTTP_NOT_MODIFIED;
     bool is_content = request->path.kind == PATH_BLOB || request->path.kind == PATH_MANIFEST;
-    /* libmicrohttpd does not report how much sendfile sent on an interrupted connection. */
     uint64_t bytes = !has_body                                 ? 0
                      : sent && request->length != SIZE_UNKNOWN ? request->length
                                                                : request->streamed;
@@ -233,6 +199,9 @@ static void account(const struct request *request, bool sent)
 
 void request_end(struct request *request, bool sent)
 {
+    sent = (net_conn_flush(request->conn) && sent) || request->delivered;
+    net_conn_unmute(request->conn);
+
     /* The error only means that the client disconnected during a wait. */
     if (request->error.kind && request->abandoned) {
         request->error.kind = 0;
@@ -250,8 +219,6 @@ void request_end(struct request *request, bool sent)
     body_close(request, sent);
 
     account(request, sent);
-    if (request->body_pending && request->status)
-        linger(request);
     net_conn_enter(request->conn, NET_IDLE);
 
     if (request->response)

@@ -21,7 +21,6 @@ struct api {
     struct cache *cache;
     struct fleet fleet;
     struct net *net;
-    struct MHD_Daemon *daemon;
     char via[32];    /* this process's name in the Via header */
     int64_t started; /* clock_wall_ms() */
     struct htpasswd users;
@@ -30,7 +29,6 @@ struct api {
     pthread_mutex_t lock; /* guards the rest */
     struct config *config;
     struct seal_key token_key, admin_key;
-    struct table arriving; /* descriptor -> net_conn, until libmicrohttpd has started it */
 };
 
 enum method { GET = 1, HEAD = 2, POST = 4, PUT = 8, PATCH = 16, DELETE = 32 };
@@ -68,7 +66,8 @@ struct request {
     struct config *config;
     int64_t started; /* clock_us() */
 
-    bool begun;         /* the headers have arrived */
+    bool begun; /* the headers have arrived */
+    bool is_http_1_0;
     enum method method; /* 0 for any other */
     char *url;          /* the path as it came, without its query and path_prefix */
     bool has_prefix;    /* it came under path_prefix */
@@ -97,7 +96,9 @@ struct request {
     struct reply_body reply_body;
     struct strings headers; /* name, value, name, ... */
     uint64_t length;        /* of the reply's body, or SIZE_UNKNOWN */
-    uint64_t streamed;      /* how much of it a callback has supplied */
+    uint64_t streamed;      /* how much of it has been streamed */
+    bool queued;            /* libmicrohttpd has the reply */
+    bool delivered;         /* the whole reply has been sent without libmicrohttpd */
     bool abandoned;         /* the client had hung up when the handler or the body failed */
     enum outcome outcome;
     struct error error; /* for the log; its kind is 0 if all went well */
@@ -108,12 +109,7 @@ struct request {
 const char *request_header(const struct request *request, const char *name); /* or NULL */
 const char *request_param(const struct request *request, const char *name);  /* or NULL */
 struct store *request_store(const struct request *request);
-int request_socket(const struct request *request);
 const char *method_name(enum method method);
-
-/* libmicrohttpd counts the time that a handler blocks as the client's idleness. Call this after a
- * wait that began at clock_ms() `since`. */
-void request_reset_idle_timer(const struct request *request, int64_t since);
 
 /* The steps of a request's life, for server.c. */
 struct request *request_new(struct api *api, struct MHD_Connection *connection,

@@ -1,5 +1,6 @@
-/* libmicrohttpd, with no socket of its own: net hands it connections that are already plaintext. */
-#include <stdio.h>
+/* libmicrohttpd, with no port and no thread of its own. Each connection has its own daemon, which
+ * net runs on whichever thread serves the connection, so a handler that blocks holds up no other.
+ */
 #include <stdlib.h>
 #include <string.h>
 
@@ -10,64 +11,37 @@
 /* For headers and the pieces of an upload. libmicrohttpd zeroes all of it after each request. */
 #define CONNECTION_MEMORY (64 * KIB)
 
-/* net counts connections. Reaching libmicrohttpd's own limit deadlocks it before version 1.0. */
-#define UNREACHABLE_LIMIT (1U << 24)
+struct http_conn {
+    struct api *api;
+    struct net_conn *conn;
+    struct MHD_Daemon *daemon;
+    struct request *request; /* the one in progress, or NULL */
+    bool started, closed;
 
-/* Puts `conn`, which may be NULL, under a descriptor, and returns what was there. */
-static struct net_conn *swap_arriving(struct api *api, int fd, struct net_conn *conn)
+    /* What happened during the current run. */
+    bool just_started, just_replied;
+};
+
+static void on_connection(void *arg, UNUSED struct MHD_Connection *connection,
+                          UNUSED void **context, enum MHD_ConnectionNotificationCode event)
 {
-    char key[16];
+    struct http_conn *http = arg;
 
-    snprintf(key, sizeof key, "%d", fd);
-    LOCKED(&api->lock);
-    return conn ? table_put(&api->arriving, key, conn) : table_remove(&api->arriving, key);
+    if (event == MHD_CONNECTION_NOTIFY_STARTED)
+        http->started = http->just_started = true;
+    else
+        http->closed = true;
 }
 
-static void release(void *conn)
+static void *on_request_line(void *arg, const char *uri, struct MHD_Connection *connection)
 {
-    if (conn)
-        net_conn_release(conn);
+    struct http_conn *http = arg;
+
+    http->just_replied = false;
+    return http->request = uri ? request_new(http->api, connection, http->conn, uri) : NULL;
 }
 
-static void on_accept(void *arg, int fd, struct net_conn *conn)
-{
-    struct api *api = arg;
-    struct net_peer peer = *net_conn_peer(conn);
-
-    /* In a burst, libmicrohttpd takes a while to start each thread. That wait is not the client's
-     * slowness, so it neither counts against the header timeout nor makes the connection idle. */
-    net_conn_enter(conn, NET_BUSY);
-
-    /* A connection still stored under this descriptor was silently dropped by libmicrohttpd. */
-    release(swap_arriving(api, fd, conn));
-    if (MHD_add_connection(api->daemon, fd, (struct sockaddr *)&peer.address,
-                           peer.address_length) != MHD_YES)
-        release(swap_arriving(api, fd, NULL));
-}
-
-static void on_connection(void *api, struct MHD_Connection *connection, void **context,
-                          enum MHD_ConnectionNotificationCode event)
-{
-    if (event != MHD_CONNECTION_NOTIFY_STARTED) {
-        release(TAKE(*context));
-        return;
-    }
-    *context = swap_arriving(
-        api, MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd,
-        NULL);
-    if (*context)
-        net_conn_enter(*context, NET_HEADERS);
-}
-
-static void *on_request_line(void *api, const char *uri, struct MHD_Connection *connection)
-{
-    struct net_conn *conn =
-        MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
-
-    return conn && uri ? request_new(api, connection, conn, uri) : NULL;
-}
-
-static enum MHD_Result on_request(UNUSED void *api, UNUSED struct MHD_Connection *connection,
+static enum MHD_Result on_request(UNUSED void *arg, UNUSED struct MHD_Connection *connection,
                                   UNUSED const char *url, const char *method, const char *version,
                                   const char *bytes, size_t *length, void **request)
 {
@@ -77,17 +51,74 @@ static enum MHD_Result on_request(UNUSED void *api, UNUSED struct MHD_Connection
     return goes_on ? MHD_YES : MHD_NO;
 }
 
-static void on_request_end(UNUSED void *api, UNUSED struct MHD_Connection *connection,
-                           void **request, enum MHD_RequestTerminationCode code)
+static void on_request_end(void *arg, UNUSED struct MHD_Connection *connection,
+                           UNUSED void **request, enum MHD_RequestTerminationCode code)
 {
-    if (*request)
-        request_end(TAKE(*request), code == MHD_REQUEST_TERMINATED_COMPLETED_OK);
+    struct http_conn *http = arg;
+    bool completed = code == MHD_REQUEST_TERMINATED_COMPLETED_OK;
+
+    if (http->request)
+        request_end(TAKE(http->request), completed);
+    http->just_replied = true;
+    http->closed |= !completed;
 }
 
 /* We decode the path ourselves, after looking at its escapes. */
 static size_t keep_escapes(UNUSED void *arg, UNUSED struct MHD_Connection *connection, char *text)
 {
     return strlen(text);
+}
+
+static void close_connection(void *state)
+{
+    AUTO(drop_mem) struct http_conn *http = state;
+
+    if (http->daemon)
+        MHD_stop_daemon(http->daemon);
+}
+
+static void *open_connection(void *api, int fd, struct net_conn *conn)
+{
+    struct http_conn *http = xalloc(sizeof *http);
+    const struct net_peer *peer = net_conn_peer(conn);
+
+    *http = (struct http_conn){ api, conn };
+    /* Of the modes without a thread, only epoll accepts descriptors from 1024 up. */
+    /* clang-format off */
+    http->daemon = MHD_start_daemon(
+        MHD_USE_NO_LISTEN_SOCKET | MHD_USE_EPOLL, 0, NULL, NULL, on_request, NULL,
+        MHD_OPTION_NOTIFY_CONNECTION, on_connection, http,
+        MHD_OPTION_URI_LOG_CALLBACK, on_request_line, http,
+        MHD_OPTION_NOTIFY_COMPLETED, on_request_end, http,
+        MHD_OPTION_UNESCAPE_CALLBACK, keep_escapes, NULL,
+        MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)CONNECTION_MEMORY,
+        MHD_OPTION_STRICT_FOR_CLIENT, 1,
+        MHD_OPTION_END);
+    /* clang-format on */
+    if (!http->daemon)
+        drop_fd(&fd);
+    else if (MHD_add_connection(http->daemon, fd, (const struct sockaddr *)&peer->address,
+                                peer->address_length) == MHD_YES)
+        return http;
+    close_connection(http);
+    return NULL;
+}
+
+static enum net_need run_connection(void *state)
+{
+    struct http_conn *http = state;
+    MHD_UNSIGNED_LONG_LONG wait;
+
+    http->just_started = http->just_replied = false;
+    /* From version 1.0, the first run only takes up the connection, and may drop it silently. */
+    if (MHD_run(http->daemon) != MHD_YES || http->closed || !http->started)
+        return NET_NEEDS_CLOSE;
+    /* The connection has no timeout here, so this reports one only if there is work to do now. */
+    if (http->just_started || MHD_get_timeout(http->daemon, &wait) == MHD_YES)
+        return NET_NEEDS_RUN;
+    if (http->request && http->request->queued)
+        return NET_NEEDS_OUTPUT;
+    return http->just_replied ? NET_NEEDS_REQUEST : NET_NEEDS_INPUT;
 }
 
 bool api_reconfigure(struct api *api, struct config *config, struct error *err)
@@ -126,31 +157,8 @@ struct api *api_start(struct config *config, struct fleet fleet, struct net *net
     if (!api_reconfigure(api, config, err))
         return NULL;
 
-    /* A little after net's own deadline for an idle connection, since 0.9.75 spins through the last
-     * second of a timeout. This one is for a peer that stalls within a request. */
-    unsigned timeout = (unsigned)(config->limits.idle_timeout / SECOND) + 2;
-
-    /* clang-format off */
-    api->daemon = MHD_start_daemon(
-        MHD_USE_NO_LISTEN_SOCKET | MHD_USE_THREAD_PER_CONNECTION | MHD_USE_INTERNAL_POLLING_THREAD |
-            MHD_USE_POLL | MHD_USE_ITC,
-        0, NULL, NULL, on_request, api,
-        MHD_OPTION_NOTIFY_CONNECTION, on_connection, api,
-        MHD_OPTION_URI_LOG_CALLBACK, on_request_line, api,
-        MHD_OPTION_NOTIFY_COMPLETED, on_request_end, api,
-        MHD_OPTION_UNESCAPE_CALLBACK, keep_escapes, NULL,
-        MHD_OPTION_CONNECTION_LIMIT, UNREACHABLE_LIMIT,
-        MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)CONNECTION_MEMORY,
-        MHD_OPTION_CONNECTION_TIMEOUT, timeout,
-        MHD_OPTION_THREAD_STACK_SIZE, (size_t)THREAD_STACK_SIZE,
-        MHD_OPTION_STRICT_FOR_CLIENT, 1,
-        MHD_OPTION_END);
-    /* clang-format on */
-    if (!api->daemon) {
-        error_set_errno(err, "starting the HTTP server");
-        return NULL;
-    }
-    return net_start(net, on_accept, api, err) ? TAKE(api) : NULL;
+    struct net_handler callbacks = { api, open_connection, run_connection, close_connection };
+    return net_start(net, callbacks, err) ? TAKE(api) : NULL;
 }
 
 void api_drop(struct api **pointer)
@@ -159,9 +167,7 @@ void api_drop(struct api **pointer)
 
     if (!api)
         return;
-    if (api->daemon)
-        MHD_stop_daemon(api->daemon);
-    table_clear(&api->arriving, release);
+    net_stop(api->net);
     htpasswd_drop(&api->users);
     throttle_drop(&api->guesses);
     config_drop(&api->config);

@@ -1,7 +1,6 @@
 #include "registry/net/acceptor.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -11,7 +10,7 @@
 #include "common/log.h"
 #include "common/metrics.h"
 #include "registry/net/log_limit.h"
-#include "registry/net/tls.h"
+#include "registry/net/service.h"
 
 #define TLS_HANDSHAKE_RECORD 0x16
 #define ACCEPTS_PER_TURN 64
@@ -73,21 +72,11 @@ static void refuse(struct acceptor *acceptor, struct net_conn *conn, int first_b
         send_unavailable(conn->socket, reason);
 }
 
-/* The HTTP server closes a socket before it notifies us, so it gets a duplicate. */
-static bool start_plain(struct net_conn *conn)
-{
-    int fd = fcntl(conn->socket, F_DUPFD_CLOEXEC, 0);
-
-    if (fd >= 0)
-        conn_hand_over(conn, fd, NET_PLAIN);
-    return fd >= 0;
-}
-
 static bool start(struct acceptor *acceptor, struct net_conn *conn, int first_byte)
 {
-    if (first_byte == TLS_HANDSHAKE_RECORD)
-        return tls_serve(conn, identity_context(acceptor->identity));
-    return start_plain(conn);
+    bool is_tls = first_byte == TLS_HANDSHAKE_RECORD;
+
+    return service_start(conn, is_tls ? identity_context(acceptor->identity) : NULL);
 }
 
 /* Returns the first byte without consuming it, or -1. errno is EAGAIN if it may still arrive. */
@@ -108,17 +97,19 @@ static bool is_probe(const struct net_conn *conn)
     return text_after(start, "GET /healthz ") || text_after(start, "GET /readyz ");
 }
 
-/* Releases the acceptor's reference. */
+/* Takes the connection. */
 static void dispatch(struct acceptor *acceptor, struct net_conn *conn, int first_byte)
 {
-    if (conn->standing == CONN_OVER_LIMIT)
+    if (conn->standing == CONN_OVER_LIMIT) {
         refuse(acceptor, conn, first_byte,
                "too many connections; try again, or raise limits.connections");
-    else if (conn->standing == CONN_ADMITTED && first_byte >= 0 &&
-             !start(acceptor, conn, first_byte))
+    } else if (conn->standing == CONN_ADMITTED && first_byte >= 0) {
+        if (start(acceptor, conn, first_byte))
+            return;
         refuse(acceptor, conn, first_byte,
-               "the server is out of descriptors or threads; try again, or raise its limits");
-    conn_unref(conn);
+               "the server is out of descriptors; try again, or raise its open file limit");
+    }
+    conn_free(conn);
 }
 
 static void dispatch_or_queue(struct acceptor *acceptor, struct net_conn *conn, int first_byte)
@@ -168,7 +159,7 @@ static void detect_protocol(struct acceptor *acceptor, struct net_conn *conn)
         watch(acceptor, conn->socket, conn))
         LIST_INSERT_HEAD(&acceptor->silent, conn, in_acceptor);
     else if (first_byte < 0 && !is_silent)
-        conn_unref(conn);
+        conn_free(conn);
     else
         dispatch_or_queue(acceptor, conn, first_byte);
 }

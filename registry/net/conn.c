@@ -6,18 +6,17 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
-#include <sys/stat.h>
 
 #include "common/clock.h"
 #include "common/log.h"
-#include "common/metrics.h"
 #include "registry/net/log_limit.h"
 
 #define NEVER INT64_MAX
 
-/* The socket, both ends of a relay's pair, and the blob being sent. */
+/* The socket, the HTTP server's epoll set, and either both ends of a socket pair (TLS) or a
+ * duplicate of the socket and the blob being sent. */
 #define DESCRIPTORS_PER_CONNECTION 4
-/* For upstreams, uploads, the index, refusals and pipes. */
+/* For upstreams, uploads, the index, refusals, and the blobs being sent over TLS. */
 #define SPARE_DESCRIPTORS 2048
 
 /* How long a client has to send its request if it is about to be refused, or at shutdown. */
@@ -50,7 +49,6 @@ void conns_init(struct conns *set, const struct config_limits *limits)
         .limits = limits,
         .limit = (unsigned)MIN(limits->connections, fitting),
         .refusal_limit = spare / 4,
-        .roomy_limit = spare / 8,
     };
     if (set->limit < limits->connections)
         log_event(LOG_WARN, "connection limit lowered to fit the open file limit",
@@ -92,10 +90,9 @@ struct net_conn *conn_new(struct conns *set, int socket, const struct sockaddr_s
     conn->set = set;
     conn->socket = socket;
     conn->peer = describe_peer(address);
-    conn->references = 1;
     conn->cut_at = clock_ms() + LAST_CALL;
     conn->idle_at = conn->waiting_since = NEVER;
-    conn->file = -1;
+    conn->pair = -1;
     conn->standing = CONN_OVER_LIMIT;
 
     LOCKED(&set->lock);
@@ -116,7 +113,6 @@ static void admit(struct net_conn *conn)
 {
     struct conns *set = conn->set;
 
-    conn->roomy = set->counts[CONN_ADMITTED] < set->roomy_limit;
     set_standing(conn, CONN_ADMITTED);
     set->peak = MAX(set->peak, set->counts[CONN_ADMITTED]);
     net_conn_enter(conn, NET_HEADERS);
@@ -141,11 +137,8 @@ static struct net_conn *longest_idle(struct conns *set, int64_t *since)
 
 static void evict(struct net_conn *conn)
 {
-    struct conns *set = conn->set;
-    /* A TLS relay may still be sending the last reply. A limited number of those may finish. */
-    bool may_finish = conn->idle_at != NEVER && set->counts[CONN_EVICTED] < set->roomy_limit;
-
-    shutdown(conn->socket, may_finish ? SHUT_RD : SHUT_RDWR);
+    /* Between requests, a TLS client still gets its close_notify. */
+    shutdown(conn->socket, conn->idle_at != NEVER ? SHUT_RD : SHUT_RDWR);
     set_standing(conn, CONN_EVICTED);
 }
 
@@ -204,39 +197,21 @@ static void leave_set(struct conns *set, struct net_conn *conn)
         pthread_cond_broadcast(&set->emptied);
 }
 
-void conn_unref(struct net_conn *conn)
+void conn_free(struct net_conn *conn)
 {
-    if (--conn->references > 0)
-        return;
     leave_set(conn->set, conn);
     drop_fd(&conn->socket);
     free(conn);
 }
 
-void conn_hand_over(struct net_conn *conn, int fd, enum net_transport transport)
-{
-    static const enum metric metrics[] = {
-        [NET_PLAIN] = METRIC_PLAIN_CONNECTIONS,
-        [NET_USER_TLS] = METRIC_USER_TLS_CONNECTIONS,
-        [NET_KERNEL_TLS] = METRIC_KERNEL_TLS_CONNECTIONS,
-    };
-    struct conns *set = conn->set;
-
-    LOCKED(&set->handler_lock);
-    if (set->handler_gone) {
-        drop_fd(&fd);
-        return;
-    }
-    metric_add(metrics[transport], 1);
-    conn->peer.transport = transport;
-    conn->references++;
-    net_conn_enter(conn, NET_HEADERS);
-    set->handler(set->handler_arg, fd, conn);
-}
-
 const struct net_peer *net_conn_peer(const struct net_conn *conn)
 {
     return &conn->peer;
+}
+
+int net_conn_socket(const struct net_conn *conn)
+{
+    return conn->socket;
 }
 
 void net_conn_enter(struct net_conn *conn, enum net_phase phase)
@@ -246,23 +221,10 @@ void net_conn_enter(struct net_conn *conn, enum net_phase phase)
     int64_t cut_at = phase == NET_HEADERS ? since + limits->header_timeout : NEVER;
     int64_t idle_at = phase == NET_IDLE ? since + limits->idle_timeout : NEVER;
 
+    conn->phase = phase;
     atomic_store_explicit(&conn->cut_at, cut_at, memory_order_relaxed);
     atomic_store_explicit(&conn->idle_at, idle_at, memory_order_relaxed);
     atomic_store_explicit(&conn->waiting_since, since, memory_order_release);
-}
-
-void net_conn_watch_file(struct net_conn *conn, int fd, uint64_t size)
-{
-    LOCKED(&conn->set->lock);
-    conn->file = fd;
-    conn->file_size = size;
-}
-
-void net_conn_release(struct net_conn *conn)
-{
-    /* A relay may still be sending, under a deadline of its own. */
-    net_conn_enter(conn, NET_BUSY);
-    conn_unref(conn);
 }
 
 /* Returns true once for an expired deadline, unless another thread has just changed it. */
@@ -273,21 +235,13 @@ static bool expire(_Atomic int64_t *deadline, int64_t now)
     return at != NEVER && at <= now && atomic_compare_exchange_strong(deadline, &at, NEVER);
 }
 
-/* The inode of an open file is in memory, so this does not wait for the disk. */
-static bool file_has_shrunk(const struct net_conn *conn)
-{
-    struct stat st;
-
-    return conn->file >= 0 && fstat(conn->file, &st) == 0 && (uint64_t)st.st_size < conn->file_size;
-}
-
 static void enforce(struct conns *set, int64_t cut_until, int64_t idle_until)
 {
     struct net_conn *conn;
 
     LOCKED(&set->lock);
     LIST_FOREACH (conn, &set->all, in_set) {
-        if (expire(&conn->cut_at, cut_until) || file_has_shrunk(conn))
+        if (expire(&conn->cut_at, cut_until))
             shutdown(conn->socket, SHUT_RDWR);
         if (expire(&conn->idle_at, idle_until))
             shutdown(conn->socket, SHUT_RD);
@@ -320,19 +274,13 @@ int64_t conns_sweep_interval(const struct conns *set)
     return MAX(MIN(shortest / 8, SECOND / 2), DRAIN_INTERVAL);
 }
 
-bool conns_await_empty(struct conns *set, int64_t deadline)
+static bool await_empty(struct conns *set, int64_t deadline)
 {
     LOCKED(&set->lock);
     while (!LIST_EMPTY(&set->all))
         if (!cond_wait_until(&set->emptied, &set->lock, deadline))
             break;
     return LIST_EMPTY(&set->all);
-}
-
-static void retire_handler(struct conns *set)
-{
-    LOCKED(&set->handler_lock);
-    set->handler_gone = true;
 }
 
 static unsigned cut_all(struct conns *set)
@@ -352,11 +300,16 @@ unsigned conns_drain(struct conns *set)
     for (int64_t now = start; now < end; now = clock_ms()) {
         /* Clients pool connections that they have never used; those must not hold up the exit. */
         enforce(set, now < start + LAST_CALL ? now : NEVER, NEVER);
-        if (conns_await_empty(set, MIN(now + DRAIN_INTERVAL, end)))
+        if (await_empty(set, MIN(now + DRAIN_INTERVAL, end)))
             break;
     }
-    retire_handler(set);
     return cut_all(set);
+}
+
+void conns_close_all(struct conns *set)
+{
+    cut_all(set);
+    await_empty(set, NEVER);
 }
 
 unsigned conns_count(struct conns *set)

@@ -4,7 +4,7 @@ net = declare_dependency(
   dependencies: net_needs,
   link_with: static_library('net',
     'acceptor.c', 'authority.c', 'certificate.c', 'conn.c', 'identity.c', 'listener.c',
-    'log_limit.c', 'names.c', 'net.c', 'relay.c', 'tls.c',
+    'log_limit.c', 'names.c', 'net.c', 'service.c', 'stream.c', 'tls.c', 'workers.c',
     dependencies: net_needs,
   ),
 )

@@ -3,11 +3,8 @@
 #include <signal.h>
 #include <stdlib.h>
 
-#include "common/clock.h"
 #include "registry/net/acceptor.h"
-
-/* Relays exit as soon as their sockets close. This only bounds the wait under overload. */
-#define RELAY_EXIT_TIMEOUT (5 * SECOND)
+#include "registry/net/service.h"
 
 struct net {
     struct config *config;
@@ -21,7 +18,7 @@ struct net *net_open(struct config *config, struct error *err)
 {
     AUTO(net_drop) struct net *net = xalloc(sizeof *net);
 
-    /* OpenSSL and splice have no way to ask for MSG_NOSIGNAL. */
+    /* OpenSSL and sendfile have no way to ask for MSG_NOSIGNAL. */
     signal(SIGPIPE, SIG_IGN);
     net->config = config_ref(config);
     conns_init(&net->conns, &config->limits);
@@ -31,10 +28,12 @@ struct net *net_open(struct config *config, struct error *err)
     return net->identity ? TAKE(net) : NULL;
 }
 
-bool net_start(struct net *net, net_handler *handler, void *arg, struct error *err)
+bool net_start(struct net *net, struct net_handler handler, struct error *err)
 {
     net->conns.handler = handler;
-    net->conns.handler_arg = arg;
+    net->conns.workers = workers_start(service_resume, err);
+    if (!net->conns.workers)
+        return false;
     net->acceptor = acceptor_start(&net->listener, &net->conns, net->identity, err);
     return net->acceptor != NULL;
 }
@@ -51,17 +50,21 @@ unsigned net_drain(struct net *net)
     return conns_drain(&net->conns);
 }
 
+void net_stop(struct net *net)
+{
+    stop_accepting(net);
+    conns_close_all(&net->conns);
+    workers_drop(&net->conns.workers);
+}
+
 void net_drop(struct net **net)
 {
     struct net *dropped = TAKE(*net);
 
     if (!dropped)
         return;
-    stop_accepting(dropped);
+    net_stop(dropped);
     identity_drop(&dropped->identity);
-    /* Leak the memory rather than free what a thread still uses. */
-    if (!conns_await_empty(&dropped->conns, clock_ms() + RELAY_EXIT_TIMEOUT))
-        return;
     config_drop(&dropped->config);
     free(dropped);
 }

@@ -14,7 +14,7 @@ units = {
   'derive/split_plan': derive,
   'derive/variant': derive,
   'net/certificate': net,
-  'net/relay': net,
+  'net/service': net,
   'node/node': node,
   'origin/tracker': origin,
   'origin/upstream_logins': origin,

@@ -42,10 +42,8 @@ bool serve_doctor(struct request *request, struct error *err)
         return false;
 
     json_t *findings = json_array();
-    int64_t started = clock_ms();
 
     if (find_target(request, name, findings))
         cache_diagnose(request->api->cache, &request->target, &reference, &platform, findings);
-    request_reset_idle_timer(request, started);
     return reply_json(request, MHD_HTTP_OK, TYPE_JSON, json_pack("{so}", "steps", findings));
 }

@@ -39,12 +39,10 @@ static void write_line(struct admin_job *job)
     static const char *const states[] = {
         [PROGRESS_RUNNING] = "running", [PROGRESS_STORED] = "done", [PROGRESS_FAILED] = "failed"
     };
-    int64_t since = clock_ms();
     json_auto_t *line = NULL;
     struct error err;
     enum progress progress = job->advance(job, &line, &err);
 
-    request_reset_idle_timer(job->request, since);
     json_object_set_new(line, "state", json_string(states[progress]));
     if (progress == PROGRESS_FAILED) {
         json_object_set_new(line, "error", json_text(error_message(&err).text));
@@ -64,8 +62,11 @@ static ssize_t stream_lines(void *arg, UNUSED uint64_t position, char *bytes, si
 
     if (job->sent == job->line.length && job->ended)
         return MHD_CONTENT_READER_END_OF_STREAM;
-    if (job->sent == job->line.length)
+    if (job->sent == job->line.length) {
+        /* The previous line must not wait for this one. */
+        net_conn_flush(job->request->conn);
         write_line(job);
+    }
 
     size = MIN(size, job->line.length - job->sent);
     memcpy(bytes, job->line.data + job->sent, size);

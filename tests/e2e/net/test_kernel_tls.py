@@ -17,8 +17,8 @@ upstreams: {}
 limits: {header_timeout: 2m}
 """
 
-# The reader pauses after one byte and the socket buffers are small, so the relay has to wait for
-# the client, and is still at work when its pipe is looked for.
+# The reader pauses after one byte and the socket buffers are small, so the server has to wait for
+# the client.
 SCRIPT = r"""
 echo 4096 16384 65536 > /proc/sys/net/ipv4/tcp_wmem
 echo 4096 65536 131072 > /proc/sys/net/ipv4/tcp_rmem
@@ -30,8 +30,6 @@ until grep -q listening /log; do kill -0 $server; sleep 0.1; done
 
 url=https://127.0.0.1:5000
 fetch() { curl --silent --show-error --fail --cacert /data/tls/ca.crt "$@"; }
-pipes() { ls -l /proc/$server/fd | grep -c pipe: || true; }
-idle_pipes=$(pipes)
 
 fetch --tls-max 1.2 --header 'Content-Type: application/octet-stream' --data-binary @/blob \
     "$url/v2/app/blobs/uploads/?digest=$digest"
@@ -39,7 +37,6 @@ fetch --tls-max 1.2 --header 'Content-Type: application/octet-stream' --data-bin
 for version in 1.2 1.3; do
     fetch --tlsv$version --tls-max $version $url/v2/app/blobs/$digest $url/v2/app/blobs/$digest | {
         dd bs=1 count=1 2> /dev/null
-        [ $(pipes) -gt $idle_pipes ] && echo "TLS $version uses a pipe" >&2
         cat
     } > /received
     cat /blob /blob | cmp - /received
@@ -53,7 +50,7 @@ cat /proc/net/tls_stat
 """
 
 
-def test_stored_blob_is_spliced_to_kernel_tls(new_folder):
+def test_stored_blob_goes_by_sendfile_to_kernel_tls(new_folder):
     blob = make_blob(2 * MIB + 12345)
     guest = Guest(new_folder("guest"))
     guest.add_modules("gf128mul", "ghash-generic", "ctr", "gcm", "tls")
@@ -66,6 +63,5 @@ def test_stored_blob_is_spliced_to_kernel_tls(new_folder):
 
     for version in ("1.2", "1.3"):
         assert f"TLS {version} gave the right bytes" in output
-        assert f"TLS {version} uses a pipe" in output
     assert re.search(r"^TlsTxSw\s+3\s", output, re.MULTILINE), output
     assert re.search(r"^TlsDecryptError\s+0\s", output, re.MULTILINE), output

@@ -85,7 +85,7 @@ def test_one_port_serves_both_schemes_and_families(sealed, make_stowage, host, t
     server = make_stowage(listen=":0")
     client = server.client(host=host, tls=tls)
 
-    # Only loopback may push, so this also shows that the peer is known through the relay.
+    # Only loopback may push, so this also shows that the peer is known under TLS.
     client.pull(client.push("app", make_blob(MIB + 1)))
 
     server.wait_for_log(rf"request .*client={host}\b")

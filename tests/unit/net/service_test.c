@@ -1,40 +1,62 @@
-/* The TLS relay, with the test in the place of both the client and the HTTP server. */
+/* A TLS connection, with the test in the place of both the client and the HTTP server. */
 #include "tests/unit/check.h"
 
 #include <arpa/inet.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <openssl/ssl.h>
 #include <poll.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "common/clock.h"
 #include "common/encoding.h"
-#include "common/thread.h"
+#include "common/file.h"
 #include "registry/net/net.h"
 
-/* More than the kernel's buffers and the relay's hold together. */
-#define STREAM_SIZE (24 * MIB)
+/* More than the kernel's buffers hold. */
+#define STREAM_SIZE (12 * MIB + 1)
 #define MAX_WAIT (30 * SECOND)
 
 struct fixture {
     char folder[32];
     struct net *net;
-    int mailbox[2]; /* carries a hand-over to the test's thread */
     SSL *client;
-    int socket, http;
-    struct net_conn *_Atomic conn;
+    int socket;
+
+    /* The HTTP server's side. */
+    enum net_need (*_Atomic behavior)(struct fixture *f);
+    struct net_conn *conn;
+    int http, file;
+    uint64_t sent;
+    int cause;
+    bool broken;
 };
 
 static char stream[STREAM_SIZE], copy[STREAM_SIZE];
 
-static void on_connection(void *arg, int fd, struct net_conn *conn)
+static void *open_http(void *arg, int fd, struct net_conn *conn)
 {
     struct fixture *f = arg;
 
+    f->http = fd;
     f->conn = conn;
-    if (write(f->mailbox[1], &fd, sizeof fd) != sizeof fd)
-        abort();
+    return f;
+}
+
+static enum net_need run_http(void *arg)
+{
+    struct fixture *f = arg;
+
+    return f->behavior(f);
+}
+
+static void close_http(void *arg)
+{
+    struct fixture *f = arg;
+
+    drop_fd(&f->http);
 }
 
 static int set_up(void **state)
@@ -43,13 +65,17 @@ static int set_up(void **state)
     AUTO(config_drop) struct config *config = NULL;
     struct error err;
 
-    TEXT_COPY(f->folder, "/tmp/stowage-relay-XXXXXX");
-    if (!mkdtemp(f->folder) || chdir(f->folder) < 0 || pipe(f->mailbox) < 0)
+    f->file = memfd_create("blob", 0);
+    TEXT_COPY(f->folder, "/tmp/stowage-net-XXXXXX");
+    if (!mkdtemp(f->folder) || chdir(f->folder) < 0 || f->file < 0 ||
+        !file_write_at(f->file, stream, sizeof stream, 0))
         return -1;
     config = config_load(&(struct config_source){ .listen = "127.0.0.1:0", .data_dir = f->folder },
                          &err);
     f->net = config ? net_open(config, &err) : NULL;
-    return f->net && net_start(f->net, on_connection, f, &err) ? 0 : -1;
+
+    struct net_handler handler = { f, open_http, run_http, close_http };
+    return f->net && net_start(f->net, handler, &err) ? 0 : -1;
 }
 
 static int tear_down(void **state)
@@ -58,14 +84,10 @@ static int tear_down(void **state)
 
     SSL_free(f->client);
     drop_fd(&f->socket);
-    drop_fd(&f->http);
-    if (f->conn)
-        net_conn_release(f->conn);
 
     unsigned cut = net_drain(f->net);
     net_drop(&f->net);
-    drop_fd(&f->mailbox[0]);
-    drop_fd(&f->mailbox[1]);
+    drop_fd(&f->file);
     return cut || unlink("tls/ca.crt") || unlink("tls/ca.key") || rmdir("tls") || chdir("/") ||
            rmdir(f->folder);
 }
@@ -84,37 +106,35 @@ static void open_connection(struct fixture *f, int version, uint8_t fragment_len
     assert_int_equal(connect(f->socket, (struct sockaddr *)&to, sizeof to), 0);
     SSL_set_fd(f->client, f->socket);
     assert_int_equal(SSL_connect(f->client), 1);
-    assert_int_equal(read(f->mailbox[0], &f->http, sizeof f->http), sizeof f->http);
-    assert_int_not_equal(net_conn_peer(f->conn)->transport, NET_PLAIN);
-    net_conn_enter(f->conn, NET_BUSY);
-    fcntl(f->http, F_SETFL, 0);
 }
 
-static void send_stream(void *arg)
+static enum net_need send_file(struct fixture *f)
 {
-    struct fixture *f = arg;
+    char request;
 
-    if (send(f->http, stream, sizeof stream, MSG_NOSIGNAL) == sizeof stream)
-        drop_fd(&f->http);
+    if (read(f->http, &request, 1) < 0)
+        return NET_NEEDS_INPUT;
+    f->sent = net_conn_send_file(f->conn, f->file, 0, sizeof stream);
+    f->cause = errno;
+    f->broken = net_conn_is_broken(f->conn);
+    return NET_NEEDS_CLOSE;
 }
 
-static void echo(void *arg)
+static void request_file(struct fixture *f, int version, uint8_t fragment_length)
 {
-    struct fixture *f = arg;
+    f->behavior = send_file;
+    open_connection(f, version, fragment_length);
+    assert_int_equal(SSL_write(f->client, "?", 1), 1);
+}
+
+static enum net_need echo(struct fixture *f)
+{
     char chunk[50000];
+    ssize_t got = read(f->http, chunk, sizeof chunk);
 
-    for (ssize_t got; (got = read(f->http, chunk, sizeof chunk)) > 0;)
-        send(f->http, chunk, (size_t)got, MSG_NOSIGNAL);
-    drop_fd(&f->http);
-}
-
-static pthread_t serve(struct fixture *f, void (*how)(void *))
-{
-    pthread_t thread;
-    struct error err;
-
-    assert_true(thread_start(&thread, "http", how, f, &err));
-    return thread;
+    if (got < 0)
+        return NET_NEEDS_INPUT;
+    return write(f->http, chunk, (size_t)got) == got ? NET_NEEDS_RUN : NET_NEEDS_CLOSE;
 }
 
 static void expect_rest_and_goodbye(struct fixture *f, size_t received)
@@ -149,13 +169,12 @@ static size_t send_stream_under_pressure(struct fixture *f)
 
 static void check_echo(struct fixture *f, int version)
 {
+    f->behavior = echo;
     open_connection(f, version, TLSEXT_max_fragment_length_DISABLED);
 
-    pthread_t server = serve(f, echo);
     size_t received = send_stream_under_pressure(f);
     shutdown(f->socket, SHUT_WR);
     expect_rest_and_goodbye(f, received);
-    pthread_join(server, NULL);
 }
 
 static void both_directions_flow_at_once_in_tls_1_2(void **state)
@@ -170,37 +189,53 @@ static void both_directions_flow_at_once_in_tls_1_3(void **state)
 
 static void smallest_records_fit_a_batch(void **state)
 {
-    open_connection(*state, TLS1_2_VERSION, TLSEXT_max_fragment_length_512);
-
-    pthread_t server = serve(*state, send_stream);
+    request_file(*state, TLS1_2_VERSION, TLSEXT_max_fragment_length_512);
     expect_rest_and_goodbye(*state, 0);
-    pthread_join(server, NULL);
 }
 
-static void reply_survives_a_key_update_and_an_unread_request(void **state)
+static void reply_survives_key_updates_and_an_unread_request(void **state)
 {
     struct fixture *f = *state;
 
+    f->behavior = send_file;
     open_connection(f, TLS1_3_VERSION, TLSEXT_max_fragment_length_DISABLED);
+    assert_int_equal(SSL_key_update(f->client, SSL_KEY_UPDATE_REQUESTED), 1);
+    assert_int_equal(SSL_write(f->client, "?", 1), 1);
+    assert_int_equal(SSL_read(f->client, copy, 1), 1);
 
-    pthread_t server = serve(f, send_stream);
     assert_int_equal(SSL_key_update(f->client, SSL_KEY_UPDATE_REQUESTED), 1);
     assert_int_equal(SSL_write(f->client, "unread", 6), 6);
-    expect_rest_and_goodbye(f, 0);
-    pthread_join(server, NULL);
+    expect_rest_and_goodbye(f, 1);
 }
 
-static void vanished_client_fails_the_writer(void **state)
+static void vanished_client_breaks_the_connection(void **state)
 {
     struct fixture *f = *state;
 
-    open_connection(f, TLS1_3_VERSION, TLSEXT_max_fragment_length_DISABLED);
-
-    pthread_t server = serve(f, send_stream);
+    request_file(f, TLS1_3_VERSION, TLSEXT_max_fragment_length_DISABLED);
     assert_int_equal(SSL_read(f->client, copy, 1), 1);
     drop_fd(&f->socket);
-    pthread_join(server, NULL);
-    assert_int_equal(send(f->http, "x", 1, MSG_NOSIGNAL), -1);
+
+    assert_int_equal(net_drain(f->net), 0);
+    assert_true(f->broken);
+    assert_in_range(f->sent, 0, sizeof stream - 1);
+}
+
+static void short_file_is_told_from_a_broken_connection(void **state)
+{
+    struct fixture *f = *state;
+    size_t received = 0;
+
+    assert_int_equal(ftruncate(f->file, MIB), 0);
+    request_file(f, TLS1_3_VERSION, TLSEXT_max_fragment_length_DISABLED);
+    for (int got; (got = SSL_read(f->client, copy, sizeof copy)) > 0;)
+        received += (size_t)got;
+
+    assert_int_equal(net_drain(f->net), 0);
+    assert_false(f->broken);
+    assert_int_equal(f->cause, EIO);
+    assert_int_equal(f->sent, MIB);
+    assert_int_equal(received, MIB);
 }
 
 #define WITH_NET(test) cmocka_unit_test_setup_teardown(test, set_up, tear_down)
@@ -211,8 +246,9 @@ int main(void)
         WITH_NET(both_directions_flow_at_once_in_tls_1_2),
         WITH_NET(both_directions_flow_at_once_in_tls_1_3),
         WITH_NET(smallest_records_fit_a_batch),
-        WITH_NET(reply_survives_a_key_update_and_an_unread_request),
-        WITH_NET(vanished_client_fails_the_writer),
+        WITH_NET(reply_survives_key_updates_and_an_unread_request),
+        WITH_NET(vanished_client_breaks_the_connection),
+        WITH_NET(short_file_is_told_from_a_broken_connection),
     };
 
     random_bytes(stream, sizeof stream);
