@@ -3,7 +3,9 @@
 import fcntl
 import http.client
 import json
+import mmap
 import os
+import socket
 import ssl
 import subprocess
 import tempfile
@@ -16,8 +18,8 @@ from functools import cache
 from pathlib import Path
 from urllib.parse import urljoin, urlsplit
 
-from .content import MANIFEST_TYPE, MIB, Blob, Descriptor, Image, digest_of_stream
-from .process import require, run
+from .content import KIB, MANIFEST_TYPE, MIB, Blob, Descriptor, Image, digest_of_stream
+from .process import require, run, timed
 
 HERE = Path(__file__).parent
 ACCEPT = ", ".join([MANIFEST_TYPE, "application/vnd.oci.image.index.v1+json",
@@ -155,6 +157,39 @@ def pull(repository: Repository, blob: Descriptor, clients: int = 1, hashed: int
     require(sizes == [blob.size] * clients, f"{url} gave {sizes} bytes, not {blob.size}")
     require(digests == [blob.digest] * hashed, f"{url} gave the wrong bytes")
     return seconds
+
+
+def discard_reply(repository: Repository, blob: Descriptor) -> None:
+    address = urlsplit(repository.url)
+    with ExitStack() as stack:
+        place = address.hostname, address.port or 0
+        sock = stack.enter_context(socket.create_connection(place, 120))
+        if repository.ca_file:
+            context = tls_context(repository.ca_file)
+            secured = context.wrap_socket(sock, server_hostname=address.hostname)
+            sock = stack.enter_context(secured)
+            require("AES_128_GCM" in str(secured.cipher()), f"the cipher is {secured.cipher()}")
+        sock.sendall(f"GET {repository.blob(blob)} HTTP/1.1\r\nHost: {address.netloc}\r\n"
+                     "Connection: close\r\n\r\n".encode())
+        start = sock.recv(64 * KIB)
+        head, _, body = start.partition(b"\r\n\r\n")
+        require(head.startswith(b"HTTP/1.1 200 ")
+                and f"content-length: {blob.size}\r\n".encode() in head.lower() + b"\r\n",
+                f"{repository.url} answered {head[:300]!r}")
+        # With MSG_TRUNC the kernel drops the bytes instead of copying them to the buffer.
+        received, buffer = len(body), mmap.mmap(-1, 16 * MIB)
+        while count := socket.socket.recv_into(sock, buffer, 0, socket.MSG_TRUNC):
+            received += count
+    # TLS adds its framing to the count.
+    require(blob.size <= received <= blob.size * (1.02 if repository.ca_file else 1),
+            f"{repository.url} sent {received} bytes for a blob of {blob.size}")
+
+
+def discard(repository: Repository, blob: Descriptor, clients: int = 1) -> float:
+    """As `pull`, but the clients neither copy nor decrypt, so the server is the limit."""
+    with ThreadPoolExecutor(clients) as pool:
+        return timed(lambda: list(pool.map(discard_reply, [repository] * clients,
+                                           [blob] * clients)))
 
 
 def verify(repository: Repository, blob: Descriptor) -> None:

@@ -151,8 +151,9 @@ class Nginx(Server):
 
     name = "nginx"
 
-    def __init__(self, lab: Lab, image: Image) -> None:
+    def __init__(self, lab: Lab, image: Image, *, access_log: bool = True) -> None:
         super().__init__(lab)
+        self.access_log = f'"{self.log}"' if access_log else "off"
         plain, tls = f"127.0.0.1:{free_port()}", f"127.0.0.1:{free_port()}"
         self.listen("HTTP", plain)
         self.listen("TLS", tls)
@@ -185,7 +186,7 @@ class Nginx(Server):
             worker_processes auto;
             events {{ worker_connections 1024; }}
             http {{
-                access_log "{self.log}";
+                access_log {self.access_log};
                 sendfile on;
                 tcp_nopush on;
                 keepalive_requests 100000000;
@@ -195,6 +196,7 @@ class Nginx(Server):
                     listen {plain} reuseport;
                     listen {tls} ssl reuseport;
                     ssl_protocols TLSv1.3;
+                    ssl_conf_command Ciphersuites TLS_AES_128_GCM_SHA256;
                     ssl_certificate "{certificate}";
                     ssl_certificate_key "{key}";
                     root data;

@@ -54,11 +54,17 @@ TARGETS = [
     Target("Warm TLS throughput, 1 client", ">", 1, "distribution"),
     *(Target(f"Warm TLS server CPU, {clients}", "<=", 0.8, peer)
       for clients in ("1 client", "8 clients") for peer in ("nginx", "distribution")),
-    Target("Manifests by digest, HTTP", ">=", 0.7, "nginx"),
+    Target("Warm HTTP server CPU, 8 clients", "<=", 1, "nginx"),
+    *(Target(f"Warm TLS {measure}, {clients}{kind}", comparison, bound, "nginx")
+      for measure, comparison, bound in (("server CPU", "<=", 0.6), ("throughput", ">=", 1.35))
+      for clients in ("1 client", "8 clients") for kind in ("", " discarding")),
+    Target("Manifests by digest, HTTP", ">=", 1, "nginx"),
+    Target("Manifests by digest, TLS", ">=", 0.9, "nginx"),
     Target("Manifests by digest, TLS", ">=", 12, "distribution"),
     Target("Manifest p99 during 8 streams, HTTP", "<", 1, "distribution"),
     Target("Manifest p99 during 8 streams, TLS", "<", 1, "distribution"),
     Target("Blob not in the page cache", ">=", 0.95, "plain read"),
+    Target("Blob not in the page cache", ">=", 1.2, "nginx"),
     Target("Cold time, 1 client", "<=", 1, "distribution"),
     Target("Cold upstream traffic, 8 clients", "<=", 1),
     Target("Idle memory", "<=", 20),
@@ -71,7 +77,7 @@ TARGETS = [
     Target("Push peak memory by blob size", "<=", FLAT, "a tenth of the layer", "layer"),
     Target("Files left by 16 pushes of one blob", "=", 1),
     Target("64 TLS pulls: peak memory", "<", 64),
-    Target("1000 TLS pulls: peak memory", "<", 512),
+    Target("1000 TLS pulls: peak memory", "<=", 128),
     Target("1000 TLS pulls: errors", "<=", 0),
     Target("1000 TLS pulls: threads left over", "<=", 0),
     Target("1000 TLS pulls: descriptors left over", "<=", 0),

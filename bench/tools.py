@@ -51,6 +51,12 @@ def versions(programs: Collection[str]) -> dict[str, str]:
             if program in programs}
 
 
+def openssl_speed(algorithm: str) -> float:
+    """The GB/s of one core on blocks of a TLS record's size, with no I/O."""
+    output = run("openssl", "speed", "-mr", "-seconds", "1", "-bytes", "16384", "-evp", algorithm)
+    return float(output.rpartition(":")[2]) / 1e9
+
+
 def machine() -> str:
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30

@@ -19,7 +19,10 @@ class Suite:
 PEERS = ["docker-registry", "nginx"]
 SUITES = {
     "warm": Suite(warm.throughput, "throughput and server CPU, HTTP and TLS", PEERS),
+    "ceiling": Suite(warm.ceiling, "the same for clients that discard the body", PEERS),
     "manifests": Suite(warm.manifests, "replies a second; p99 during 8 streams", [*PEERS, "wrk"]),
+    "unlogged": Suite(warm.manifests_unlogged, "replies a second against nginx without its log",
+                      ["nginx", "wrk"]),
     "disk": Suite(warm.from_disk, "a blob that is not in the page cache", ["nginx"]),
     "cold": Suite(cold.loopback, "time and upstream traffic of a miss", ["docker-registry"]),
     "memory": Suite(cold.memory, "idle; peak for the layer and for ten times its size",
@@ -29,7 +32,7 @@ SUITES = {
     "capped": Suite(cold.capped, "an origin that gives a connection 50 MB/s", ["docker-registry"]),
     "cuts": Suite(cold.cuts, "a download that is cut 20 times"),
     "push": Suite(push.measure, "speed and memory; 16 pushes of one blob", ["docker-registry"]),
-    "crowd": Suite(crowd.measure, "64 and 1,000 TLS pulls at once"),
+    "crowd": Suite(crowd.measure, "64 and 1,000 TLS pulls at once; 200 idle clients"),
     "rollout": Suite(rollout.measure, "500 clients, 50 cold images, a slow uplink (root)",
                      ["ip", "tc"]),
     "scale": Suite(scale.measure, "100,000 blobs and 10,000 tags against a tenth", ["wrk"]),

@@ -9,6 +9,7 @@ from ..lab import Lab, clients_text, in_turn
 from ..network import inside, link, new_namespace
 from ..process import require
 from ..servers import Distribution, Stowage
+from ..tools import openssl_speed
 
 CACHES: list[type[Stowage] | type[Distribution]] = [Stowage, Distribution]
 CUTS = 20
@@ -20,6 +21,9 @@ def loopback(lab: Lab) -> None:
         with closing(cache(lab, origin)) as server:
             verify(server.repository, lab.layer)
             origin.take_count()
+    for _ in range(lab.settings.rounds):
+        lab.record("Cold time, 1 client", "s", "SHA-256 alone",
+                   lab.layer.size / 1e9 / openssl_speed("sha256"))
     for clients in 1, 8:
         for cache in in_turn(CACHES, lab.settings.rounds):
             with closing(cache(lab, origin)) as server:

@@ -5,7 +5,7 @@ import socket
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from urllib.parse import urlsplit
 
 from ..client import Repository, Session, push, tls_context
@@ -72,7 +72,17 @@ def sample(lab: Lab, clients: int, blob: Blob) -> None:
             lab.record(f"{clients} TLS pulls: {name}", unit, stowage.name, value)
 
 
+def sample_idle(lab: Lab, clients: int) -> None:
+    with closing(Stowage(lab)) as stowage, ExitStack() as stack:
+        for _ in range(clients):
+            stack.enter_context(closing(Session(stowage.repositories["TLS"]))).ask("GET", "/v2/")
+        name, process = f"{clients} idle TLS clients", stowage.process
+        lab.record(f"{name}: threads", "threads", stowage.name, process.threads())
+        lab.record(f"{name}: memory", "MiB", stowage.name, process.resident_mib())
+
+
 def measure(lab: Lab) -> None:
+    sample_idle(lab, 200)
     # Larger than a connection's socket buffers, so that the server is in the middle of them all.
     sample(lab, 64, lab.library.noise(16 * MIB))
     sample(lab, 1000, lab.library.noise(8 * MIB))

@@ -1,10 +1,11 @@
 """Content that the servers already hold."""
 
-from ..client import get, load, pull, push_image, streaming, verify
+from ..client import discard, get, load, pull, push_image, streaming, verify
 from ..content import drop_from_page_cache, read_through
 from ..lab import Lab, clients_text, in_turn
 from ..process import reaped_cpu_seconds, require, timed
 from ..servers import Distribution, Nginx, Server, Stowage
+from ..tools import openssl_speed
 
 TRANSPORTS = "HTTP", "TLS"
 
@@ -48,6 +49,31 @@ def sample_pull(lab: Lab, server: Server, transport: str, clients: int) -> None:
                    client_cpu / seconds)
 
 
+def sample_discard(lab: Lab, server: Server, transport: str, clients: int) -> None:
+    process = server.processes[transport]
+    server_cpu = process.cpu_seconds()
+    seconds = discard(server.repositories[transport], lab.layer, clients)
+    server_cpu = process.cpu_seconds() - server_cpu
+
+    gigabytes = clients * lab.layer.size / 1e9
+    case = f"{clients_text(clients)} discarding"
+    lab.record(f"Warm {transport} throughput, {case}", "GB/s", server.name, gigabytes / seconds)
+    lab.record(f"Warm {transport} server CPU, {case}", "s/GB", server.name, server_cpu / gigabytes)
+
+
+def ceiling(lab: Lab) -> None:
+    """curl is slower than these servers, so this shows their own limits."""
+    stowage, _, nginx = warm_servers(lab)
+    for transport in TRANSPORTS:
+        for clients in 1, 8:
+            rounds = lab.settings.rounds * (3 if clients == 1 else 1)
+            for server in in_turn([stowage, nginx], rounds):
+                sample_discard(lab, server, transport, clients)
+                if (transport, clients, server) == ("TLS", 1, stowage):
+                    lab.record("Warm TLS throughput, 1 client discarding", "GB/s", "openssl speed",
+                               openssl_speed("aes-128-gcm"))
+
+
 def throughput(lab: Lab) -> None:
     servers = warm_servers(lab)
     for transport in TRANSPORTS:
@@ -75,6 +101,18 @@ def manifests(lab: Lab) -> None:
             with streaming(repository, lab.layer, 8):
                 lab.record(f"Manifest p99 during 8 streams, {transport}", "ms", server.name,
                            load(repository, [path], 4, lab.settings.seconds).p99_ms)
+
+
+def manifests_unlogged(lab: Lab) -> None:
+    """Only nginx has its access log off."""
+    servers = [warm_stowage(lab), Nginx(lab, lab.image, access_log=False)]
+    for transport in TRANSPORTS:
+        for server in in_turn(servers, lab.settings.rounds):
+            repository = server.repositories[transport]
+            path = repository.manifest(lab.image.digest)
+            rate = load(repository, [path], 64, lab.settings.seconds)
+            lab.record(f"Manifests, 64 connections, no nginx log, {transport}", "replies/s",
+                       server.name, rate.per_second)
 
 
 def from_disk(lab: Lab) -> None:
