@@ -47,6 +47,7 @@ struct holder {
     unsigned zone, depth, uploads;
     unsigned children;    /* that fetch from it and are not slow */
     bool counts_as_child; /* of `source` */
+    bool on_upstream;     /* by its own report, since a source may also be merely forgotten */
     bool ranked_here;     /* and not by an earlier coordinator */
     bool left_slow_root;  /* it is on the upstream because that is faster */
     int64_t reported_at;  /* 0 if it is known only as another member's source */
@@ -271,6 +272,7 @@ static void record_report(struct advising *a, int64_t wall_time)
     }
     asker->rank = report->rank ?: blob->zone_ranks[asker->zone] << ZONE_SHIFT | blob->last_rank;
     asker->state = report->state;
+    asker->on_upstream = report->state == HOLDER_FETCHING && !*report->source.text;
     asker->start = report->start;
     asker->offset = report->offset;
     asker->rate = report->rate;
@@ -377,6 +379,7 @@ static struct tracker_advice move_to(struct advising *a, struct holder *source)
         return (struct tracker_advice){ ADVICE_KEEP };
     set_source(a->asker, source, a->now);
     a->asker->state = HOLDER_FETCHING;
+    a->asker->on_upstream = false;
     a->asker->rate = SIZE_UNKNOWN;
     return (struct tracker_advice){ ADVICE_PEER, source->name };
 }
@@ -457,19 +460,20 @@ static struct tracker_advice advise_child_of_root(struct advising *a)
     return (struct tracker_advice){ ADVICE_PROBE };
 }
 
-/* Turns a branch into a chain, once that has become possible. */
+/* Turns a branch into a chain, once that has become possible. A fleet that is too large for one
+ * chain gets back to two children for each member, which choices from stale reports can exceed. */
 static struct holder *choose_to_unbranch(const struct advising *a)
 {
     const struct holder *asker = a->asker;
+    unsigned enough = a->blob->count > tracker_depth_limit(a->blob->size) ? 2 : 1;
 
-    if (asker->source->children < 2 || !asker->counts_as_child ||
-        a->blob->count > tracker_depth_limit(a->blob->size))
+    if (asker->source->children <= enough || !asker->counts_as_child)
         return NULL;
 
     struct holder *other = choose(a, true);
     bool stays_in_zone =
         other && (other->zone == asker->zone || asker->source->zone != asker->zone);
-    return stays_in_zone && other->children == 0 ? other : NULL;
+    return stays_in_zone && other->children < enough && !ends_chain(a, other) ? other : NULL;
 }
 
 static struct tracker_advice advise_with_source(struct advising *a)
@@ -507,7 +511,7 @@ static struct tracker_advice advise_with_source(struct advising *a)
         set_slow(asker, false, a->now);
 
     struct holder *other = choose_to_unbranch(a);
-    if (!other && is_source_known && source->state == HOLDER_FETCHING && !source->source)
+    if (!other && is_source_known && source->state == HOLDER_FETCHING && source->on_upstream)
         return advise_child_of_root(a);
     return move_to(a, other);
 }

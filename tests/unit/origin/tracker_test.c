@@ -220,6 +220,23 @@ static void only_a_new_coordinator_makes_a_member_wait(UNUSED void **state)
     assert_int_equal(report_to(&fleet, 0, &fleet.members[2]), ADVICE_PEER);
 }
 
+static void only_a_child_of_the_member_on_the_upstream_probes(UNUSED void **state)
+{
+    AUTO(fleet_drop) struct fleet fleet = { 0 };
+    struct tracker_report *members = fleet.members;
+
+    fleet_start(&fleet, GIB);
+    for (size_t i = 0; i < 4; i++) {
+        report_to(&fleet, 0, &members[i]);
+        members[i].rate = 0;
+    }
+    /* A new coordinator hears first from the end of a stalled chain. */
+    assert_int_equal(report_to(&fleet, 1, &members[2]), ADVICE_KEEP);
+    assert_int_equal(report_to(&fleet, 1, &members[3]), ADVICE_KEEP);
+    report_to(&fleet, 1, &members[0]);
+    assert_int_equal(report_to(&fleet, 1, &members[1]), ADVICE_PROBE);
+}
+
 static void memory_has_limits_and_is_given_back(UNUSED void **state)
 {
     static const unsigned blob_counts[] = { 1, 300, 100000 };
@@ -260,6 +277,7 @@ int main(void)
         cmocka_unit_test(chains_keep_their_limit_and_one_root_when_members_die),
         cmocka_unit_test(a_member_takes_the_place_of_a_source_that_is_silent),
         cmocka_unit_test(only_a_new_coordinator_makes_a_member_wait),
+        cmocka_unit_test(only_a_child_of_the_member_on_the_upstream_probes),
         cmocka_unit_test(memory_has_limits_and_is_given_back),
     };
 
