@@ -58,7 +58,7 @@ def make_parser() -> argparse.ArgumentParser:
                                      formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE",
-        help="default: all but soak, unpack, split and remote")
+        help="default: all but s3-*, soak, unpack, split and remote")
     add("--binary", type=existing, metavar="FILE", help="default: build a release binary")
     add("--work", type=path, default=tools.ROOT / "build-bench", metavar="DIR",
         help="on the disk to measure; keeps the build and generated layers (build-bench)")
@@ -127,7 +127,7 @@ def prepare(arguments: argparse.Namespace) -> tuple[Settings, dict[str, str]]:
 
     # No proxy, and no setting meant for a registry in service, may reach what is measured.
     for variable in list(os.environ):
-        if re.search(r"(?i)_proxy$|^(registry|stowage)_", variable):
+        if re.search(r"(?i)_proxy$|^(aws|registry|stowage)_", variable):
             del os.environ[variable]
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))

@@ -231,6 +231,22 @@ def push(repository: Repository, blob: Blob, clients: int = 1) -> float:
     return seconds
 
 
+def push_in_two_steps(repository: Repository, blob: Blob) -> float:
+    """The same as docker does it, which names the digest only after it has sent the bytes."""
+    path = f"/v2/{repository.name}/blobs/uploads/"
+    with closing(Session(repository)) as session, tempfile.NamedTemporaryFile("r") as headers:
+        start = time.perf_counter()
+        url = urljoin(repository.url, session.ask("POST", path).headers["Location"])
+        with closing(Curl(repository, "--header", "Content-Type: application/octet-stream",
+                          "--header", "Expect:", "--request", "PATCH", "--upload-file", blob.path,
+                          "--dump-header", headers.name, url)) as curl:
+            curl.finish(202)
+        place = urlsplit(next(line.split()[1] for line in headers if line.startswith("Location:")))
+        session.ask("PUT", f"{place.path}?{place.query}{'&' if place.query else ''}"
+                           f"digest={blob.digest}")
+        return time.perf_counter() - start
+
+
 def push_image(repository: Repository, image: Image) -> None:
     for blob in [image.config, *image.layers]:
         push(repository, blob)

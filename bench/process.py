@@ -100,6 +100,10 @@ class Process:
     def descriptors(self) -> int:
         return len(os.listdir(self.proc / "fd"))
 
+    def bytes_written(self) -> int:
+        """To files and to sockets."""
+        return self._field("io", "wchar")
+
     def disk_bytes_read(self) -> int:
         return self._field("io", "read_bytes")
 

@@ -88,8 +88,9 @@ class Stowage(Server):
 
     def __init__(self, lab: Lab, origin: Origin | None = None, *, host: str = "127.0.0.1",
                  upstream: Mapping[str, object] | None = None, max_size: int | None = None,
-                 parent: Path | None = None) -> None:
+                 parent: Path | None = None, settings: Mapping[str, object] | None = None) -> None:
         super().__init__(lab, parent)
+        self.settings = settings or {}
         self.address = f"{host}:{free_port(host)}"
         self.upstreams: dict[str, object] = {}
         if origin:
@@ -107,6 +108,7 @@ class Stowage(Server):
             "data_dir": str(self.data),
             "tls": {"cert": str(certificate), "key": str(key)},
             "upstreams": self.upstreams,
+            **self.settings,
             **({"max_size": f"{max_size // 1024}KiB"} if max_size else {}),
         }))
         self.launch([self.lab.settings.binary, "serve", "--config", config], "/readyz",
@@ -122,9 +124,10 @@ class Distribution(Server):
     name = "distribution"
 
     def __init__(self, lab: Lab, origin: Origin | None = None, *, tls: bool = False,
-                 host: str = "127.0.0.1") -> None:
+                 host: str = "127.0.0.1", storage: Mapping[str, object] | None = None) -> None:
         super().__init__(lab)
         self.host = host
+        self.storage = storage or {"filesystem": {"rootdirectory": str(self.data)}}
         self.data.mkdir()
         self.start("HTTP", origin, {})
         if tls:
@@ -138,8 +141,7 @@ class Distribution(Server):
         config.write_text(json.dumps({
             "version": "0.1",
             "log": {"level": "error"},  # leaves the access log: one line a request, like the others
-            "storage": {"filesystem": {"rootdirectory": str(self.data)},
-                        "cache": {"blobdescriptor": "inmemory"}},
+            "storage": {**self.storage, "cache": {"blobdescriptor": "inmemory"}},
             "http": {"addr": address, **http},
             **({"proxy": {"remoteurl": origin.url}} if origin else {}),
         }))

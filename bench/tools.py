@@ -25,6 +25,8 @@ def shell(script: str, *arguments: str) -> bool:
 
 
 def provide(programs: Collection[str]) -> None:
+    require("minio" not in programs or shutil.which("minio"),
+            "minio comes from conda-forge: run scripts/test install")
     missing = sorted({PACKAGES.get(name, name) for name in programs if not shutil.which(name)})
     require(not missing or shell('has_apt && install_packages "$@"', *missing),
             f"install these packages, as Debian names them: {' '.join(missing)}")

@@ -24,6 +24,7 @@ enum error_kind {
     ERR_MISCONFIGURED, /* an upstream is unusable until the config changes */
     ERR_TIMEOUT,       /* an upstream is silent */
     ERR_LOOP,          /* a chain of caches leads back to this one */
+    ERR_UNAVAILABLE,   /* the bucket is down, refuses us, or is busy with the same content */
     ERR_NO_SPACE,
     ERR_IO,
 };

@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..lab import Lab
-from . import cold, crowd, fleet, peers, push, remote, removal, rollout, scale, soak, unpack, warm
+from . import (
+    cold, crowd, fleet, peers, push, remote, removal, rollout, s3, scale, soak, unpack, warm,
+)
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Suite:
 
 
 PEERS = ["docker-registry", "nginx"]
+S3 = ["docker-registry", "minio"]
 SUITES = {
     "warm": Suite(warm.throughput, "throughput and server CPU, HTTP and TLS", PEERS),
     "ceiling": Suite(warm.ceiling, "the same for clients that discard the body", PEERS),
@@ -41,6 +44,11 @@ SUITES = {
                    ["haproxy", "ip", "tc"]),
     "peers": Suite(peers.measure, "up to 64 nodes that share layers, on slow links (root)",
                    ["docker-registry", "ip", "tc"]),
+    "s3-push": Suite(s3.pushes, "pushes into MinIO", S3, by_default=False),
+    "s3-pull": Suite(s3.pulls, "first and repeated pulls from MinIO", S3, by_default=False),
+    "s3-uplink": Suite(s3.uplink, "a first pull from MinIO behind 1 Gbit/s (root)",
+                       [*S3, "ip", "tc"], by_default=False),
+    "s3-memory": Suite(s3.memory, "a push of ten times the layer into MinIO", S3, by_default=False),
     "soak": Suite(soak.measure, "mixed load at max_size", by_default=False),
     "unpack": Suite(unpack.measure, "containerd pulls a real --layer as zstd and as gzip (root)",
                     ["docker-registry", "containerd", "ctr", "unpigz"], ["layer"], False),

@@ -7,7 +7,8 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# With more than one, the chart adds HAProxy. Pushed images are stored only on replica 0.
+# With more than one, the chart adds HAProxy. Without config.s3, pushed images are stored only on
+# replica 0.
 replicas: 1
 
 # Stowage's own settings, as in config.example. The chart sets listen, data_dir,
@@ -24,6 +25,8 @@ config: {}
 #    - {image: ubuntu:24.04, platforms: [linux/amd64, linux/arm64]}
 #  # Keeps the images of running pods from eviction. The chart then lets Stowage list all pods.
 #  kubernetes: {keep_pod_images: true}
+#  # Keeps pushed images in a bucket, so that any replica can be lost. See s3Secret below.
+#  s3: {bucket: images, endpoint: "http://minio.lan:9000"}
 
 # Makes kubelet pull the images of config.preload onto the nodes that match.
 prepull:
@@ -38,6 +41,15 @@ secrets: []
 
 # A Secret with any of the keys HTTPS_PROXY, HTTP_PROXY and NO_PROXY.
 proxySecret: ""
+
+# For config.s3, a Secret with the keys AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
+s3Secret: ""
+
+# Instead of that, a service account that your cluster gives keys to. The chart makes one if it has
+# annotations, such as eks.amazonaws.com/role-arn. `name` is for one that exists already.
+serviceAccount:
+  name: ""
+  annotations: {}
 
 # A Secret with the key htpasswd. Without users, anyone pulls, and pushes and admin commands work
 # only through `kubectl exec` and `kubectl port-forward`.

@@ -9,6 +9,7 @@
 
 #include "common/encoding.h"
 #include "registry/api/request.h"
+#include "registry/pull/pushed.h"
 
 #define MAX_REASON_LENGTH 400
 
@@ -214,6 +215,7 @@ static const struct error_status answers[] = {
     [ERR_MISCONFIGURED] = { MHD_HTTP_BAD_GATEWAY, "UNAVAILABLE" },
     [ERR_TIMEOUT] = { MHD_HTTP_GATEWAY_TIMEOUT, "UNAVAILABLE" },
     [ERR_LOOP] = { MHD_HTTP_LOOP_DETECTED, "UNAVAILABLE" },
+    [ERR_UNAVAILABLE] = { MHD_HTTP_SERVICE_UNAVAILABLE, "UNAVAILABLE" },
     /* docker shows DENIED's message and stops, where it would retry any other code for a minute. */
     [ERR_NO_SPACE] = { MHD_HTTP_INSUFFICIENT_STORAGE, "DENIED" },
     [ERR_IO] = { MHD_HTTP_INTERNAL_SERVER_ERROR, "UNKNOWN" },
@@ -289,7 +291,7 @@ static void suggest_upstream(const struct request *request, struct error *err)
         return;
     if ((name_looks_hosted(repo->name, host) ||
          (ns && !route_is_own_host(request, ns) && host_normalize(ns, host, &ignored))) &&
-        !repository_exists(request_store(request), repo))
+        !pushed_exists(request->api->cache, repo))
         error_wrap(err, ERR_NOT_FOUND,
                    "%s, and %s is not an upstream" FIX "to cache it, add it under upstreams",
                    err->cause, host);

@@ -210,6 +210,7 @@ handler serve_doctor;                            /* doctor.c */
 handler serve_info;                              /* info.c */
 handler serve_images, serve_remove, serve_unpin; /* images.c */
 handler serve_warm, serve_pin, serve_verify;     /* jobs.c */
+handler serve_move;                              /* jobs.c */
 handler serve_page, serve_status;                /* status.c */
 handler serve_peer;                              /* peers.c */
 handler serve_metrics;                           /* metrics.c */

@@ -5,6 +5,7 @@
 #include "registry/auth/scope.h"
 #include "registry/client/address.h"
 #include "registry/pull/peers/pushed.h"
+#include "registry/pull/pushed.h"
 
 #define MAX_FORM_SIZE (32 * KIB)
 #define MAX_VIA_LENGTH 1024
@@ -48,6 +49,7 @@ static const struct route routes[] = {
     { POST,        PATH_OTHER, "/api/v1/unpin",  ACCESS_ADMIN, serve_unpin,  MAX_FORM_SIZE },
     { POST,        PATH_OTHER, "/api/v1/remove", ACCESS_ADMIN, serve_remove, MAX_FORM_SIZE },
     { POST,        PATH_OTHER, "/api/v1/verify", ACCESS_ADMIN, serve_verify, MAX_FORM_SIZE },
+    { POST,        PATH_OTHER, "/api/v1/move-to-s3", ACCESS_ADMIN, serve_move, MAX_FORM_SIZE },
     { POST,        PATH_OTHER, "/api/v1/doctor", ACCESS_ADMIN, serve_doctor, MAX_FORM_SIZE },
 };
 /* clang-format on */
@@ -174,13 +176,11 @@ static void fall_back_to_default(struct request *request)
 {
     AUTO(target_drop) struct target default_target = { 0 };
     const struct repo *local = &request->target.repo;
-    struct blob_info info;
+    const struct digest *blob =
+        request->path.kind == PATH_BLOB ? &request->path.reference.digest : NULL;
 
-    /* A repository has blobs before it has its first manifest. */
-    if (!route_default_upstream(request, local, &default_target) ||
-        pushed_exists(request->api->cache, local) || is_check_before_push(request) ||
-        (request->path.kind == PATH_BLOB &&
-         blob_info(request_store(request), local, &request->path.reference.digest, &info)))
+    if (!route_default_upstream(request, local, &default_target) || is_check_before_push(request) ||
+        pushed_takes_precedence(request->api->cache, local, &default_target.repo, blob))
         return;
     request->target = default_target;
     default_target.upstream = NULL;

@@ -11,6 +11,9 @@ static void print_summary(const struct config *config)
     printf("  data_dir   %s\n", config->data_dir);
     printf("  max_size   %s\n", config->max_size ? human_size(config->max_size).text
                                                  : "while 10% of the filesystem stays free");
+    if (config->s3.bucket)
+        printf("  s3         %s%s at %s, in %s\n", config->s3.bucket, config->s3.prefix,
+               config->s3.endpoint ?: "AWS", config->s3.region);
     printf("  upstreams ");
     for (size_t i = 0; i < config->upstream_count; i++)
         printf(" %s", config->upstreams[i].name);

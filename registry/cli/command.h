@@ -16,7 +16,7 @@ struct command {
 
 extern const struct command serve_command, check_command, health_command;
 extern const struct command warm_command, ls_command, rm_command, pin_command, unpin_command,
-    verify_command, node_config_command, doctor_command;
+    verify_command, move_command, node_config_command, doctor_command;
 
 /* --name VALUE if `value` or `list` is set, otherwise the switch --name. End with { 0 }. */
 struct flag {

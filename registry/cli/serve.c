@@ -70,6 +70,8 @@ static const char *needs_restart(const struct config *running, const struct conf
         a->idle_timeout != b->idle_timeout || a->drain_timeout != b->drain_timeout ||
         a->upload_timeout != b->upload_timeout || a->scrub_rate != b->scrub_rate)
         return "limits";
+    if (!config_s3_equal(&running->s3, &next->s3))
+        return "s3";
     return NULL;
 }
 

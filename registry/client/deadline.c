@@ -7,12 +7,12 @@ struct deadline deadline_within(struct deadline deadline, int64_t duration)
 {
     int64_t at = clock_ms() + duration;
 
-    return (struct deadline){ MIN(deadline.at, at), deadline.stop };
+    return (struct deadline){ MIN(deadline.at, at), deadline.stop, deadline.outlasts_client };
 }
 
 bool deadline_check(struct deadline deadline, const char *awaited, struct error *err)
 {
-    if ((deadline.stop && deadline.stop->raised) || client_is_gone())
+    if ((deadline.stop && deadline.stop->raised) || (!deadline.outlasts_client && client_is_gone()))
         return fail(err, ERR_BUSY, "the request was cancelled");
     if (clock_ms() >= deadline.at)
         return fail(err, ERR_TIMEOUT, "timed out waiting for %s", awaited);

@@ -5,8 +5,9 @@
 #include "common/thread.h"
 
 struct deadline {
-    int64_t at;         /* on clock_ms() */
-    struct latch *stop; /* ends the wait early when raised; may be NULL */
+    int64_t at;           /* on clock_ms() */
+    struct latch *stop;   /* ends the wait early when raised; may be NULL */
+    bool outlasts_client; /* the wait goes on when the calling thread's client hangs up */
 };
 
 /* The same, but no more than `duration` from now. */

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/file.h"
 #include "registry/client/connection.h"
 
 #define HEADERS_MAX_SIZE (64 * KIB)
@@ -17,6 +18,8 @@ struct http_stream {
     bool paused, done;
     CURLcode result;
     int64_t connected_at; /* 0 until the request can be sent */
+    const struct http_upload *upload;
+    uint64_t uploaded;
 
     int status;
     struct strings headers;
@@ -37,6 +40,31 @@ static int on_connected(void *arg, UNUSED char *remote, UNUSED char *local, UNUS
 
     stream->connected_at = clock_ms();
     return CURL_PREREQFUNC_OK;
+}
+
+static size_t on_upload(char *bytes, UNUSED size_t one, size_t size, void *arg)
+{
+    struct http_stream *stream = arg;
+    const struct http_upload *upload = stream->upload;
+    uint64_t offset = upload->offset + stream->uploaded;
+
+    size = MIN(size, upload->length - stream->uploaded);
+    if (upload->bytes)
+        memcpy(bytes, (const char *)upload->bytes + offset, size);
+    else if (!file_read_at(upload->fd, bytes, size, offset))
+        return CURL_READFUNC_ABORT;
+    stream->uploaded += size;
+    stream->connected_at = clock_ms();
+    return size;
+}
+
+/* libcurl starts again if a kept connection turns out to be closed. */
+static int on_rewind(void *arg, curl_off_t offset, UNUSED int whence)
+{
+    struct http_stream *stream = arg;
+
+    stream->uploaded = (uint64_t)offset;
+    return CURL_SEEKFUNC_OK;
 }
 
 static size_t on_header(char *bytes, UNUSED size_t one, size_t size, void *arg)
@@ -288,6 +316,23 @@ static bool set_headers(struct http_stream *stream, const struct strings *header
     return true;
 }
 
+static void set_upload(struct http_stream *stream, const struct http_upload *upload)
+{
+    CURL *easy = stream->connection->easy;
+
+    stream->upload = upload;
+    /* Waiting for "100 Continue" would cost a round trip. */
+    stream->request_headers = must(curl_slist_append(stream->request_headers, "Expect:"));
+    curl_easy_setopt(easy, CURLOPT_HTTPHEADER, stream->request_headers);
+    curl_easy_setopt(easy, CURLOPT_UPLOAD, 1L);
+    curl_easy_setopt(easy, CURLOPT_INFILESIZE_LARGE, (curl_off_t)upload->length);
+    curl_easy_setopt(easy, CURLOPT_UPLOAD_BUFFERSIZE, (long)MIN(upload->length, 256 * KIB));
+    curl_easy_setopt(easy, CURLOPT_READFUNCTION, on_upload);
+    curl_easy_setopt(easy, CURLOPT_READDATA, stream);
+    curl_easy_setopt(easy, CURLOPT_SEEKFUNCTION, on_rewind);
+    curl_easy_setopt(easy, CURLOPT_SEEKDATA, stream);
+}
+
 /* Sets every option that differs between requests, since the handle may have been used before. */
 static bool start(struct http_stream *stream, const struct http_request *request, struct error *err)
 {
@@ -308,6 +353,8 @@ static bool start(struct http_stream *stream, const struct http_request *request
         curl_easy_setopt(easy, CURLOPT_NOBODY, 1L);
     if (request->body)
         curl_easy_setopt(easy, CURLOPT_COPYPOSTFIELDS, request->body);
+    if (request->upload)
+        set_upload(stream, request->upload);
     curl_easy_setopt(easy, CURLOPT_CUSTOMREQUEST, request->method);
     /* libcurl divides this time among a host's addresses, so that a dead one is skipped. */
     curl_easy_setopt(easy, CURLOPT_CONNECTTIMEOUT_MS, (long)MIN(left, MINUTE));

@@ -30,7 +30,14 @@ struct http_route {
     const char *ca_file;             /* trusted besides the system's roots, for a proxy too */
     const char *client_cert, *client_key;
     bool only_ca_file; /* the system's roots are not trusted */
-    bool skip_verify; /* of the server; never of a proxy */
+    bool skip_verify;  /* of the server; never of a proxy */
+};
+
+/* A body of any bytes: in memory or, if `bytes` is NULL, a part of a file. */
+struct http_upload {
+    const void *bytes;
+    int fd;
+    uint64_t offset, length;
 };
 
 struct http_request {
@@ -38,6 +45,9 @@ struct http_request {
     const struct url *url;
     struct strings headers; /* "Name: value" */
     const char *body;       /* text, or NULL */
+    /* Instead of `body`; or NULL. It is needed until http_close. While it is being sent,
+     * `header_timeout` starts again with each piece. */
+    const struct http_upload *upload;
     struct http_route route;
     struct deadline deadline; /* for the reply's headers */
     /* If not 0, the deadline covers only the connection and its handshake, and the server then has

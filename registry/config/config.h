@@ -96,6 +96,22 @@ struct config_peers {
     int64_t tag_ttl;
 };
 
+struct config_s3 {
+    char *bucket;   /* NULL if pushed images stay in the data folder */
+    char *endpoint; /* NULL for AWS; without a trailing "/" */
+    char *region;
+    char *prefix; /* "/a/b", or "" */
+    bool path_style;
+    char *access_key, *secret_key, *session_token;
+    bool instance_role;
+    char *ca_file;
+    bool skip_verify;
+    bool encrypt;
+    char *kms_key, *storage_class;
+    int64_t tag_ttl;
+    int64_t gc_interval; /* 0 for never */
+};
+
 struct config {
     _Atomic unsigned references;
     char *path;               /* of the file, if there is one */
@@ -121,6 +137,7 @@ struct config {
     int64_t preload_interval;
     struct config_kubernetes kubernetes;
     struct config_peers peers;
+    struct config_s3 s3;
     struct strings warnings; /* for the caller to log; they hold no secret */
 };
 
@@ -136,6 +153,8 @@ struct config *config_load(const struct config_source *source, struct error *err
 
 struct config *config_ref(struct config *config);
 void config_drop(struct config **config); /* accepts NULL; suits AUTO */
+
+bool config_s3_equal(const struct config_s3 *a, const struct config_s3 *b);
 
 /* Finds the entry for a normalized host: an exact match, else the longest pattern, else NULL. */
 const struct config_upstream *config_find_upstream(const struct config *config, const char *host);

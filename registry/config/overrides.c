@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "registry/config/s3.h"
 #include "registry/config/values.h"
 
 /* A later entry overrides an earlier one. Those without a key are read elsewhere, or unused. */
@@ -27,6 +28,19 @@ static const struct variable {
     { "REGISTRY_PROXY_REMOTEURL" },
     { "REGISTRY_PROXY_USERNAME" },
     { "REGISTRY_PROXY_PASSWORD" },
+    { "REGISTRY_STORAGE_S3_BUCKET", "bucket", "s3" },
+    { "REGISTRY_STORAGE_S3_REGION", "region", "s3" },
+    { "REGISTRY_STORAGE_S3_REGIONENDPOINT", "endpoint", "s3" },
+    { "REGISTRY_STORAGE_S3_ROOTDIRECTORY", "prefix", "s3" },
+    { "REGISTRY_STORAGE_S3_FORCEPATHSTYLE", "path_style", "s3" },
+    { "REGISTRY_STORAGE_S3_ACCESSKEY", "access_key", "s3" },
+    { "REGISTRY_STORAGE_S3_SECRETKEY", "secret_key", "s3" },
+    { "REGISTRY_STORAGE_S3_SESSIONTOKEN", "session_token", "s3" },
+    { "REGISTRY_STORAGE_S3_SKIPVERIFY", "skip_verify", "s3" },
+    { "REGISTRY_STORAGE_S3_ENCRYPT", "encrypt", "s3" },
+    { "REGISTRY_STORAGE_S3_KEYID", "kms_key", "s3" },
+    { "REGISTRY_STORAGE_S3_STORAGECLASS", "storage_class", "s3" },
+    { "REGISTRY_STORAGE_S3_SECURE" },
 
     { "STOWAGE_LISTEN", "listen" },
     { "STOWAGE_DATA_DIR", "data_dir" },
@@ -41,6 +55,7 @@ static const struct variable {
     { "STOWAGE_PEERS_ZONE", "zone", "peers" },
     { "STOWAGE_LOG_FORMAT", "format", "log" },
     { "STOWAGE_LOG_LEVEL", "level", "log" },
+    { "STOWAGE_S3_INSTANCE_ROLE", "instance_role", "s3" },
     { "STOWAGE_CONFIG" },
     { "STOWAGE_UPSTREAMS" },
     { "STOWAGE_SERVER" },
@@ -51,9 +66,9 @@ static const struct variable {
 
 #define NO_LOGINS \
     "Stowage checks logins only against an htpasswd file; set REGISTRY_AUTH_HTPASSWD_PATH"
-#define NO_STORAGE                                                    \
-    "Stowage keeps images only in a folder; mount a volume, and set " \
-    "REGISTRY_STORAGE_FILESYSTEM_ROOTDIRECTORY"
+#define NO_STORAGE                                         \
+    "Stowage keeps images only in a folder or in S3; set " \
+    "REGISTRY_STORAGE_FILESYSTEM_ROOTDIRECTORY or REGISTRY_STORAGE_S3_BUCKET"
 #define NO_SECTIONS "Stowage reads no whole section from a variable; set one variable for each key"
 
 /* Other variables that control access or storage. Ignoring one would start a registry that is more
@@ -80,7 +95,11 @@ static const struct guard {
       "|tls1.0|tls1.1|tls1.2|" },
     { "REGISTRY_HTTP_TLS_*", "Stowage has no such TLS setting; end TLS in a proxy" },
 
-    { "REGISTRY_STORAGE", NO_STORAGE, "|filesystem|" },
+    { "REGISTRY_STORAGE", NO_STORAGE, "|filesystem|s3|" },
+    { "REGISTRY_STORAGE_S3", NO_SECTIONS },
+    { "REGISTRY_STORAGE_S3_OBJECTACL", "Stowage sets no ACL on objects; use a bucket policy",
+      "|private|" },
+    { "REGISTRY_STORAGE_S3_*" },
     { "REGISTRY_STORAGE_CACHE*" },
     { "REGISTRY_STORAGE_FILESYSTEM_MAXTHREADS" },
     { "REGISTRY_STORAGE_MAINTENANCE_UPLOADPURGING*" },
@@ -332,5 +351,6 @@ bool overrides_apply(struct config_reader *reader, const struct config_source *s
 
     apply_flag(reader, "--listen", "listen", source->listen);
     apply_flag(reader, "--data-dir", "data_dir", source->data_dir);
-    return check_others(reader) && check_registry_auth(reader) && apply_switches(reader);
+    return check_others(reader) && check_registry_auth(reader) && apply_switches(reader) &&
+           s3_check_variables(reader);
 }

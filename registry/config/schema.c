@@ -1,6 +1,7 @@
 #include "registry/config/schema.h"
 
 #include "common/oci/reference.h"
+#include "registry/config/s3.h"
 #include "registry/config/sections.h"
 #include "registry/config/values.h"
 
@@ -164,6 +165,7 @@ static const struct setting root_settings[] = {
     { KEY(config, preload_interval, DURATION), "5m", "100ms", "24h" },
     { KEY(config, kubernetes, SECTION), .section = &kubernetes },
     { KEY(config, peers, SECTION), .section = &peers },
+    { KEY(config, s3, SECTION), .section = &schema_s3 },
     { 0 },
 };
 

@@ -5,6 +5,7 @@
 #include "common/oci/platform.h"
 #include "common/oci/reference.h"
 #include "registry/config/paths.h"
+#include "registry/config/s3.h"
 #include "registry/config/values.h"
 
 /* A key, and whether it has a value. */
@@ -226,7 +227,7 @@ bool finish_root(struct config_reader *reader, const struct node *node, void *ta
         return fail_at(reader->err, node_get(node, "default_upstream"),
                        "default_upstream %s is not among the upstreams" FIX "add it there",
                        config->default_upstream);
-    if (!check_peer_tls(reader, node, config))
+    if (!check_peer_tls(reader, node, config) || !s3_check_other_settings(reader, node))
         return false;
     if (!config->data_dir)
         config->data_dir = path_default_data_dir(reader->err);

@@ -4,6 +4,7 @@
 #include "common/file.h"
 #include "registry/doctor/upstream_probe.h"
 #include "registry/pull/blob_reader.h"
+#include "registry/pull/pushed.h"
 
 #define MAX_CONFIG_SIZE (1 * MIB)
 #define MAX_PLATFORMS_TEXT 400
@@ -278,6 +279,23 @@ static bool explain_upstream(const struct diagnosis *d, json_t *findings)
     return false;
 }
 
+/* Returns whether the check goes on. A pull from an upstream works without the bucket. */
+static bool check_bucket(struct cache *cache, const struct target *target, json_t *findings)
+{
+    AUTO(config_drop) struct config *config = cache_config(cache);
+    struct error err;
+
+    if (!cache_bucket(cache) || config->disabled_rights & RIGHT_PUSH)
+        return true;
+    if (bucket_check(cache_bucket(cache), &err))
+        return step_passed(findings, "bucket",
+                           "it takes writes and deletions, and shows them at once");
+    step_error(findings, "bucket", &err, "check the store, and the settings under s3");
+    if (target->upstream)
+        findings_downgrade(findings);
+    return target->upstream;
+}
+
 void cache_diagnose(struct cache *cache, const struct target *target,
                     const struct reference *reference, const struct platform *platform,
                     json_t *findings)
@@ -292,6 +310,9 @@ void cache_diagnose(struct cache *cache, const struct target *target,
                     "%s", error_message(&err).text);
         return;
     }
+
+    if (!check_bucket(cache, target, findings))
+        return;
 
     /* In an outage, a pod's own login may still pull what is cached. */
     d.target.may_log_in = repository_exists(cache_store(cache), &target->repo);

@@ -43,7 +43,8 @@ static void add_texts(struct strings *list, const json_t *array)
     }
 }
 
-static json_t *list_here(struct cache *cache, const json_t *request, struct error *err)
+static json_t *list_here(struct cache *cache, const json_t *request, bool for_member,
+                         struct error *err)
 {
     AUTO(strings_drop) struct strings repositories = { 0 };
     const char *only = message_text(request, "reference");
@@ -55,6 +56,7 @@ static json_t *list_here(struct cache *cache, const json_t *request, struct erro
         .limit = BATCH,
         .only = *only ? &reference : NULL,
         .repositories = &repositories,
+        .skips_bucket = for_member,
         .visit = add_to_array,
         .arg = images,
     };
@@ -69,7 +71,7 @@ static json_t *list_here(struct cache *cache, const json_t *request, struct erro
 bool answer_images(const struct fleet *fleet, const json_t *request, struct fleet_answer *out,
                    struct error *err)
 {
-    json_t *images = list_here(fleet->cache, request, err);
+    json_t *images = list_here(fleet->cache, request, true, err);
 
     return images && json_object_set_new(out->fields, "images", images) == 0;
 }
@@ -194,7 +196,7 @@ bool fleet_list(struct cache *cache, const struct image_query *query, char **nex
                          query->only ? reference_text(query->only).text : NULL);
         json_object_set_new(request, "repositories", json_strings(query->repositories));
 
-        json_auto_t *own = list_here(cache, request, err);
+        json_auto_t *own = list_here(cache, request, false, err);
         ok = own;
         merge_page(&merged, own);
         if (ok)

@@ -2,6 +2,7 @@
 
 #include "common/encoding.h"
 #include "common/oci/image_walk.h"
+#include "registry/pull/pushed.h"
 #include "storage/inventory.h"
 
 #define TRANSFERS 4     /* blobs at once; a large one takes several connections by itself */
@@ -162,9 +163,10 @@ static bool start_blob(struct image_fetch *fetch, struct blob_transfer *transfer
 {
     const struct digest *digest = digest_at(&fetch->status.blobs, fetch->started);
     uint64_t size = fetch->sizes[fetch->started++];
+    struct repo repo = cache_stored_repo(fetch->cache, &fetch->target->repo);
     AUTO(blob_close) struct blob blob = { 0 };
 
-    if (blob_open(cache_store(fetch->cache), &fetch->target->repo, digest, &blob, err)) {
+    if (blob_open(cache_store(fetch->cache), &repo, digest, &blob, err)) {
         fetch->status.stored += size;
         return true;
     }
@@ -221,11 +223,11 @@ enum progress image_fetch_step(struct image_fetch *fetch, struct error *err)
 
 static bool all_stored(const struct image_fetch *fetch, const struct buf *digests)
 {
+    struct repo repo = cache_stored_repo(fetch->cache, &fetch->target->repo);
     struct blob_info info;
 
     for (size_t i = 0; digest_at(digests, i); i++)
-        if (!inventory_has(cache_store(fetch->cache), &fetch->target->repo, digest_at(digests, i),
-                           &info))
+        if (!inventory_has(cache_store(fetch->cache), &repo, digest_at(digests, i), &info))
             return false;
     return true;
 }

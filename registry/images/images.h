@@ -22,6 +22,7 @@ struct image_query {
     size_t limit;
     const struct reference *only;       /* or NULL */
     const struct strings *repositories; /* as repo_text gives them; empty for all */
+    bool skips_bucket;                  /* for another member, which lists the bucket itself */
     bool (*visible)(const struct repo *repo, const void *arg); /* NULL for all */
     void (*visit)(const struct image *image, void *arg);       /* borrows the image */
     void *arg;

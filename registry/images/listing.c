@@ -4,13 +4,15 @@
 #include <string.h>
 
 #include "registry/images/attachments.h"
-#include "registry/images/images.h"
+#include "registry/images/bucket_images.h"
 #include "registry/images/stored_image.h"
 #include "registry/pull/pins.h"
+#include "registry/pull/pushed.h"
 
 #define BATCH 256
 
 struct listing {
+    struct cache *cache;
     struct store *store;
     const struct image_query *query;
     size_t count;
@@ -43,6 +45,18 @@ static bool is_listed(const struct image_query *query, const struct repo *repo)
            (!query->visible || query->visible(repo, query->arg));
 }
 
+/* Returns whether the page has room for more. */
+static bool add_image(void *arg, const struct image *image)
+{
+    struct listing *listing = arg;
+
+    listing->query->visit(image, listing->query->arg);
+    listing->count++;
+    drop_str(&listing->cursor);
+    listing->cursor = image_cursor(image->repo, &image->reference);
+    return !is_full(listing);
+}
+
 static void list_image(struct listing *listing, const struct reference *reference, bool pinned)
 {
     const struct repo *repo = &listing->repo;
@@ -54,12 +68,8 @@ static void list_image(struct listing *listing, const struct reference *referenc
         return;
 
     bool complete = stored_image_add(&stored, &reference->digest);
-    listing->query->visit(&(struct image){ repo, *reference, stored.size, info.last_use, complete,
-                                           pinned, &stored.platforms, &stored.partial_platforms },
-                          listing->query->arg);
-    listing->count++;
-    drop_str(&listing->cursor);
-    listing->cursor = image_cursor(repo, reference);
+    add_image(listing, &(struct image){ repo, *reference, stored.size, info.last_use, complete,
+                                        pinned, &stored.platforms, &stored.partial_platforms });
 }
 
 /* An attachment has no pin of its own, and is held by its image's. */
@@ -196,8 +206,12 @@ static bool list_repository(struct listing *listing, const char *name,
 
     text_copy(listing->repo.host, host_length + 1, name);
     TEXT_COPY(listing->repo.name, name + host_length + 1);
-    if (!is_listed(listing->query, &listing->repo))
+    if (text_equal(listing->repo.host, BUCKET_HOST) || !is_listed(listing->query, &listing->repo))
         return true;
+    if (repo_is_local(&listing->repo) && cache_bucket(listing->cache))
+        return listing->query->skips_bucket ||
+               bucket_images_list(listing->cache, &listing->repo, after, listing->query->only,
+                                  add_image, listing, err);
     return (after->digest.algorithm || list_tags(listing, after->tag, err)) &&
            (is_full(listing) || list_untagged(listing, &after->digest, err));
 }
@@ -213,12 +227,39 @@ static bool split_cursor(char *cursor, struct reference *after, struct error *er
     return true;
 }
 
+/* Lists those after `*last`, and moves that past all pushed repositories of the data folder. */
+static bool list_bucket(struct listing *listing, char **last, struct error *err)
+{
+    const struct strings *wanted = listing->query->repositories;
+    AUTO(strings_drop) struct strings names = { 0 };
+
+    for (size_t i = 0; i < wanted->count; i++)
+        if (name_check(wanted->items[i], err))
+            strings_add(&names, wanted->items[i]);
+    if (!wanted->count && !listing->query->skips_bucket &&
+        !pushed_repositories(listing->cache, &names, err))
+        return false;
+    for (size_t i = 0; i < names.count && !is_full(listing); i++) {
+        AUTO(drop_str) char *name = xformat("/%s", names.items[i]);
+
+        if (strcmp(name, *last ?: "") > 0 &&
+            !list_repository(listing, name, &(struct reference){ 0 }, err))
+            return false;
+    }
+    drop_str(last);
+    *last = xstrdup("/~");
+    return true;
+}
+
 static bool list_all(struct listing *listing, struct error *err)
 {
     AUTO(drop_str) char *last = xstrdup(listing->query->after);
     struct reference after = { 0 };
 
     if (last && (!split_cursor(last, &after, err) || !list_repository(listing, last, &after, err)))
+        return false;
+    if (cache_bucket(listing->cache) && (!last || *last == '/') &&
+        !list_bucket(listing, &last, err))
         return false;
     while (!is_full(listing)) {
         AUTO(strings_drop) struct strings names = { 0 };
@@ -239,7 +280,7 @@ static bool list_all(struct listing *listing, struct error *err)
 bool images_list(struct cache *cache, const struct image_query *query, char **next,
                  struct error *err)
 {
-    struct listing listing = { .store = cache_store(cache), .query = query };
+    struct listing listing = { cache, cache_store(cache), query };
     bool ok = list_all(&listing, err);
 
     *next = ok && is_full(&listing) ? TAKE(listing.cursor) : NULL;

@@ -1,6 +1,7 @@
 /* Removes and unpins images. */
-#include "registry/images/images.h"
+#include "registry/images/bucket_images.h"
 #include "registry/pull/pins.h"
+#include "registry/pull/pushed.h"
 
 /* Decides without reading every pin of the repository. */
 static bool may_be_pinned(struct store *store, const struct repo *repo,
@@ -32,6 +33,8 @@ bool images_remove(struct cache *cache, const struct repo *repo, const struct re
     struct purge purge = { .tag = reference->digest.algorithm ? NULL : reference->tag };
     struct store *store = cache_store(cache);
 
+    if (repo_is_local(repo) && cache_bucket(cache))
+        return bucket_images_remove(cache, repo, reference, out, err);
     if (!repo_is_local(repo))
         cache_await_writes(cache);
     if (may_be_pinned(store, repo, reference) && !pins_check_unpinned(store, repo, reference, err))

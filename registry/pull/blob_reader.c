@@ -3,8 +3,10 @@
 #include <stdlib.h>
 
 #include "common/metrics.h"
+#include "registry/bucket/bucket.h"
 #include "registry/origin/peer_origin.h"
 #include "registry/origin/upstream_origin.h"
+#include "registry/pull/bucket_cache.h"
 #include "registry/pull/download/download.h"
 #include "registry/pull/peers/blobs.h"
 #include "registry/pull/peers/pushed.h"
@@ -180,6 +182,30 @@ static enum lookup_result find(struct blob_reader *reader, struct cache *cache,
     return look;
 }
 
+/* Opens this server's copy of a pushed blob, which is kept under the origin's repository, or joins
+ * the download that makes one. */
+static bool open_copy(struct blob_reader *reader, struct cache *cache,
+                      struct download_request *request, struct error *err)
+{
+    const struct repo *copies = &request->origin->repo;
+    const struct digest *digest = &request->digest;
+
+    for (int looks = 1; !reader->download; looks++) {
+        request->finished = looks < LOOKS ? downloads_finished(cache->engine) : SIZE_UNKNOWN;
+        if ((blob_info(cache->store, copies, digest, &(struct blob_info){ 0 }) ||
+             repository_share(cache->store, copies, digest, err)) &&
+            blob_open(cache->store, copies, digest, &reader->blob, err)) {
+            reader->size = reader->blob.size;
+            return true;
+        }
+        reader->download = download_join(cache->engine, request);
+    }
+    if (!download_await_start(reader->download, &reader->size, err))
+        return false;
+    download_add_origin(reader->download);
+    return true;
+}
+
 static bool find_pushed_holder(struct cache *cache, const struct target *target,
                                const struct digest *digest, struct blob_search *search,
                                const struct error *err)
@@ -211,27 +237,45 @@ static bool find_pushed_elsewhere(struct blob_reader *reader, struct cache *cach
                                         .size = search.size };
 
     origin->repo = copies;
-    for (int looks = 1; !reader->download; looks++) {
-        request.finished = looks < LOOKS ? downloads_finished(cache->engine) : SIZE_UNKNOWN;
-        if ((blob_info(cache->store, &copies, digest, &(struct blob_info){ 0 }) ||
-             repository_share(cache->store, &copies, digest, err)) &&
-            blob_open(cache->store, &copies, digest, &reader->blob, err))
-            return true;
-        reader->download = download_join(cache->engine, &request);
+    return open_copy(reader, cache, &request, err);
+}
+
+/* Once the bucket has said that the repository has the blob, any stored file of it will do. */
+static bool find_in_bucket(struct blob_reader *reader, struct cache *cache,
+                           const struct target *target, const struct digest *digest,
+                           struct error *err)
+{
+    AUTO(origin_drop) struct origin *origin = bucket_origin_new(cache->bucket, &target->repo);
+    struct download_request request = { origin, *digest, BUCKET_HOST, target->background };
+
+    /* An image that is still to be moved into the bucket is served from the data folder. */
+    if (blob_open(cache->store, &target->repo, digest, &reader->blob, err)) {
+        reader->size = reader->blob.size;
+        return true;
     }
-    if (!download_await_start(reader->download, &reader->size, err))
+    if (!bucket_cache_find_blob(cache, &target->repo, digest, err))
         return false;
-    download_add_origin(reader->download);
-    return true;
+    if (!repository_names_blob(cache->store, &origin->repo, digest, &request.size))
+        request.size = SIZE_UNKNOWN;
+
+    bool found = open_copy(reader, cache, &request, err);
+    if (!found && download_is_refetched(reader->download)) {
+        download_leave(&reader->download);
+        found = open_copy(reader, cache, &request, err);
+    }
+    reader->outcome = reader->download ? OUTCOME_MISS : OUTCOME_HIT;
+    return found;
 }
 
 struct blob_reader *blob_reader_open(struct cache *cache, const struct target *target,
                                      const struct digest *digest, struct error *err)
 {
     AUTO(blob_reader_close) struct blob_reader *reader = xalloc(sizeof *reader);
+    bool in_bucket = cache->bucket && !target->upstream;
 
-    if (find(reader, cache, target, digest, err) != LOOKUP_FOUND &&
-        !find_pushed_elsewhere(reader, cache, target, digest, err))
+    if (in_bucket ? !find_in_bucket(reader, cache, target, digest, err)
+                  : find(reader, cache, target, digest, err) != LOOKUP_FOUND &&
+                        !find_pushed_elsewhere(reader, cache, target, digest, err))
         return NULL;
     if (target->upstream)
         metric_add(reader->outcome == OUTCOME_MISS ? METRIC_BLOB_MISSES : METRIC_BLOB_HITS, 1);
@@ -302,6 +346,9 @@ bool cache_blob_size(struct cache *cache, const struct target *target, const str
     struct upstream_health health;
     struct blob_search search;
 
+    *outcome = OUTCOME_LOCAL;
+    if (!target->upstream && cache->bucket)
+        return bucket_cache_blob_size(cache, &target->repo, digest, size, err);
     if (!target->upstream)
         repository_hold(cache->store, &target->repo, digest);
 

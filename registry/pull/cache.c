@@ -2,6 +2,7 @@
 
 #include "common/encoding.h"
 #include "registry/origin/peer/tracker.h"
+#include "registry/pull/bucket_cache.h"
 #include "registry/pull/download/download.h"
 #include "registry/pull/manifest_store.h"
 #include "registry/pull/metadata_fetch.h"
@@ -68,6 +69,8 @@ struct cache *cache_new(struct store *store, struct config *config, struct error
     random_bytes(cache->salt, sizeof cache->salt);
     upstream_keep_addresses(config->data_dir);
     cache_reconfigure(cache, config);
+    if (!bucket_cache_start(cache, config, err))
+        return NULL;
     return cache_spawn(cache, "expiry", expiry_main, cache, err) ? TAKE(cache) : NULL;
 }
 
@@ -133,6 +136,7 @@ void cache_drop(struct cache **pointer)
 
     downloads_drop(&cache->engine);
     tracker_drop(&cache->tracker);
+    bucket_cache_drop(cache);
     write_queue_drop(&cache->writes);
     manifests_forget(cache);
     table_clear(&cache->grants, free);

@@ -2,6 +2,8 @@
 #include <string.h>
 
 #include "common/encoding.h"
+#include "registry/bucket/bucket.h"
+#include "registry/pull/bucket_cache.h"
 #include "registry/pull/metadata_fetch.h"
 #include "registry/pull/peers/pushed.h"
 
@@ -92,6 +94,13 @@ bool cache_tags(struct cache *cache, const struct target *target, const struct p
     AUTO(strings_drop) struct strings tags = { 0 };
     bool exists = repository_exists(cache->store, &target->repo);
 
+    if (!target->upstream && cache->bucket) {
+        if (!bucket_cache_tags(cache, &target->repo, query->after, query->limit + 1, &tags, out,
+                               err))
+            return false;
+        page_of_names(&tags, query->limit, out);
+        return true;
+    }
     if (target->upstream) {
         if (fetch_tags(cache, target, query->encoded, exists ? FALLBACK_PARTIAL : FALLBACK_NONE,
                        out, err))
@@ -124,13 +133,15 @@ bool cache_catalog(struct cache *cache, const struct page_query *query,
     for (bool more = true; more && shown.count <= query->limit; after = repo.name) {
         AUTO(strings_drop) struct strings names = { 0 };
 
-        if (!repository_list(cache->store, "", after, CATALOG_STEP, &names, err))
+        if (cache->bucket ? !bucket_repositories(cache->bucket, &names, err)
+                          : !repository_list(cache->store, "", after, CATALOG_STEP, &names, err))
             return false;
         pushed_add_names(cache, NULL, after, CATALOG_STEP, &names);
         for (size_t i = 0; i < names.count; i++)
-            if (TEXT_COPY(repo.name, names.items[i]) && visible(&repo, arg))
+            if ((!query->after || strcmp(names.items[i], query->after) > 0) &&
+                TEXT_COPY(repo.name, names.items[i]) && visible(&repo, arg))
                 strings_add(&shown, repo.name);
-        more = names.count == CATALOG_STEP;
+        more = !cache->bucket && names.count == CATALOG_STEP;
     }
     page_of_names(&shown, query->limit, out);
     return true;

@@ -7,6 +7,7 @@
 
 #include "common/encoding.h"
 #include "common/metrics.h"
+#include "registry/pull/bucket_cache.h"
 #include "registry/pull/manifest_fetch.h"
 #include "registry/pull/manifest_store.h"
 #include "registry/pull/peers/manifests.h"
@@ -570,6 +571,18 @@ static bool find_local(const struct manifest_lookup *lookup, struct error *err)
     return true;
 }
 
+/* Images that are still to be moved into the bucket are served from the data folder. */
+static bool find_in_bucket(struct manifest_lookup *lookup, struct error *err)
+{
+    struct error ignored;
+
+    if (bucket_cache_manifest(lookup->cache, &lookup->target->repo, lookup->reference,
+                              lookup->document, &lookup->outcome, err))
+        return true;
+    document_drop(lookup->document);
+    return find_local(lookup, &ignored);
+}
+
 static bool look_up(struct manifest_lookup *lookup, struct error *err)
 {
     static const enum metric metrics[] = {
@@ -581,7 +594,7 @@ static bool look_up(struct manifest_lookup *lookup, struct error *err)
     struct cache *cache = lookup->cache;
 
     if (!target->upstream)
-        return find_local(lookup, err);
+        return cache->bucket ? find_in_bucket(lookup, err) : find_local(lookup, err);
     if (!find(lookup, err))
         return false;
     metric_add(metrics[lookup->outcome], 1);

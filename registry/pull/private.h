@@ -18,6 +18,8 @@ struct cache {
     struct peers *peers; /* NULL without a fleet */
     struct tracker *tracker;
     _Atomic bool has_asked_for_names;
+    struct bucket *bucket; /* NULL without s3, as is `recent` */
+    struct recent_answers *recent;
     struct {
         cache_observer *notify;
         void *arg;

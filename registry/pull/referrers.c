@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "common/encoding.h"
+#include "registry/pull/bucket_cache.h"
 #include "registry/pull/manifest_store.h"
 #include "registry/pull/metadata_fetch.h"
 #include "registry/pull/peers/pushed.h"
@@ -236,8 +237,10 @@ bool cache_referrers(struct cache *cache, const struct target *target, const str
 {
     struct digest after;
 
-    if (target->upstream) {
-        json_auto_t *all = upstream_list(cache, target, subject, out, err);
+    if (target->upstream || cache->bucket) {
+        json_auto_t *all = target->upstream
+                               ? upstream_list(cache, target, subject, out, err)
+                               : bucket_cache_referrers(cache, &target->repo, subject, out, err);
 
         if (all)
             page_of_referrers(all, query, out);

@@ -4,6 +4,7 @@
 #include "common/oci/image_walk.h"
 #include "registry/pull/blob_reader.h"
 #include "registry/pull/peers/pushed.h"
+#include "registry/pull/pushed.h"
 #include "storage/variants.h"
 
 static bool is_standard_type(const char *type)
@@ -41,7 +42,8 @@ static bool copy_blob(struct cache *cache, const struct push *push, const struct
     while (progress == PROGRESS_RUNNING)
         progress = blob_reader_await(reader, MINUTE, &arrived, err);
     return progress == PROGRESS_STORED &&
-           repository_link(cache_store(cache), &push->repo, digest, err);
+           (source->upstream ? pushed_put_blob(cache, &push->repo, &source->repo, digest, err)
+                             : repository_link(cache_store(cache), &push->repo, digest, err));
 }
 
 /* Enters a manifest, and stores it as pushed once its parts are. It comes from `source`, or with
@@ -58,8 +60,8 @@ static bool copy_manifest(struct cache *cache, const struct push *push, const st
         return false;
     return walk->step == WALK_MANIFEST
                ? image_walk_enter(walk, document.body.data, document.body.length, err)
-               : repository_push_manifest(cache_store(cache), &push->repo, &document,
-                                          walk->manifest, &(struct strings){ 0 }, err);
+               : pushed_put_manifest(cache, &push->repo, &document, walk->manifest,
+                                     &(struct strings){ 0 }, err);
 }
 
 static bool copy_from(struct cache *cache, const struct push *push, struct target *source,
@@ -79,14 +81,14 @@ static bool copy_part(struct cache *cache, const struct push *push, struct image
 {
     const struct descriptor *part = &walk->part;
     struct digest_text name = digest_text(&part->digest);
-    struct blob_info info;
     struct digest source;
 
     if (part->is_manifest &&
         derived_source(cache_store(cache), &push->repo, &part->digest, &source))
         return copy_manifest(cache, push, NULL, walk, err) ||
                fail_context(err, "the index names the zstd variant %s", name.text);
-    if (part->foreign || blob_info(cache_store(cache), &push->repo, &part->digest, &info))
+    if (part->foreign || (!push->default_target && !cache_pushed_peers(cache)) ||
+        pushed_has(cache, &push->repo, part))
         return true;
     if (cache_pushed_peers(cache)) {
         if (copy_from(cache, push, &(struct target){ push->repo }, walk, err))
@@ -141,7 +143,7 @@ bool push_manifest(struct cache *cache, const struct push *push, struct document
     *subject = manifest->subject;
     pushed_announce(cache);
     if (!copy_skipped_parts(cache, push, &walk, err) ||
-        !repository_push_manifest(cache_store(cache), &push->repo, document, manifest, &tags, err))
+        !pushed_put_manifest(cache, &push->repo, document, manifest, &tags, err))
         return false;
     pushed_claim_tags(cache, &push->repo, &tags);
     if (tags.count > 0)

@@ -28,14 +28,17 @@ const char *upload_id(const struct upload *upload);
 int upload_fd(const struct upload *upload); /* for reading; stays the upload's */
 uint64_t upload_size(const struct upload *upload);
 
-/* A better guess, which counts while the upload is still empty. */
-void upload_use_algorithm(struct upload *upload, enum digest_algorithm algorithm);
+/* Says that the current request will finish the upload with this digest, if it succeeds. */
+void upload_expect_digest(struct upload *upload, const struct digest *digest);
 
 /* Secures room for `length` more bytes, so that a push that cannot fit fails before it is sent. */
 bool upload_expect(struct upload *upload, uint64_t length, struct error *err);
 
-/* A failure cancels the upload. */
+/* A failure cancels the upload or, in a bucket, undoes the request. */
 bool upload_write(struct upload *upload, const void *bytes, size_t length, struct error *err);
+
+/* Call it before telling a client that the upload is still open, and how far it has got. */
+bool upload_save(struct upload *upload, struct error *err);
 
 /* Says that the request broke off. With `undo`, what it wrote is forgotten. */
 void upload_interrupt(struct upload *upload, bool undo);

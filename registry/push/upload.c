@@ -1,4 +1,5 @@
-/* Blob uploads: streamed to a blob writer and hashed once, on the way in. */
+/* Blob uploads: streamed to a blob writer and hashed once, on the way in. With a bucket,
+ * bucket/upload.c does that, and an upload is open here only during a request. */
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,6 +9,8 @@
 #include "common/log.h"
 #include "common/metrics.h"
 #include "common/table.h"
+#include "registry/bucket/upload.h"
+#include "registry/pull/pushed.h"
 #include "registry/push/push.h"
 #include "storage/blob_writer.h"
 
@@ -30,6 +33,7 @@ struct upload {
     char id[sizeof "123e4567-e89b-42d3-a456-426614174000"];
     struct repo repo;
     char *owner;
+    struct bucket_upload *in_bucket;       /* instead of the next three */
     struct blob_writer *writer;            /* NULL once it has ended */
     struct hasher *hasher, *hasher_before; /* NULL if it was resumed: the store then hashes it */
     uint64_t size, size_before;            /* before the current request */
@@ -43,6 +47,7 @@ static void upload_free(void *arg)
 {
     struct upload *upload = arg;
 
+    bucket_upload_drop(&upload->in_bucket);
     blob_writer_drop(&upload->writer);
     hasher_drop(&upload->hasher);
     hasher_drop(&upload->hasher_before);
@@ -183,9 +188,34 @@ static struct upload *upload_new(struct uploads *uploads, const struct repo *rep
     return upload;
 }
 
+/* Resumes the upload if it has an `id`. */
+static struct upload *open_in_bucket(struct uploads *uploads, const struct repo *repo,
+                                     const char *owner, const char *id, struct error *err)
+{
+    struct upload *upload = upload_new(uploads, repo, owner);
+    struct bucket *bucket = cache_bucket(uploads->cache);
+    struct store *store = cache_store(uploads->cache);
+
+    if (id)
+        TEXT_COPY(upload->id, id);
+    else
+        make_uuid(upload);
+    upload->in_bucket =
+        id ? bucket_upload_resume(bucket, store, repo, owner, id, &upload->size, err)
+           : bucket_upload_new(bucket, store, repo, owner, upload->id, err);
+    remember_start(upload);
+    if (upload->in_bucket && register_upload(upload, err))
+        return upload;
+    upload_free(upload);
+    return NULL;
+}
+
 struct upload *upload_begin(struct uploads *uploads, const struct repo *repo, const char *owner,
                             const char *id, enum digest_algorithm algorithm, struct error *err)
 {
+    if (cache_bucket(uploads->cache))
+        return open_in_bucket(uploads, repo, owner, NULL, err);
+
     struct upload *upload = upload_new(uploads, repo, owner);
 
     upload->hasher = hasher_new(algorithm);
@@ -261,7 +291,8 @@ struct upload *upload_borrow(struct uploads *uploads, const struct repo *repo, c
         upload_cancel(upload);
         upload_release(&upload);
     } else if (!upload && err->kind == ERR_NOT_FOUND && strlen(id) < sizeof upload->id) {
-        upload = resume(uploads, repo, owner, id, err);
+        upload =
+            (cache_bucket(uploads->cache) ? open_in_bucket : resume)(uploads, repo, owner, id, err);
     }
     if (!upload && err->kind == ERR_NOT_FOUND)
         error_wrap(err, ERR_NOT_FOUND, "%s has no upload %.64s: %s" FIX "start again", repo->name,
@@ -311,16 +342,20 @@ uint64_t upload_size(const struct upload *upload)
     return upload->size;
 }
 
-void upload_use_algorithm(struct upload *upload, enum digest_algorithm algorithm)
+void upload_expect_digest(struct upload *upload, const struct digest *digest)
 {
-    if (upload->size > 0)
+    if (upload->in_bucket)
+        bucket_upload_expect_digest(upload->in_bucket, digest);
+    if (upload->in_bucket || upload->size > 0)
         return;
     hasher_drop(&upload->hasher);
-    upload->hasher = hasher_new(algorithm);
+    upload->hasher = hasher_new(digest->algorithm);
 }
 
 bool upload_expect(struct upload *upload, uint64_t length, struct error *err)
 {
+    if (upload->in_bucket)
+        return bucket_upload_expect(upload->in_bucket, length, err);
     if (blob_writer_expect(upload->writer, upload->size + length, err) ||
         (release_abandoned(upload->uploads, err) &&
          blob_writer_expect(upload->writer, upload->size + length, err)))
@@ -329,7 +364,8 @@ bool upload_expect(struct upload *upload, uint64_t length, struct error *err)
     return false;
 }
 
-bool upload_write(struct upload *upload, const void *bytes, size_t length, struct error *err)
+static bool write_to_file(struct upload *upload, const void *bytes, size_t length,
+                          struct error *err)
 {
     if (!blob_writer_append(upload->writer, bytes, length, upload->size, err) &&
         !(release_abandoned(upload->uploads, err) &&
@@ -339,10 +375,23 @@ bool upload_write(struct upload *upload, const void *bytes, size_t length, struc
     }
     if (upload->hasher)
         hasher_add(upload->hasher, bytes, length);
+    blob_writer_checkpoint(upload->writer, upload->size + length);
+    return true;
+}
+
+bool upload_write(struct upload *upload, const void *bytes, size_t length, struct error *err)
+{
+    if (upload->in_bucket ? !bucket_upload_write(upload->in_bucket, bytes, length, err)
+                          : !write_to_file(upload, bytes, length, err))
+        return false;
     upload->size += length;
-    blob_writer_checkpoint(upload->writer, upload->size);
     metric_add(METRIC_BYTES_PUSHED, length);
     return true;
+}
+
+bool upload_save(struct upload *upload, struct error *err)
+{
+    return !upload->in_bucket || bucket_upload_save(upload->in_bucket, err);
 }
 
 void upload_interrupt(struct upload *upload, bool undo)
@@ -382,11 +431,15 @@ bool upload_finish(struct upload *upload, const struct digest *digest, struct er
 {
     AUTO(blob_writer_drop) struct blob_writer *writer = TAKE(upload->writer);
 
+    if (upload->in_bucket)
+        return bucket_upload_finish(upload->in_bucket, digest, err);
     return (!upload->hasher || check_digest(upload, blob_writer_fd(writer), digest, err)) &&
            blob_writer_publish(writer, &upload->repo, digest, upload->size, err);
 }
 
 void upload_cancel(struct upload *upload)
 {
+    if (upload->in_bucket)
+        bucket_upload_cancel(upload->in_bucket);
     blob_writer_drop(&upload->writer);
 }

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import shutil
 
 import pytest
@@ -9,6 +10,8 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 from harness import Authority, Namespace, Origin, Process, Registry, Stowage, runtimes  # noqa: E402
+from harness.process import LONG  # noqa: E402
+from harness.s3 import Bucket, shared_store  # noqa: E402
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -134,6 +137,20 @@ def make_registry(cleanup, new_folder, ca):
 @pytest.fixture
 def registry(make_registry):
     return make_registry()
+
+
+@pytest.fixture(scope="session", params=["minio", "garage"] if LONG else ["minio"])
+def store(request, tmp_path_factory):
+    base = tmp_path_factory.getbasetemp()
+    with shared_store(request.param,
+                      base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) as store:
+        yield store
+
+
+@pytest.fixture
+def bucket(store):
+    """A new, empty bucket."""
+    return Bucket(store)
 
 
 @pytest.fixture

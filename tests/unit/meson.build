@@ -16,6 +16,7 @@ units = {
   'net/certificate': net,
   'net/service': net,
   'node/node': node,
+  'origin/s3': origin,
   'origin/tracker': origin,
   'origin/upstream_logins': origin,
   'origin/upstream_replies': origin,

@@ -3,7 +3,8 @@
 {{- range $path, $instead := dict
       "listen" "service.port" "data_dir" "persistence" "limits.drain_timeout" "drainSeconds"
       "tls.cert" "tlsSecret" "tls.key" "tlsSecret" "tls.ca_cert" "keysSecret" "tls.ca_key" "keysSecret"
-      "auth.token_key_file" "keysSecret" "auth.htpasswd" "htpasswdSecret" -}}
+      "auth.token_key_file" "keysSecret" "auth.htpasswd" "htpasswdSecret"
+      "s3.access_key" "s3Secret" "s3.secret_key" "s3Secret" "s3.session_token" "s3Secret" -}}
 {{-   $parts := splitList "." $path -}}
 {{-   $section := ternary $config (get $config (first $parts) | default dict) (eq (len $parts) 1) -}}
 {{-   if hasKey $section (last $parts) -}}

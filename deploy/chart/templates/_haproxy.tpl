@@ -116,6 +116,9 @@ frontend stowage
     use_backend spread if stateless
     use_backend spread if reads repository upstream
     use_backend spread if reads repository !pushed
+    {{- if include "stowage.hasBucket" . }}
+    use_backend spread if repository
+    {{- end }}
     default_backend first
 
 backend tls
@@ -132,4 +135,9 @@ backend spread
 
 backend first
     server {{ $name }}-0 {{ $name }}-0.{{ $domain }}:5000 no-check track spread/{{ $name }}-0
+    {{- if include "stowage.hasBucket" . }}
+    {{- range untilStep 1 (int .Values.replicas) 1 }}
+    server {{ $name }}-{{ . }} {{ $name }}-{{ . }}.{{ $domain }}:5000 no-check track spread/{{ $name }}-{{ . }} backup
+    {{- end }}
+    {{- end }}
 {{- end -}}

@@ -61,6 +61,20 @@ capabilities: {drop: [ALL]}
 {{- include "stowage.isOn" (get (.Values.config.kubernetes | default dict) "keep_pod_images") -}}
 {{- end -}}
 
+{{- define "stowage.hasBucket" -}}
+{{- if get (.Values.config.s3 | default dict) "bucket" }}true{{ end -}}
+{{- end -}}
+
+{{/* The replicas' service account, or nothing. `helm upgrade --reuse-values` may lack the value. */}}
+{{- define "stowage.serviceAccount" -}}
+{{- $given := .Values.serviceAccount | default dict -}}
+{{- if and $given.name $given.annotations -}}
+{{-   fail "serviceAccount.annotations is for the account that the chart makes; annotate your own, or leave serviceAccount.name out" -}}
+{{- else if $given.name }}{{ $given.name -}}
+{{- else if or $given.annotations (include "stowage.keepsPodImages" .) }}{{ include "stowage.name" . -}}
+{{- end -}}
+{{- end -}}
+
 {{- define "stowage.keysSecret" -}}
 {{- .Values.keysSecret | default (printf "%s-keys" (include "stowage.name" .)) -}}
 {{- end -}}

@@ -1,14 +1,19 @@
-{{- if include "stowage.keepsPodImages" . }}
 {{- $name := include "stowage.name" . }}
 {{- $labels := include "stowage.labels" (list . "registry") }}
 {{- /* Releases in different namespaces may have the same name. */}}
 {{- $clusterName := printf "%s.%s" $name .Release.Namespace }}
+{{- $account := include "stowage.serviceAccount" . }}
+{{- $given := .Values.serviceAccount | default dict }}
+{{- if and $account (not $given.name) }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- nindent 4 $labels }}
+  annotations: {{ $given.annotations | default dict | toJson }}
+{{- end }}
+{{- if include "stowage.keepsPodImages" . }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -25,5 +30,5 @@ metadata:
   labels: {{- nindent 4 $labels }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $clusterName }}}
 subjects:
-  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace | quote }}}
+  - {kind: ServiceAccount, name: {{ quote $account }}, namespace: {{ .Release.Namespace | quote }}}
 {{- end }}

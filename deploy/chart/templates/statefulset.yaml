@@ -23,7 +23,7 @@ spec:
         checksum/config: {{ include "stowage.config" . | sha256sum | quote }}
         {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
-      {{- include "stowage.pod" (list . .Values (and (include "stowage.keepsPodImages" .) $name)) | nindent 6 }}
+      {{- include "stowage.pod" (list . .Values (include "stowage.serviceAccount" .)) | nindent 6 }}
       terminationGracePeriodSeconds: {{ add .Values.drainSeconds 10 }}
       securityContext: {{- toYaml .Values.podSecurityContext | nindent 8 }}
       affinity:
@@ -50,9 +50,11 @@ spec:
             - {name: STOWAGE_SERVER, value: "https://127.0.0.1:5000"}
             - {name: STOWAGE_CA, value: /run/stowage/keys/ca.crt}
             {{- end }}
-          {{- with .Values.proxySecret }}
+          {{- with compact (list .Values.proxySecret .Values.s3Secret) }}
           envFrom:
+            {{- range . }}
             - secretRef: {name: {{ quote . }}}
+            {{- end }}
           {{- end }}
           ports:
             - {name: registry, containerPort: 5000}

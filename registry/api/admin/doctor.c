@@ -5,6 +5,7 @@
 #include "common/encoding.h"
 #include "registry/api/request.h"
 #include "registry/doctor/diagnosis.h"
+#include "registry/pull/pushed.h"
 
 static bool find_target(struct request *request, const char *name, json_t *findings)
 {
@@ -15,7 +16,7 @@ static bool find_target(struct request *request, const char *name, json_t *findi
     if (!route_name(request, name, target, &err))
         return step_error(findings, "upstream", &err, "correct the name, or the server's config");
     if (!target->upstream && route_default_upstream(request, &target->repo, &default_target) &&
-        !repository_exists(request_store(request), &target->repo)) {
+        !pushed_exists(request->api->cache, &target->repo)) {
         *target = default_target;
         default_target.upstream = NULL;
     }

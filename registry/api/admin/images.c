@@ -6,7 +6,7 @@
 
 #include "common/log.h"
 #include "registry/api/admin/admin.h"
-#include "registry/pull/peers/pushed.h"
+#include "registry/pull/pushed.h"
 
 #define MAX_PAGE 1000
 

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "registry/api/admin/admin.h"
+#include "registry/images/move_job.h"
 #include "registry/images/verify_job.h"
 #include "registry/images/warm_job.h"
 
@@ -18,6 +19,7 @@ struct admin_job {
     bool is_stored, has_asked_fleet;
     struct fleet_warm *fleet_warm;
     struct verify_job *verify_job;
+    struct move_job *move_job;
 
     struct buf line;
     size_t sent;
@@ -31,6 +33,7 @@ static void job_free(void *arg)
     warm_job_drop(&job->warm_job);
     fleet_warm_drop(&job->fleet_warm);
     verify_job_drop(&job->verify_job);
+    move_job_drop(&job->move_job);
     buf_drop(&job->line);
 }
 
@@ -190,4 +193,29 @@ bool serve_verify(struct request *request, struct error *err)
                              .verify_job = verify_job_start(request->api->cache, err) };
 
     return job.verify_job && reply_job(job);
+}
+
+static enum progress advance_move_job(struct admin_job *job, json_t **line, struct error *err)
+{
+    AUTO(strings_drop) struct strings notes = { 0 };
+    struct move_report report;
+    enum progress progress = move_job_await(job->move_job, LINE_INTERVAL, &report, &notes, err);
+
+    /* clang-format off */
+    *line = json_pack("{sI sI sI sI so}",
+        "total_repositories", (json_int_t)report.total_repositories,
+        "repositories", (json_int_t)report.repositories,
+        "manifests", (json_int_t)report.manifests,
+        "bytes", (json_int_t)report.bytes,
+        "notes", json_strings(&notes));
+    /* clang-format on */
+    return progress;
+}
+
+bool serve_move(struct request *request, struct error *err)
+{
+    struct admin_job job = { request, advance_move_job,
+                             .move_job = move_job_start(request->api->cache, err) };
+
+    return job.move_job && reply_job(job);
 }

@@ -4,6 +4,7 @@
 #include "registry/api/request.h"
 #include "registry/api/v2/range.h"
 #include "registry/pull/peers/pushed.h"
+#include "registry/pull/pushed.h"
 
 static const char *owner(const struct request *request)
 {
@@ -60,8 +61,14 @@ static bool try_mount(const struct request *request, const struct digest *digest
     struct mount mount = { request, from && *from ? &source.repo : NULL };
     struct error ignored;
 
-    return (!mount.from || route_name(request, from, &source, &ignored)) &&
-           blob_has_holder(request_store(request), digest, may_mount_from, &mount) &&
+    if (mount.from && !route_name(request, from, &source, &ignored))
+        return false;
+    /* A bucket cannot be searched for the repositories that have a blob. */
+    if (cache_bucket(request->api->cache))
+        return mount.from && access_may_see(mount.from, request) &&
+               pushed_put_blob(request->api->cache, &request->target.repo, mount.from, digest,
+                               &ignored);
+    return blob_has_holder(request_store(request), digest, may_mount_from, &mount) &&
            repository_link(request_store(request), &request->target.repo, digest, &ignored);
 }
 
@@ -95,6 +102,8 @@ bool begin_upload(struct request *request, struct error *err)
 
     request->upload = upload_begin(request->api->fleet.uploads, &request->target.repo,
                                    owner(request), NULL, algorithm, err);
+    if (request->upload && digest.algorithm)
+        upload_expect_digest(request->upload, &digest);
     if (request->upload && expect_body(request, err))
         return true;
     if (request->upload)
@@ -119,6 +128,8 @@ static bool finish_or_report(struct request *request, struct error *err)
     if (!digest_param(request, "digest", &digest, err))
         return false;
     if (request->method == PATCH || !digest.algorithm || only_opens(request, &digest)) {
+        if (!upload_save(request->upload, err))
+            return false;
         describe_upload(request);
         return reply_empty(request, MHD_HTTP_ACCEPTED);
     }
@@ -164,8 +175,8 @@ bool begin_chunk(struct request *request, struct error *err)
         describe_upload(request);
         return false;
     }
-    if (digest.algorithm)
-        upload_use_algorithm(request->upload, digest.algorithm);
+    if (request->method == PUT)
+        upload_expect_digest(request->upload, &digest);
     return expect_body(request, err);
 }
 
@@ -238,10 +249,11 @@ bool serve_manifest_put(struct request *request, struct error *err)
 bool serve_delete(struct request *request, struct error *err)
 {
     const struct reference *reference = &request->path.reference;
-    enum deletion what = request->path.kind == PATH_BLOB ? DELETE_BLOB
-                         : reference->digest.algorithm   ? DELETE_MANIFEST
-                                                         : DELETE_TAG;
+    const struct repo *repo = &request->target.repo;
+    struct cache *cache = request->api->cache;
 
-    return pushed_delete(request->api->cache, &request->target.repo, what, reference, err) &&
+    return (request->path.kind == PATH_BLOB
+                ? pushed_delete_blob(cache, repo, &reference->digest, err)
+                : pushed_delete(cache, repo, &(struct deletion){ reference, 1 }, err)) &&
            reply_empty(request, MHD_HTTP_ACCEPTED);
 }

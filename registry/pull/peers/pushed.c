@@ -14,7 +14,7 @@
 
 struct peers *cache_pushed_peers(struct cache *cache)
 {
-    return cache->peers;
+    return cache->bucket ? NULL : cache->peers;
 }
 
 void pushed_announce(struct cache *cache)
@@ -119,7 +119,7 @@ bool answer_pushed(struct cache *cache, const json_t *request, UNUSED json_t *re
     return true;
 }
 
-bool pushed_exists(struct cache *cache, const struct repo *repo)
+bool members_have_repository(struct cache *cache, const struct repo *repo)
 {
     AUTO(strings_drop) struct strings names = { 0 };
 
@@ -174,7 +174,7 @@ bool fleet_result_ok(const struct fleet_result *result, struct error *err)
     return result->done && (!err->kind || err->kind == ERR_NOT_FOUND);
 }
 
-static bool delete_here(struct store *store, const struct repo *repo, enum deletion what,
+static bool delete_here(struct store *store, const struct repo *repo, enum deletion_kind what,
                         const struct reference *reference, struct error *err)
 {
     struct digest manifest = reference->digest;
@@ -195,7 +195,7 @@ static bool add_result(void *result, const char *member, struct peer_reply *repl
     return true;
 }
 
-static void delete_elsewhere(struct cache *cache, const struct repo *repo, enum deletion what,
+static void delete_elsewhere(struct cache *cache, const struct repo *repo, enum deletion_kind what,
                              const char *reference, const struct tag *replacement,
                              struct fleet_result *result)
 {
@@ -210,8 +210,8 @@ static void delete_elsewhere(struct cache *cache, const struct repo *repo, enum 
                                                        .arg = result });
 }
 
-bool pushed_delete(struct cache *cache, const struct repo *repo, enum deletion what,
-                   const struct reference *reference, struct error *err)
+bool members_delete(struct cache *cache, const struct repo *repo, enum deletion_kind what,
+                    const struct reference *reference, struct error *err)
 {
     struct fleet_result result = { 0 };
 
@@ -248,8 +248,8 @@ static bool is_replaced(const struct tag *own, const json_t *request)
 bool answer_delete(struct cache *cache, const json_t *request, UNUSED json_t *reply,
                    struct error *err)
 {
-    enum deletion what =
-        (enum deletion)MIN(message_number(request, "what", DELETE_TAG), DELETE_TAG);
+    enum deletion_kind what =
+        (enum deletion_kind)MIN(message_number(request, "what", DELETE_TAG), DELETE_TAG);
     struct reference reference;
     struct repo repo;
     struct tag tag;

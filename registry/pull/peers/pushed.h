@@ -19,7 +19,7 @@ struct peers *cache_pushed_peers(struct cache *cache);
 void pushed_announce(struct cache *cache);
 
 /* Whether any member has the repository, or had it when it was last heard of. */
-bool pushed_exists(struct cache *cache, const struct repo *repo);
+bool members_have_repository(struct cache *cache, const struct repo *repo);
 
 /* Call it when anything is removed from the repository. */
 void pushed_forget_name(struct cache *cache, const struct repo *repo);
@@ -31,11 +31,11 @@ bool pushed_add_names(struct cache *cache, const struct repo *repo, const char *
                       struct strings *names);
 bool answer_names(struct cache *cache, const json_t *request, json_t *reply, struct error *err);
 
-enum deletion { DELETE_BLOB, DELETE_MANIFEST, DELETE_TAG };
+enum deletion_kind { DELETE_BLOB, DELETE_MANIFEST, DELETE_TAG };
 
 /* Deletes on every member that answers. ERR_NOT_FOUND if none has it. */
-bool pushed_delete(struct cache *cache, const struct repo *repo, enum deletion what,
-                   const struct reference *reference, struct error *err);
+bool members_delete(struct cache *cache, const struct repo *repo, enum deletion_kind what,
+                    const struct reference *reference, struct error *err);
 
 /* After a push here: tells the other members of the repository, and removes its tags there. */
 void pushed_claim_tags(struct cache *cache, const struct repo *repo, const struct strings *tags);

@@ -12,6 +12,7 @@ from harness import (
 )
 from harness.kubernetes import ApiServer, Manifests
 from harness.launch import accepts
+from harness.s3 import KEY, SECRET, StoreProxy
 
 # The chart is the same whatever the build, and a sandboxed user cannot trace itself for leaks.
 pytestmark = pytest.mark.release
@@ -389,6 +390,39 @@ def test_one_replica_runs_with_its_secrets(render, site, spawn, tmp_path):
     assert "loopback" in replica.post("/v2/mine/blobs/uploads/", tls=True).expect(403).message
     assert image.name in site.execute(replica, "ls").stdout
     site.execute(replica, "pin", f"{image.name}:latest")
+
+
+def test_the_bucket_is_reached_with_a_service_account(render, helm):
+    role = {"eks.amazonaws.com/role-arn": "arn:aws:iam::1:role/r"}
+    made = render(config={"s3": {"bucket": "images"}}, serviceAccount={"annotations": role})
+    assert made.one("ServiceAccount", "stowage")["metadata"]["annotations"] == role
+    assert made.pods()["stowage"]["spec"]["serviceAccountName"] == "stowage"
+    assert not made.of_kind("ClusterRole")
+
+    given = render(config={"kubernetes": {"keep_pod_images": True}}, serviceAccount={"name": "own"})
+    assert given.pods()["stowage"]["spec"]["serviceAccountName"] == "own"
+    assert given.of_kind("ClusterRoleBinding")[0]["subjects"][0]["name"] == "own"
+    assert not given.of_kind("ServiceAccount")
+    assert "use the value s3Secret" in helm("template", CHART, "--set", "config.s3.secret_key=x",
+                                            check=False).stderr
+
+
+def test_with_a_bucket_the_first_replica_can_be_lost(render, site, bucket, cleanup):
+    store = StoreProxy(bucket, host=NODE)
+    cleanup.callback(store.close)
+    settings = {k: v for k, v in store.settings().items() if not k.endswith("_key")}
+    manifests = render(replicas=2, service={"clusterIP": NODE}, s3Secret="s3",
+                       config={"upstreams": {}, "s3": settings, "auth": {"anonymous": "push"}})
+    manifests.add_secret("s3", {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET})
+    site.start_replicas(manifests)
+    site.start_proxy(manifests)
+    fleet = Client(NODE, 5000)
+    before = [fleet.push(name, make_image(), "v1") for name in "abc"]
+
+    site.replicas[0].process.kill()
+    wait_until(lambda: fleet.get("/v2/_catalog").status == 200, "HAProxy to use the other replica")
+    for image in *before, fleet.push("d", make_image(), "v1"):
+        fleet.pull(image)
 
 
 def test_a_node_is_set_up_and_pulls_through_the_fleet(render, site, containerd, spawn):

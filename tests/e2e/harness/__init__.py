@@ -6,6 +6,7 @@ wire      the HTTP server under it
 client    HTTP and TLS requests, streaming pulls, pushes
 server    the stowage process and its commands
 registry  distribution, as a real upstream
+s3        MinIO and Garage, and a proxy in front of them
 runtimes  containerd, dockerd, podman, skopeo, oras and helm
 browser   headless Chromium
 launch    servers that are started as an operator would

@@ -23,7 +23,7 @@ PATIENCE = 45
 _TOOL_PATH = (f"/usr/sbin:/usr/bin:/sbin:/bin:{ROOT}/.tools/bin:{ROOT}/.tools/debian/bin:"
               f"{os.environ.get('PATH', '')}")
 _INHERITED_SETTING = re.compile(
-    r"(?i:.*_proxy)|(REGISTRY|STOWAGE|DOCKER|CONTAINERD?|CONTAINERS|HELM|SSL_CERT)_.*"
+    r"(?i:.*_proxy)|(AWS|REGISTRY|STOWAGE|DOCKER|CONTAINERD?|CONTAINERS|HELM|SSL_CERT)_.*"
     r"|NOTIFY_SOCKET|STATE_DIRECTORY"
 )
 

@@ -1,0 +1,94 @@
+/* The bucket's life, and its schedule for garbage collection. */
+#include "common/encoding.h"
+#include "common/log.h"
+#include "registry/bucket/private.h"
+
+#define LONGEST_LEASE MINUTE
+
+/* Its age is the time since any server began to collect. */
+#define SCHEDULE OWN "schedule/"
+#define LAST_COLLECTION SCHEDULE "collected"
+
+struct bucket *bucket_new(struct config *config, struct latch *stop)
+{
+    struct bucket *bucket = xalloc(sizeof *bucket);
+
+    bucket->config = config_ref(config);
+    bucket->s3 = s3_new(config, "docker/registry/v2/", stop);
+    bucket->stop = stop;
+    bucket->grace = config->limits.upload_timeout;
+    bucket->lease = MIN(bucket->grace / 2, LONGEST_LEASE);
+    return bucket;
+}
+
+void bucket_drop(struct bucket **pointer)
+{
+    AUTO(drop_mem) struct bucket *bucket = TAKE(*pointer);
+
+    if (!bucket)
+        return;
+    table_clear(&bucket->images, NULL);
+    s3_drop(&bucket->s3);
+    config_drop(&bucket->config);
+}
+
+struct repo bucket_copy_repo(const struct repo *repo)
+{
+    struct repo copy = *repo;
+
+    TEXT_COPY(copy.host, BUCKET_HOST);
+    return copy;
+}
+
+static bool note_age(void *arg, const struct s3_entry *entry, UNUSED struct error *err)
+{
+    *(int64_t *)arg = MAX(entry->age, 0);
+    return true;
+}
+
+/* The first collection in a bucket comes a whole interval after the first start. Two servers may
+ * collect at once, which wastes requests and harms nothing. */
+static bool collect_if_due(struct bucket *bucket, struct error *err)
+{
+    struct collection_report report;
+    int64_t age = -1;
+
+    if (!s3_list(bucket->s3, &(struct s3_listing){ SCHEDULE, .visit = note_age, .arg = &age }, err))
+        return false;
+    if (age >= 0 && age < bucket->config->s3.gc_interval)
+        return true;
+    if (!s3_put_text(bucket->s3, LAST_COLLECTION, "", err))
+        return false;
+    if (age < 0)
+        return true;
+    if (!bucket_collect(bucket, &report, err))
+        return false;
+    log_event(LOG_INFO, "garbage collected", LOG_NUM("blobs", report.blobs),
+              LOG_NUM("bytes", report.bytes), LOG_NUM("uploads", report.uploads));
+    return true;
+}
+
+void bucket_run(void *arg)
+{
+    struct bucket *bucket = arg;
+    const struct config *config = bucket->config;
+    uint64_t pause = (uint64_t)MAX(config->s3.gc_interval / 16, 10), random;
+    struct error err;
+
+    /* A read-only registry writes nothing. */
+    if (config->disabled_rights & RIGHT_PUSH)
+        return;
+    if (bucket_check(bucket, &err))
+        log_event(LOG_INFO, "bucket ready", LOG_STR("bucket", config->s3.bucket));
+    else if (!bucket->stop->raised)
+        log_event(LOG_ERROR, "bucket unusable; pushes fail until that is fixed", LOG_ERR(&err));
+    for (bool first = true; config->s3.gc_interval; first = false) {
+        if ((!first || bucket->checked) &&
+            (!bucket_check_once(bucket, &err) || !collect_if_due(bucket, &err)) &&
+            !bucket->stop->raised)
+            log_event(LOG_WARN, "garbage collection failed", LOG_ERR(&err));
+        random_bytes(&random, sizeof random);
+        if (!latch_sleep(bucket->stop, (int64_t)(pause + random % pause)))
+            return;
+    }
+}

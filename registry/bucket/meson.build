@@ -1,0 +1,11 @@
+bucket_needs = [origin, storage]
+
+bucket = declare_dependency(
+  dependencies: bucket_needs,
+  link_with: static_library('bucket',
+    'blobs.c', 'bucket.c', 'collect.c', 'delete.c', 'layout.c', 'lists.c', 'manifests.c',
+    'multipart.c', 'notices.c', 'origin.c', 'parallel.c', 'parts.c', 'probe.c', 'referrers.c',
+    'upload.c',
+    dependencies: bucket_needs,
+  ),
+)

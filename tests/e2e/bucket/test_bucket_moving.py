@@ -1,0 +1,97 @@
+"""To and from distribution, and from the data folder into the bucket."""
+
+import json
+
+from harness import MIB, OCI, Client, make_image, make_index, need, reserve_port
+from harness.s3 import KEY, REGION, SECRET, blob_key, s3_error
+
+
+def variables(proxy):
+    return {"REGISTRY_STORAGE": "s3", "REGISTRY_STORAGE_DELETE_ENABLED": "true",
+            "REGISTRY_STORAGE_REDIRECT_DISABLE": "true"} | {
+        f"REGISTRY_STORAGE_S3_{name}": value for name, value in {
+            "BUCKET": proxy.bucket.name, "REGION": REGION, "REGIONENDPOINT": proxy.address,
+            "SECURE": "false", "ACCESSKEY": KEY, "SECRETKEY": SECRET,
+            "ROOTDIRECTORY": "/my registry/",
+            "CHUNKSIZE": 5 * MIB}.items()}
+
+
+def test_stowage_and_distribution_serve_each_others_bucket(sealed, oras, proxy, spawn,
+                                                           make_stowage, tmp_path):
+    config = tmp_path / "config.yml"
+    with reserve_port() as holder:
+        theirs = Client(*holder.getsockname())
+        config.write_text(json.dumps({"version": "0.1", "storage": {"s3": {}},
+                                      "http": {"addr": theirs.address}}))
+        spawn(need("docker-registry"), "serve", config,
+              env=variables(proxy)).wait_for_log("listening on")
+    (tmp_path / "note").write_text("attached")
+
+    def attach(server, image, kind):
+        oras("attach", "--plain-http", "--artifact-type", f"test/{kind}",
+             f"{server.address}/{image.name}@{image.digest}", "note", cwd=tmp_path)
+
+    def attached(server, image):
+        found = json.loads(oras("discover", "--plain-http", "--format", "json",
+                                f"{server.address}/{image.name}@{image.digest}").stdout)
+        return {item["artifactType"].removeprefix("test/"): item["digest"]
+                for item in found.get("referrers") or found.get("manifests") or []}
+
+    old = theirs.push("team/old", make_index(), "v1")
+    attach(theirs, old, "first")
+    ours = make_stowage(env=variables(proxy))
+    ours.pull(old)
+    assert set(attached(ours, old)) == {"first"}
+
+    new = ours.push("team/new", make_index(), "v1")
+    ours.put_manifest("team/old", old, "v2").expect(201)
+    attach(ours, old, "second")
+    attach(theirs, old, "third")
+    attach(ours, new, "only")
+    theirs.pull(new)
+    assert set(attached(theirs, old)) == {"first", "second", "third"}
+    assert attached(theirs, old) == attached(ours, old)
+    assert set(attached(theirs, new)) == {"only"}
+
+    ours.delete(f"/v2/team/old/manifests/{attached(ours, old)['first']}").expect(202)
+    ours.delete("/v2/team/old/manifests/v1").expect(202)
+    assert set(attached(theirs, old)) == set(attached(ours, old)) == {"second", "third"}
+    for path in "_catalog", "team/old/tags/list", "team/new/tags/list":
+        assert theirs.get(f"/v2/{path}").expect(200).json() == ours.get(f"/v2/{path}").json()
+    theirs.delete(new).expect(202)
+    ours.get(new.tag_path).expect(404)
+
+
+def test_pushed_images_move_into_the_bucket_and_the_move_resumes(make_stowage, proxy, replica):
+    server = make_stowage()
+    assert "has no bucket" in server.command("move-to-s3").stderr
+    first = server.push("a", make_index(), "v1")
+    signature = server.push("a", make_image(subject=first.descriptor(), artifactType="test/sig"))
+    second, untagged = server.push("b", make_image(), "v1"), server.push("b", make_image())
+    replaced = server.push("b", make_image(), "latest")
+    images = [first, signature, second, untagged]
+
+    server.restart(s3=proxy.settings())
+    server.wait_for_log("run stowage move-to-s3")
+    newer = replica.push("b", make_image(), "latest")
+    proxy.hook = lambda r, forward: \
+        s3_error(500, "InternalError") if r.key == blob_key(second.layers[1]) else forward(r)
+    done = server.command("move-to-s3")
+    assert done.returncode == 1 and "moving b" in done.stderr
+    for image in images:
+        server.pull(image)
+
+    proxy.hook = None
+    server.kill()
+    done = server.serve().command("move-to-s3")
+    assert done.returncode == 0 and "b:latest stays as it is in the bucket" in done.stdout
+    for image in *images, newer, replaced.at("b"):
+        replica.pull(image)
+    referrers = replica.get(f"/v2/a/referrers/{first.digest}").expect(200)
+    assert referrers.headers["Content-Type"] == OCI.index
+    assert [item["digest"] for item in referrers.json()["manifests"]] == [signature.digest]
+
+    uploaded = [r.key for r in proxy.log if r.method == "PUT" and r.status == 200]
+    assert [uploaded.count(blob_key(blob)) for blob in second.blobs] == [1, 1, 1]
+    assert "moved 0 repositories" in server.command("move-to-s3").stdout
+    assert server.restart(s3=None).get("/v2/_catalog").json()["repositories"] == []
