@@ -14,7 +14,7 @@ PANELS = [
     ("Warm HTTP server CPU, 8 clients", "lower"),
     ("Manifests by digest, TLS", "higher"),
     ("Cold upstream traffic, 8 clients", "lower"),
-    ("Pull and unpack, containerd 1.x", "lower"),
+    ("Cold time, 1 client", "lower"),
 ]
 CURVES = [
     ("Peers", "Stowage with peers", 'stroke="#2f81f7"'),

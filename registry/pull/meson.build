@@ -3,7 +3,8 @@ pull_needs = [bucket]
 pull = declare_dependency(
   dependencies: pull_needs,
   link_with: static_library('pull',
-    'blob_reader.c', 'cache.c', 'grants.c', 'lists.c', 'manifest_fetch.c', 'manifest_store.c',
+    'blob_reader.c', 'cache.c', 'grants.c', 'lists.c', 'manifest_fetch.c', 'manifest_notes.c',
+    'manifest_store.c',
     'manifests.c', 'metadata_fetch.c', 'passthrough.c', 'referrers.c', 'route.c',
     'pins.c', 'bucket_cache.c', 'pushed.c',
     'download/client.c', 'download/download.c', 'download/fetch.c', 'download/plan.c',
