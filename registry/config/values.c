@@ -335,10 +335,8 @@ char *value_host(const char *text, struct error *err)
 
 char *value_member(const char *text, struct error *err)
 {
-    AUTO(drop_str)
-    char *bracketed =
-        address_parse(text, &(struct address){ 0 }) && strchr(text, ':') ? xformat("[%s]", text)
-                                                                         : xstrdup(text);
+    bool is_ipv6 = address_parse(text, &(struct address){ 0 }) && strchr(text, ':');
+    AUTO(drop_str) char *bracketed = xformat(is_ipv6 ? "[%s]" : "%s", text);
     AUTO(url_drop) struct url url = { 0 };
     AUTO(drop_str) char *path = parse_registry_url(bracketed, &url, err);
 

@@ -196,3 +196,18 @@ def test_the_variant_of_a_pushed_image_is_served_by_all(make_fleet):
 
     assert pull_variant(fleet[1], image) == pull_variant(fleet[0], image)
     assert conversions(fleet) == 1
+
+
+def test_every_member_serves_all_parts_of_a_split_image(make_fleet, origin):
+    fleet = make_fleet(3, upstreams={origin.name: origin.upstream(split_layers=True)},
+                       limits={"min_part_size": "1MiB"})
+    image = origin.add_image("app", layers=[{f"{n}": make_blob(MIB).data for n in range(4)}])
+
+    fleet[0].pull(image)
+
+    for member in fleet:
+        digest = pull_variant(member, image)
+        variant = member.get(f"/v2/{image.name}/manifests/{digest}").expect(200).json()
+        assert len(variant["layers"]) > 1
+        for part in variant["config"], *variant["layers"]:
+            member.get(f"/v2/{image.name}/blobs/{part['digest']}").expect(200)
