@@ -1,5 +1,6 @@
 #include "common/seal.h"
 
+#include <ctype.h>
 #include <openssl/evp.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,7 +25,7 @@ bool seal_key_read(const char *path, struct seal_key *out, struct error *err)
         return false;
 
     /* Servers must agree even if an editor gave one copy a newline. */
-    while (text.length > 0 && memchr(" \t\r\n", text.data[text.length - 1], 4))
+    while (text.length > 0 && isspace((unsigned char)text.data[text.length - 1]))
         text.length--;
     if (text.length < KEY_FILE_MIN_SIZE)
         return fail(err, ERR_INVALID,

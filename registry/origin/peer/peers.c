@@ -182,7 +182,7 @@ static struct member_name find_self(struct peers *peers, const struct config *co
     char source[INET6_ADDRSTRLEN];
 
     if (config->peers.address &&
-        resolve(peers, config->peers.address, &configured, &(struct error){ 0 }))
+        resolve(peers, config->peers.address, &configured, &(struct error){ 0 }) && configured.data)
         return *(struct member_name *)configured.data;
     for (size_t i = 0; i < count; i++)
         if (peers_is_self(peers, names[i].text))

@@ -265,9 +265,10 @@ def test_the_image_is_small_and_holds_one_program(image_archive, capsys):
     with capsys.disabled():
         print(f"\nThe image is {size / 1e6:.1f} MB unpacked.")
     assert size < 30e6
-    assert len([name for name in files if re.fullmatch(r"etc/ssl/certs/\w{8}\.0", name)]) > 100
-    assert sorted(name for name in files if not re.search(r"\.so[.\d]*$|^etc/ssl/certs/", name)) \
-        == ["etc/group", "etc/nsswitch.conf", "etc/passwd", "usr/bin/stowage"]
+    assert sorted(name for name in files if not re.search(r"\.so[.\d]*$", name)) == [
+        "etc/group", "etc/nsswitch.conf", "etc/passwd", "etc/ssl/certs/ca-certificates.crt",
+        "usr/bin/stowage", "usr/lib/ssl/cert.pem", "usr/lib/ssl/certs",
+        "usr/share/doc/libarchive/copyright"]
 
 
 @pytest.mark.package
