@@ -1,5 +1,6 @@
 #include "common/budget.h"
 
+#include <malloc.h>
 #include <unistd.h>
 
 #include "common/clock.h"
@@ -82,6 +83,9 @@ void reservation_drop(struct reservation *reservation)
         return;
     if (reservation->thread == gettid())
         held[reservation->pool]--;
+    /* A tree is many small blocks, and the next one may be built in another thread's heap. */
+    if (reservation->pool == BUDGET_PARSED && reservation->size >= MIB)
+        malloc_trim(0);
 
     LOCKED(&state->lock);
     state->used -= reservation->size;

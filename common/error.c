@@ -21,7 +21,10 @@ static PRINTF(2, 0) void describe(struct error *err, const char *fmt, va_list ar
 {
     /* Everything is formatted first, because the arguments may point into `err`. */
     AUTO(drop_str) char *cause_format = must(strndup(fmt, strcspn(fmt, FIX)));
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wformat-nonliteral" /* it is the start of a checked format */
     AUTO(drop_str) char *cause = xvformat(cause_format, args);
+#pragma GCC diagnostic pop
     AUTO(drop_str) char *whole = xvformat(fmt, args);
     const char *fix = whole + strlen(cause) + (strstr(fmt, FIX) != NULL);
     struct error result;

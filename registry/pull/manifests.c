@@ -343,8 +343,6 @@ static bool load_from_members(struct manifest_lookup *lookup, bool everyone)
                                        .everyone = everyone };
     struct target target = *lookup->target;
 
-    if (!lookup->cache->peers || lookup->have == HAVE_MANIFEST)
-        return false;
     target.trace = NULL;
 
     AUTO(metadata_fetch_drop)
@@ -365,8 +363,12 @@ static bool find(struct manifest_lookup *lookup, struct error *err)
     lookup->asks_upstream =
         target->for_peer || !manifest_coordinator(lookup->cache, target->upstream, &target->repo,
                                                   lookup->reference, &(struct member_name){ "" });
-    if (find_kept(lookup) || (lookup->asks_upstream && load_from_members(lookup, false) &&
-                              lookup->reference->digest.algorithm))
+    if (find_kept(lookup))
+        return true;
+    /* During a search that finds nothing, another client's request may have been answered. */
+    if (lookup->asks_upstream && lookup->cache->peers && lookup->have != HAVE_MANIFEST &&
+        (load_from_members(lookup, false) ? lookup->reference->digest.algorithm
+                                          : find_kept(lookup)))
         return true;
 
     struct metadata_query question = {

@@ -34,7 +34,7 @@ def prefix(tmp_path_factory):
 @pytest.fixture(scope="module")
 def flags():
     """{command: its flags}, as --help has them."""
-    commands = re.findall(r"^  ([a-z-]+) ", run_stowage("--help").stdout, re.MULTILINE)
+    commands = re.findall(r"^  ([a-z][a-z0-9-]*) ", run_stowage("--help").stdout, re.MULTILINE)
     assert "serve" in commands
     return {command: set(re.findall(r"^  (--[a-z-]+)", run_stowage(command, "--help").stdout,
                                     re.MULTILINE)) for command in commands}

@@ -158,8 +158,8 @@ def test_a_fault_at_each_storage_call(make_stowage, origin, kind, error, lasting
 def test_an_acknowledgement_follows_the_syncs_that_it_depends_on(make_stowage, new_folder):
     traces = new_folder("traces")
     calls = "/^(open|openat|p?writev?(64)?|send.*|f(data)?sync|renameat2?|mkdirat)$"
-    server = make_stowage(prefix=[need("strace"), "-ff", "-y", "-s", "200", "-e", f"trace={calls}",
-                                  "-o", traces / "thread"])
+    server = make_stowage(prefix=[need("strace"), "-ff", "-ttt", "-y", "-s", "200",
+                                  "-e", f"trace={calls}", "-o", traces / "thread"])
     image = server.push("app", make_image([make_blob(MIB)]), "v1")
     server.post(f"/v2/other/blobs/uploads/?mount={image.config.digest}&from=app").expect(201)
     server.stop()
@@ -167,7 +167,10 @@ def test_an_acknowledgement_follows_the_syncs_that_it_depends_on(make_stowage, n
     threads = [path.read_text() for path in traces.iterdir()]
     [root_fd] = re.findall(r'data\.mdb", \S*O_DSYNC.*= (\d+)<', "".join(threads))
     commit = [r"fdatasync\(\d+<.*/data\.mdb>\) += 0", rf"pwrite64\({root_fd}<.* = \d+"]
-    acknowledged = [text.partition("HTTP/1.1 201")[0] for text in threads if "HTTP/1.1 201" in text]
+    # One request runs at a time, but on any thread of the pool. Each line starts with its time.
+    serving = [text for text in threads if "HTTP/1.1 20" in text or ".part>" in text]
+    in_order = "\n".join(sorted("".join(serving).splitlines()))
+    acknowledged = in_order.split("HTTP/1.1 201")[:-1]
     assert len(acknowledged) == 4
 
     def assert_in_order(trace, *steps):
