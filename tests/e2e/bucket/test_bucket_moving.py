@@ -94,4 +94,5 @@ def test_pushed_images_move_into_the_bucket_and_the_move_resumes(make_stowage, p
     uploaded = [r.key for r in proxy.log if r.method == "PUT" and r.status == 200]
     assert [uploaded.count(blob_key(blob)) for blob in second.blobs] == [1, 1, 1]
     assert "moved 0 repositories" in server.command("move-to-s3").stdout
+    assert json.loads(server.command("move-to-s3", "--json").stdout)["repositories"] == 0
     assert server.restart(s3=None).get("/v2/_catalog").json()["repositories"] == []
