@@ -18,8 +18,8 @@ static unsigned anonymous_rights(const struct request *request)
                       : auth->anonymous == ANONYMOUS_PUSH ? RIGHT_PULL | RIGHT_PUSH
                                                           : RIGHT_PULL;
 
-    /* Without configured users, loopback clients may administer the server. */
-    if (auth->htpasswd || !is_loopback(request))
+    /* Without any kind of login, loopback clients may administer the server. */
+    if (config_has_logins(request->config) || !is_loopback(request))
         return rights;
     return auth->anonymous == ANONYMOUS_PULL ? rights | RIGHT_ADMIN : ALL_RIGHTS;
 }
@@ -88,9 +88,8 @@ bool access_require(const struct request *request, const struct repo *repo, enum
     if (user)
         return fail(err, ERR_DENIED, "user %s lacks the %s right on %s" FIX "auth.rules grants it",
                     user, names[right], repo ? repo_text(repo).text : "\"*\"");
-    if (request->config->auth.htpasswd)
-        return fail(err, ERR_UNAUTHORIZED, "the %s right needs a login: a user of auth.htpasswd",
-                    names[right]);
+    if (config_has_logins(request->config))
+        return fail(err, ERR_UNAUTHORIZED, "the %s right needs a login", names[right]);
 
     bool closed = request->config->auth.anonymous == ANONYMOUS_PULL && right != RIGHT_ADMIN;
     return fail(err, ERR_DENIED, "%s the %s right" FIX "set auth.htpasswd to give it to users%s",

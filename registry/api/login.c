@@ -19,7 +19,7 @@ static bool has_passthrough(const struct config *config)
 
 bool logins_enabled(const struct config *config)
 {
-    return config->auth.htpasswd || has_passthrough(config);
+    return config_has_logins(config) || has_passthrough(config);
 }
 
 static struct seal_key token_key(struct api *api)
@@ -33,7 +33,7 @@ bool login_is_local_admin(const struct request *request)
     const char *token = request_header(request, ADMIN_HEADER);
     struct api *api = request->api;
 
-    if (!token || !request->config->auth.htpasswd)
+    if (!token || !config_has_logins(request->config))
         return false;
 
     LOCKED(&api->lock);
@@ -92,7 +92,7 @@ static bool log_in(struct request *request, const char *user, const char *passwo
     /* Without the file, this may be a user's own password, so it is not kept for an upstream. */
     if (!user_version(request, user, &version, err))
         return may_pass;
-    if (!config->auth.htpasswd || (!version && may_pass)) {
+    if (!config_has_logins(config) || (!version && may_pass)) {
         caller->login = has_passthrough(config) ? xformat("%s:%s", user, password) : NULL;
         return true;
     }

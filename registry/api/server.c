@@ -128,8 +128,9 @@ bool api_reconfigure(struct api *api, struct config *config, struct error *err)
 
     if (logins_enabled(config) && !token_key_load(config, &key, err))
         return false;
-    if (config->auth.htpasswd && (!admin_key_load(config, true, &admin_key, err) ||
-                                  !htpasswd_refresh(&api->users, config->auth.htpasswd, err)))
+    if (config_has_logins(config) && !admin_key_load(config, true, &admin_key, err))
+        return false;
+    if (config->auth.htpasswd && !htpasswd_refresh(&api->users, config->auth.htpasswd, err))
         return false;
 
     LOCKED(&api->lock);
@@ -137,7 +138,7 @@ bool api_reconfigure(struct api *api, struct config *config, struct error *err)
     api->config = config_ref(config);
     if (logins_enabled(config))
         api->token_key = key;
-    if (config->auth.htpasswd)
+    if (config_has_logins(config))
         api->admin_key = admin_key;
     return true;
 }

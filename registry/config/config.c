@@ -79,6 +79,11 @@ void config_drop(struct config **config)
     drop_mem(&dropped);
 }
 
+bool config_has_logins(const struct config *config)
+{
+    return config->auth.htpasswd;
+}
+
 const struct config_upstream *config_find_upstream(const struct config *config, const char *host)
 {
     const struct config_upstream *best = NULL;

@@ -154,6 +154,9 @@ struct config *config_load(const struct config_source *source, struct error *err
 struct config *config_ref(struct config *config);
 void config_drop(struct config **config); /* accepts NULL; suits AUTO */
 
+/* Whether any kind of login is configured. Loopback clients then have no rights of their own. */
+bool config_has_logins(const struct config *config);
+
 bool config_s3_equal(const struct config_s3 *a, const struct config_s3 *b);
 
 /* Finds the entry for a normalized host: an exact match, else the longest pattern, else NULL. */

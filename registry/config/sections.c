@@ -65,17 +65,18 @@ bool finish_rule(struct config_reader *reader, const struct node *node, void *ta
 bool finish_auth(struct config_reader *reader, const struct node *node, void *target)
 {
     struct config_auth *auth = target;
+    bool has_logins = config_has_logins(reader->config);
 
-    if (auth->anonymous == ANONYMOUS_NONE && !auth->htpasswd)
+    if (auth->anonymous == ANONYMOUS_NONE && !has_logins)
         return fail_at(reader->err, node_get(node, "anonymous"),
                        "anonymous: none would lock everyone out" FIX "add htpasswd, or use pull");
-    if (node_get(node, "htpasswd") && !auth->htpasswd)
+    if (node_get(node, "htpasswd") && !has_logins)
         reader_warn(reader, node_get(node, "htpasswd"),
                     "htpasswd is empty, so anyone may pull; give it a path, or remove the key");
-    if (auth->anonymous == ANONYMOUS_DEFAULT && auth->htpasswd)
+    if (auth->anonymous == ANONYMOUS_DEFAULT && has_logins)
         auth->anonymous = ANONYMOUS_NONE;
     return check_needs(reader, node, (struct given_key){ "rules", auth->rule_count > 0 },
-                       KEY_OF(auth, htpasswd));
+                       (struct given_key){ "htpasswd", has_logins });
 }
 
 static bool check_login(struct config_reader *reader, const struct node *node,

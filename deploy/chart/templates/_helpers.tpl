@@ -57,6 +57,11 @@ capabilities: {drop: [ALL]}
 {{- include "stowage.isOn" (get (.Values.config.tls | default dict) "required") -}}
 {{- end -}}
 
+{{/* The name of a value that turns a kind of login on, or nothing. */}}
+{{- define "stowage.loginValue" -}}
+{{- if .Values.htpasswdSecret }}htpasswdSecret{{ end -}}
+{{- end -}}
+
 {{- define "stowage.keepsPodImages" -}}
 {{- include "stowage.isOn" (get (.Values.config.kubernetes | default dict) "keep_pod_images") -}}
 {{- end -}}

@@ -90,6 +90,7 @@
 
 {{- define "stowage.checkNodeCaches" -}}
 {{- $anonymous := get (.Values.config.auth | default dict) "anonymous" | toString | lower -}}
+{{- $logins := include "stowage.loginValue" . -}}
 {{- if and .Values.keysSecret (not .Values.nodeCache.keysSecret) -}}
 {{-   fail "with keysSecret, the node caches need keys that you made too; run deploy/make-keys for a second folder, and name its Secret in nodeCache.keysSecret" -}}
 {{- end -}}
@@ -97,15 +98,15 @@
 {{-   fail "nodeCache.port and nodeConfig.port are both on the node's address; make them differ" -}}
 {{- end -}}
 {{- if not (int .Values.replicas) -}}
-{{-   range $value, $isSet := dict "htpasswdSecret" .Values.htpasswdSecret "tlsSecret" .Values.tlsSecret
+{{-   range $value, $isSet := dict $logins $logins "tlsSecret" .Values.tlsSecret
         "config.auth.anonymous: push" (eq $anonymous "push") "config.s3" .Values.config.s3
         "config.kubernetes.keep_pod_images" (include "stowage.keepsPodImages" .) -}}
 {{-     if $isSet -}}
 {{-       fail (printf "%s is for the central servers, and replicas is 0; node caches take no pushes or users, and list no pods. Set replicas to 1 or more, or leave it out" $value) -}}
 {{-     end -}}
 {{-   end -}}
-{{- else if and .Values.htpasswdSecret (not (has $anonymous (list "pull" "push"))) -}}
-{{-   fail "node caches pull from the central servers without a login; with htpasswdSecret, set config.auth.anonymous to pull" -}}
+{{- else if and $logins (not (has $anonymous (list "pull" "push"))) -}}
+{{-   fail (printf "node caches pull from the central servers without a login; with %s, set config.auth.anonymous to pull" $logins) -}}
 {{- else if and .Values.tlsSecret (not (include "stowage.nodeUrl" .)) -}}
 {{-   fail "node caches need an address that the certificate in tlsSecret covers: set service.clusterIP or nodeAddress" -}}
 {{- end -}}
