@@ -138,6 +138,9 @@ static bool log_in_bearer(struct request *request, const char *token, struct err
     if (!valid)
         return fail(err, ERR_UNAUTHORIZED,
                     "the token has expired or is not from here" FIX "get another at /token");
+    if (text_equal(claims.scopes, VIEW_SCOPE) && request->route->access == ACCESS_VIEW &&
+        request->path.kind == PATH_OTHER && request->method == GET)
+        drop_str(&claims.scopes);
     request->caller = claims;
     claims = (struct claims){ 0 };
     return true;
@@ -173,8 +176,10 @@ void login_challenge(struct request *request)
     AUTO(drop_str) char *realm = url_of_token_service(request);
     AUTO(buf_drop) struct buf challenge = { 0 };
 
-    /* Browsers and curl know only Basic, and without a Host there is no realm to name. */
-    if (request->path.kind == PATH_OTHER || !realm) {
+    /* Browsers and curl know only Basic, and without a Host there is no realm to name. The status
+     * page has a form of its own, which the browser's dialog for Basic would cover. */
+    if ((request->path.kind == PATH_OTHER && !request_header(request, "X-Requested-With")) ||
+        !realm) {
         reply_header(request, "WWW-Authenticate", "Basic realm=\"stowage\"");
         return;
     }
@@ -223,10 +228,20 @@ static bool log_in_form(struct request *request, struct error *err)
     return log_in(request, user, password, only_pulls(request), err);
 }
 
+/* An open status page keeps no password, so it exchanges its token for the next one. */
+static bool renew_view_token(struct request *request, const char *token, struct error *err)
+{
+    claims_drop(&request->caller);
+    return log_in_bearer(request, token, err) &&
+           ((text_equal(request->caller.scopes, VIEW_SCOPE) && request->caller.version) ||
+            fail(err, ERR_DENIED, "only a user's token for " VIEW_SCOPE " can be renewed"));
+}
+
 bool serve_token(struct request *request, struct error *err)
 {
     const char *header = request_header(request, "Authorization");
     const char *basic = header ? text_after_nocase(header, "Basic ") : NULL;
+    const char *bearer = header ? text_after_nocase(header, "Bearer ") : NULL;
     int64_t lifetime = request->config->auth.token_ttl;
     struct seal_key key = token_key(request->api);
 
@@ -234,6 +249,9 @@ bool serve_token(struct request *request, struct error *err)
         return false;
     if (request->method == POST ? !log_in_form(request, err)
                                 : basic && !log_in_basic(request, basic, only_pulls(request), err))
+        return false;
+    if (bearer && request->method == GET && text_equal(request->caller.scopes, VIEW_SCOPE) &&
+        !renew_view_token(request, bearer, err))
         return false;
     if (!access_require_viewer(request, err))
         return false;

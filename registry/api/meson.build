@@ -1,13 +1,15 @@
-api_needs = [auth, doctor, fleet, net, dependency('libmicrohttpd', version: '>=0.9.75')]
+api_needs = [auth, doctor, fleet, net, node, dependency('libmicrohttpd', version: '>=0.9.75')]
 
 # The status page's files, as C strings. Meson reconfigures when a file that it has read changes.
-page_files = configuration_data()
-foreach name : ['status.html', 'status.css', 'status.js', 'status.svg']
+page_files = ''
+foreach name : [
+  'status.html', 'status.css', 'status.js', 'status.svg',
+]
   text = import('fs').read('admin/page' / name)
   text = text.replace('\\', '\\\\').replace('"', '\\"').replace('?', '\\?').replace('\n', '\\n')
-  page_files.set('PAGE_' + name.underscorify().to_upper(), '"' + text + '"')
+  page_files += '{ "/' + name + '", "' + text + '" }, '
 endforeach
-configure_file(output: 'page_files.h', configuration: page_files)
+configure_file(output: 'page_files.h', configuration: {'PAGE_FILES': page_files})
 
 api = declare_dependency(
   dependencies: api_needs,
@@ -15,7 +17,7 @@ api = declare_dependency(
     'access.c', 'body.c', 'forwarded.c', 'framing.c', 'login.c', 'operator.c', 'path.c',
     'peers.c', 'reply.c', 'request.c', 'routes.c', 'server.c', 'urls.c',
     'admin/doctor.c', 'admin/health.c', 'admin/images.c', 'admin/info.c', 'admin/jobs.c',
-    'admin/metrics.c', 'admin/status.c',
+    'admin/metrics.c', 'admin/page.c', 'admin/setup.c', 'admin/status.c',
     'v2/lists.c', 'v2/pull.c', 'v2/push.c', 'v2/range.c',
     dependencies: api_needs,
   ),

@@ -316,13 +316,14 @@ static struct buf describe(struct request *request, const struct error *cause)
 
 void reply_error(struct request *request, const struct error *err)
 {
-    struct buf body = describe(request, err);
+    AUTO(buf_drop) struct buf body = describe(request, err);
 
     if (request->status == MHD_HTTP_UNAUTHORIZED)
         login_challenge(request);
     if (request->status == MHD_HTTP_TOO_MANY_REQUESTS)
         reply_header(request, "Retry-After", "%u", retry_after(request));
-    reply_buf(request, request->status, TYPE_JSON, &body);
+    if (!page_reply_error(request))
+        reply_buf(request, request->status, TYPE_JSON, &body);
 }
 
 void reply_interrupt(struct request *request, const struct error *err)

@@ -158,10 +158,9 @@ static void log_request(const struct request *request, uint64_t bytes, bool sent
         error = message.text;
     }
 
-    bool routine =
-        request->route && !error &&
-        (request->route->access == ACCESS_OPEN || request->route->serve == serve_metrics ||
-         request->route->serve == serve_status);
+    bool routine = request->route && !error &&
+                   (request->route->access == ACCESS_OPEN ||
+                    (request->route->access == ACCESS_VIEW && request->path.kind == PATH_OTHER));
     char path[1024];
 
     /* The query is never logged, since it may hold secrets. Probes would flood the log. */

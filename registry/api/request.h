@@ -52,7 +52,7 @@ enum access {
 struct route {
     unsigned methods;
     enum path_kind kind;
-    const char *text; /* of a PATH_OTHER */
+    const char *text; /* of a PATH_OTHER, as a shell-style pattern */
     enum access access;
     handler *serve;    /* once the body has arrived */
     size_t body_limit; /* how much of a body is gathered in request->body; with 0 it is ignored */
@@ -125,6 +125,7 @@ bool framing_check(struct request *request, const char *version, struct error *e
 
 struct outer_address request_outer_address(const struct request *request);
 bool request_names_another_client(const struct request *request);
+bool request_is_forwarded(const struct request *request);
 void request_strip_prefix(struct request *request);
 char *url_absolute(const struct request *request, const char *path); /* NULL without a host */
 char *url_of_token_service(const struct request *request);           /* likewise */
@@ -174,6 +175,11 @@ bool access_may_see(const struct repo *repo, const void *request);
 bool operator_require(const struct request *request, struct error *err); /* for ACCESS_ADMIN */
 bool operator_is_caller(const struct request *request); /* for what a reply may reveal */
 
+/* admin/page.c */
+
+/* Answers a person at a browser with request->error as a page. False for any other client. */
+bool page_reply_error(struct request *request);
+
 /* admin/metrics.c */
 
 void metrics_count_request(const struct request *request); /* once it has ended */
@@ -211,6 +217,8 @@ handler serve_info;                              /* info.c */
 handler serve_images, serve_remove, serve_unpin; /* images.c */
 handler serve_warm, serve_pin, serve_verify;     /* jobs.c */
 handler serve_move;                              /* jobs.c */
-handler serve_page, serve_status;                /* status.c */
+handler serve_page;                              /* page.c */
+handler serve_setup;                             /* setup.c */
+handler serve_status;                            /* status.c */
 handler serve_peer;                              /* peers.c */
 handler serve_metrics;                           /* metrics.c */

@@ -36,12 +36,11 @@ static const struct route routes[] = {
     { POST,        PATH_OTHER, PEER_ROUTE, ACCESS_OPEN,   serve_peer, PEER_MAX_REQUEST_SIZE },
 
     { GET | HEAD,  PATH_OTHER, "/metrics",    ACCESS_VIEW, serve_metrics },
-    { GET | HEAD,  PATH_OTHER, "/",           ACCESS_VIEW, serve_page },
-    { GET | HEAD,  PATH_OTHER, "/status.css", ACCESS_VIEW, serve_page },
-    { GET | HEAD,  PATH_OTHER, "/status.js",  ACCESS_VIEW, serve_page },
-    { GET | HEAD,  PATH_OTHER, "/status.svg", ACCESS_VIEW, serve_page },
+    { GET | HEAD,  PATH_OTHER, "/",           ACCESS_ANYONE, serve_page },
+    { GET | HEAD,  PATH_OTHER, "/status[./]*", ACCESS_OPEN, serve_page },
 
     { GET,         PATH_OTHER, "/api/v1/info",   ACCESS_VIEW,  serve_info },
+    { GET,         PATH_OTHER, "/api/v1/setup",  ACCESS_VIEW,  serve_setup },
     { GET,         PATH_OTHER, "/api/v1/status", ACCESS_VIEW,  serve_status },
     { GET,         PATH_OTHER, "/api/v1/images", ACCESS_VIEW,  serve_images },
     { POST,        PATH_OTHER, "/api/v1/warm",   ACCESS_ADMIN, serve_warm,   MAX_FORM_SIZE },
@@ -60,7 +59,7 @@ static bool find_route(struct request *request, struct error *err)
 
     for (const struct route *route = routes; route < routes + LENGTH(routes); route++) {
         if (route->kind != request->path.kind ||
-            (route->text && !text_equal(route->text, request->url)))
+            (route->text && !text_matches(route->text, request->url)))
             continue;
         allowed |= route->methods;
         if (route->methods & request->method) {
@@ -126,12 +125,9 @@ bool route_is_own_host(const struct request *request, const char *ns)
 static bool is_loopback_host(const char *ns)
 {
     char name[NAME_MAX_LENGTH + 1];
-    struct address address;
     uint64_t port;
 
-    return split_host(ns, name, &port) &&
-           (text_equal(name, "localhost") || text_ends_with(name, ".localhost") ||
-            (address_parse(name, &address) && address_is_loopback(&address)));
+    return split_host(ns, name, &port) && host_is_loopback(name);
 }
 
 bool route_name(const struct request *request, const char *name, struct target *out,

@@ -22,6 +22,13 @@ bool request_names_another_client(const struct request *request)
            request_header(request, "X-Real-IP");
 }
 
+bool request_is_forwarded(const struct request *request)
+{
+    return request_names_another_client(request) || request_header(request, "X-Forwarded-Host") ||
+           request_header(request, "X-Forwarded-Proto") ||
+           request_header(request, "X-Forwarded-Prefix");
+}
+
 void request_strip_prefix(struct request *request)
 {
     const char *prefix = request->config->path_prefix;
@@ -72,11 +79,8 @@ char *url_for_reply(const struct request *request, const char *path)
 
 char *url_of_token_service(const struct request *request)
 {
-    bool is_proxied = request->config->external_url || request->has_prefix ||
-                      request_names_another_client(request) ||
-                      request_header(request, "X-Forwarded-Host") ||
-                      request_header(request, "X-Forwarded-Proto") ||
-                      request_header(request, "X-Forwarded-Prefix");
+    bool is_proxied =
+        request->config->external_url || request->has_prefix || request_is_forwarded(request);
 
     /* A proxy that was set up for registry:2 often forwards nothing but /v2/. */
     return url_absolute(request, is_proxied ? "/v2/token" : "/token");

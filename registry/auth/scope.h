@@ -7,6 +7,10 @@
 /* They travel in the token, which must fit the header limits of common proxies. */
 #define MAX_SCOPES_SIZE (4 * KIB)
 
+/* The status page's. On its own, it allows reading /api/v1/ and /metrics as its user, and no more.
+ */
+#define VIEW_SCOPE "registry:status:view"
+
 /* Joins every `scope` parameter. `*out`, for the caller to free, is NULL if there is no scope. */
 bool scopes_gather(const struct params *params, char **out, struct error *err);
 

@@ -235,12 +235,9 @@ bool node_job_ask_server(struct node_job *job, struct error *err)
 
 static void add_notes(const struct node_job *job, struct setup *setup)
 {
-    struct address address;
-
     for (size_t i = 0; i < job->notes.count; i++)
         setup_note(setup, "%s", job->notes.items[i]);
-    if (text_equal(job->address.host, "localhost") ||
-        (address_parse(job->address.host, &address) && address_is_loopback(&address)))
+    if (host_is_loopback(job->address.host))
         setup_note(setup,
                    "%s works only on the server's own machine; for other nodes pass "
                    "--address",

@@ -93,6 +93,14 @@ static struct address destination(const struct address *address)
     return *address;
 }
 
+bool host_is_loopback(const char *host)
+{
+    struct address address;
+
+    return text_equal(host, "localhost") || text_ends_with(host, ".localhost") ||
+           (address_parse(host, &address) && address_is_loopback(&address));
+}
+
 bool address_is_public(const struct address *address)
 {
     struct address reached = destination(address);

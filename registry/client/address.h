@@ -17,6 +17,7 @@ bool address_from_socket(const struct sockaddr *socket_address, struct address *
 bool address_in_network(const struct address *address, const char *network);
 
 bool address_is_loopback(const struct address *address);
+bool host_is_loopback(const char *host); /* a lowercase name, or an address without brackets */
 
 /* False for loopback, private, link-local, multicast and reserved addresses, and for the IPv6
  * forms (mapped, NAT64, 6to4) that lead to such an IPv4 address. */

@@ -118,6 +118,7 @@ struct config {
     char *listen_host;        /* a name or an address without brackets; NULL for all addresses */
     uint16_t listen_port;     /* 0 lets the kernel choose */
     char *external_url;       /* how clients reach this server through a proxy; no trailing "/" */
+    char *node_url;           /* how nodes reach it, for the status page to offer; may be NULL */
     char *path_prefix;        /* such as "/registry", under which every route also answers, or "" */
     unsigned disabled_rights; /* for all users; set only by registry:2's variables */
     char *data_dir;

@@ -145,6 +145,7 @@ const struct section schema_upstream = { "under a host in upstreams", upstream_s
 static const struct setting root_settings[] = {
     { "listen", SETTING_LISTEN, 0, ":5000", .known_as = "|port|addr|address|bind|" },
     { KEY(config, external_url, TEXT), .parse = value_url },
+    { KEY(config, node_url, TEXT), .parse = value_url },
     { KEY(config, path_prefix, TEXT), .parse = value_path_prefix },
     { KEY(config, data_dir, PATH), .path = PATH_FOLDER,
       .known_as = "|storage|root|rootdirectory|cache_dir|" },

@@ -256,6 +256,12 @@ int64_t identity_expiry(struct identity *identity)
     return identity->expiry;
 }
 
+void identity_certificate_names(struct identity *identity, struct strings *out)
+{
+    LOCKED(&identity->lock);
+    certificate_names(&(struct certificate){ SSL_CTX_get0_certificate(identity->context) }, out);
+}
+
 bool identity_has_name(struct identity *identity, const char *name)
 {
     LOCKED(&identity->lock);

@@ -22,4 +22,5 @@ SSL_CTX *identity_context(struct identity *identity);
 const char *identity_ca_path(const struct identity *identity);
 bool identity_ca_pem(struct identity *identity, struct buf *out);
 int64_t identity_expiry(struct identity *identity);
+void identity_certificate_names(struct identity *identity, struct strings *out);
 bool identity_has_name(struct identity *identity, const char *name);

@@ -130,9 +130,8 @@ static bool address_text(const struct sockaddr *address, char out[INET6_ADDRSTRL
            inet_ntop(AF_INET6, &v6->sin6_addr, out, INET6_ADDRSTRLEN);
 }
 
-static bool add_addresses(struct strings *names, struct error *err)
+bool names_visit_addresses(address_visitor *visit, void *arg, struct error *err)
 {
-    size_t most = names->count + NAMES_MAX_ADDRESSES;
     char text[INET6_ADDRSTRLEN];
     struct ifaddrs *list;
 
@@ -140,11 +139,25 @@ static bool add_addresses(struct strings *names, struct error *err)
         return fail_errno(err, "listing this machine's addresses");
 
     /* kube-proxy keeps every service's address on an interface that is down. */
-    for (struct ifaddrs *at = list; at && names->count < most; at = at->ifa_next)
-        if ((at->ifa_flags & IFF_UP) && at->ifa_addr && address_text(at->ifa_addr, text))
-            names_add(names, text);
+    for (struct ifaddrs *at = list; at; at = at->ifa_next)
+        if ((at->ifa_flags & IFF_UP) && at->ifa_addr && address_text(at->ifa_addr, text) &&
+            !visit(at->ifa_name, text, arg))
+            break;
     freeifaddrs(list);
     return true;
+}
+
+struct bounded_names {
+    struct strings *names;
+    size_t most;
+};
+
+static bool add_address(UNUSED const char *interface, const char *address, void *arg)
+{
+    struct bounded_names *list = arg;
+
+    names_add(list->names, address);
+    return list->names->count < list->most;
 }
 
 static int compare(const void *a, const void *b)
@@ -165,7 +178,8 @@ bool names_gather(const struct config *config, struct strings *names, struct err
     for (size_t i = 0; i < config->tls.names.count; i++)
         names_add(names, config->tls.names.items[i]);
 
-    bool complete = add_addresses(names, err);
+    struct bounded_names list = { names, names->count + NAMES_MAX_ADDRESSES };
+    bool complete = names_visit_addresses(add_address, &list, err);
     qsort(names->items, names->count, sizeof *names->items, compare);
     return complete;
 }

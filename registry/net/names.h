@@ -12,6 +12,10 @@
  * sorts the list. False if the interfaces cannot be read; the rest is added even then. */
 bool names_gather(const struct config *config, struct strings *names, struct error *err);
 
+/* Visits the addresses of the interfaces that are up, until `visit` returns false. */
+typedef bool address_visitor(const char *interface, const char *address, void *arg);
+bool names_visit_addresses(address_visitor *visit, void *arg, struct error *err);
+
 /* Adds an address or a host name, unless it is there already or no certificate could hold it. */
 void names_add(struct strings *names, const char *name);
 

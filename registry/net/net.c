@@ -99,6 +99,11 @@ int64_t net_certificate_expiry(struct net *net)
     return identity_expiry(net->identity);
 }
 
+void net_certificate_names(struct net *net, struct strings *out)
+{
+    identity_certificate_names(net->identity, out);
+}
+
 bool net_is_own_name(struct net *net, const char *name)
 {
     return identity_has_name(net->identity, name);

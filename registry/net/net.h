@@ -69,7 +69,8 @@ unsigned net_connection_limit(const struct net *net); /* lowered to fit the desc
 /* The path of the CA certificate that clients should trust; NULL with a configured certificate. */
 const char *net_ca_path(const struct net *net);
 bool net_ca_pem(struct net *net, struct buf *out);
-int64_t net_certificate_expiry(struct net *net); /* seconds since 1970 */
+int64_t net_certificate_expiry(struct net *net);                  /* seconds since 1970 */
+void net_certificate_names(struct net *net, struct strings *out); /* adds those that it covers */
 
 /* Whether a lowercase host name or an address, without port or brackets, means this machine:
  * its own names and addresses, tls.names, and those of a configured certificate. */

@@ -30,7 +30,9 @@
 {{- $_ := set $tls "names" (include "stowage.names" . | splitList " ") -}}
 {{- $auth := dict "token_key_file" "/run/stowage/keys/token.key" -}}
 {{- if .Values.htpasswdSecret }}{{ $_ = set $auth "htpasswd" "/run/stowage/users/htpasswd" }}{{ end -}}
-{{- $config := mergeOverwrite (dict "max_size" (include "stowage.maxSize" .)) (deepCopy .Values.config) (dict
+{{- $defaults := dict "max_size" (include "stowage.maxSize" .) -}}
+{{- with include "stowage.nodeUrl" . }}{{ $_ = set $defaults "node_url" . }}{{ end -}}
+{{- $config := mergeOverwrite $defaults (deepCopy .Values.config) (dict
       "listen" ":5000" "data_dir" "/var/lib/registry" "tls" $tls "auth" $auth
       "limits" (dict "drain_timeout" (printf "%ds" (int .Values.drainSeconds)))) -}}
 {{- $_ = set $config "upstreams" (include "stowage.baseUpstreams" . | fromYaml) -}}

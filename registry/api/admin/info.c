@@ -1,4 +1,5 @@
-/* The settings that a node needs to use this server. They include no upstream URL or secret. */
+/* The settings that a node needs to use this server, and who the caller is. They include no
+ * upstream URL or secret. */
 #include "common/encoding.h"
 #include "registry/api/request.h"
 
@@ -15,14 +16,18 @@ bool serve_info(struct request *request, UNUSED struct error *err)
                                                    upstream->is_pattern, "passthrough",
                                                    upstream->passthrough));
     }
+    reply_header(request, "Cache-Control", "no-store");
     /* clang-format off */
-    return reply_json(request, MHD_HTTP_OK, TYPE_JSON, json_pack("{ss si so so sb sb sb}",
+    return reply_json(request, MHD_HTTP_OK, TYPE_JSON, json_pack("{ss si so so sb sb sb sb so sb}",
         "version", STOWAGE_VERSION,
         "port", net_port(net),
         "upstreams", upstreams,
         "default_upstream", json_text(config->default_upstream),
         "tls_required", config->tls.required,
         "own_ca", net_ca_path(net) != NULL,
-        "login_required", config->auth.anonymous == ANONYMOUS_NONE));
+        "login_required", config->auth.anonymous == ANONYMOUS_NONE,
+        "has_users", config->auth.htpasswd != NULL,
+        "user", json_text(request->caller.user),
+        "admin", operator_is_caller(request)));
     /* clang-format on */
 }

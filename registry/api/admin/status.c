@@ -1,37 +1,8 @@
-/* The status page, and the figures that it polls. Its files are in page/. */
+/* The figures that the status page polls. */
 #include "common/metrics.h"
 #include "registry/api/admin/admin.h"
-#include "registry/api/page_files.h"
 
 #define MAX_DOWNLOADS 100
-
-#define PAGE_POLICY                                                                     \
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "         \
-    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; " \
-    "require-trusted-types-for 'script'"
-
-bool serve_page(struct request *request, struct error *err)
-{
-    static const struct {
-        const char *path, *type, *text;
-    } files[] = {
-        { "/", "text/html; charset=utf-8", PAGE_STATUS_HTML },
-        { "/status.css", "text/css; charset=utf-8", PAGE_STATUS_CSS },
-        { "/status.js", "text/javascript; charset=utf-8", PAGE_STATUS_JS },
-        { "/status.svg", "image/svg+xml", PAGE_STATUS_SVG },
-    };
-    struct buf body = { 0 };
-
-    reply_header(request, "Content-Security-Policy", PAGE_POLICY);
-    reply_header(request, "Cache-Control", "no-cache");
-    for (size_t i = 0; i < LENGTH(files); i++) {
-        if (!text_equal(files[i].path, request->url))
-            continue;
-        buf_add_str(&body, files[i].text);
-        return reply_buf(request, MHD_HTTP_OK, files[i].type, &body);
-    }
-    return fail(err, ERR_NOT_FOUND, "the status page has no such file");
-}
 
 static json_t *json_count(uint64_t count)
 {

@@ -499,4 +499,5 @@ def test_info_names_upstreams_and_no_secret(make_stowage, origin):
         ("*.corp.test", True), ("origin.test", False)]
     assert info.pop("version") in run_stowage("--version").stdout
     assert info == {"port": server.port, "default_upstream": "origin.test", "tls_required": False,
-                    "own_ca": True, "login_required": False}
+                    "own_ca": True, "login_required": False, "has_users": False, "user": None,
+                    "admin": True}

@@ -44,7 +44,7 @@ def test_a_viewer_sees_only_what_they_may_pull(make_stowage, origin, tmp_path):
     origin.fail(500, "manifests", body={"errors": [{"message": "secret/plan is broken"}]})
     ops.get("/v2/origin.test/secret/plan/manifests/v1").expect(502)
 
-    for path in ["/", "/status.js", "/api/v1/status", "/api/v1/images", "/api/v1/info"]:
+    for path in ["/api/v1/setup", "/api/v1/status", "/api/v1/images", "/api/v1/info"]:
         assert server.get(path).expect(401).headers["WWW-Authenticate"].startswith("Basic")
         assert "secret" not in dev.get(path).expect(200).text
     assert [entry["repository"] for entry in status(dev)["downloads"]] == ["origin.test/open/app"]

@@ -24,7 +24,7 @@ _TOOL_PATH = (f"/usr/sbin:/usr/bin:/sbin:/bin:{ROOT}/.tools/bin:{ROOT}/.tools/de
               f"{os.environ.get('PATH', '')}")
 _INHERITED_SETTING = re.compile(
     r"(?i:.*_proxy)|(AWS|REGISTRY|STOWAGE|DOCKER|CONTAINERD?|CONTAINERS|HELM|SSL_CERT)_.*"
-    r"|NOTIFY_SOCKET|STATE_DIRECTORY"
+    r"|KUBERNETES_SERVICE_HOST|NOTIFY_SOCKET|STATE_DIRECTORY"
 )
 
 
