@@ -66,6 +66,13 @@ bool file_replace(const char *path, const void *bytes, size_t length, mode_t mod
     return file_sync_folder(AT_FDCWD, dirname(temporary), err);
 }
 
+int file_open_untouched(int at, const char *path, int flags)
+{
+    int fd = openat(at, path, O_RDONLY | O_CLOEXEC | O_NOATIME | flags);
+
+    return fd < 0 && errno == EPERM ? openat(at, path, O_RDONLY | O_CLOEXEC | flags) : fd;
+}
+
 bool file_make_folders(const char *path, mode_t mode, struct error *err)
 {
     AUTO(drop_str) char *partial = xformat("%s/", path);

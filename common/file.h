@@ -16,6 +16,9 @@ bool file_read_text(const char *path, size_t limit, struct buf *out, struct erro
 bool file_replace(const char *path, const void *bytes, size_t length, mode_t mode,
                   struct error *err);
 
+/* openat for reading. It leaves the access time alone, unless the file is another user's. */
+int file_open_untouched(int at, const char *path, int flags);
+
 /* mkdir -p */
 bool file_make_folders(const char *path, mode_t mode, struct error *err);
 

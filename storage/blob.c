@@ -32,7 +32,7 @@ static bool look_up(struct store *store, const struct repo *repo, const struct d
 static bool open_file(struct store *store, const struct digest *digest, uint64_t size, int *fd,
                       struct stat *st, struct error *err)
 {
-    *fd = openat(store->folder_fd, blob_path(digest).text, O_RDONLY | O_CLOEXEC);
+    *fd = file_open_untouched(store->folder_fd, blob_path(digest).text, 0);
     if (*fd < 0 && errno == ENOENT)
         return blob_quarantine(store, digest, -1, "has vanished", false, err);
     if (*fd < 0 || fstat(*fd, st) < 0)

@@ -150,7 +150,7 @@ bool blob_writer_trim(struct blob_writer *writer, uint64_t size, struct error *e
     if (!blob_writer_check_file(writer, err))
         return false;
     writer->extent = size;
-    if (ftruncate(writer->fd, (off_t)size) < 0)
+    if (!writer->linked && ftruncate(writer->fd, (off_t)size) < 0)
         return fail_errno(err, "truncating a file in %s", writer->store->options.path);
     space_release(writer->store, writer->charge - charge);
     space_withdraw(writer->store, &writer->promised);

@@ -50,6 +50,12 @@ bool blob_writer_publish(struct blob_writer *writer, const struct repo *repo,
 
 void blob_writer_drop(struct blob_writer **writer); /* accepts NULL; suits AUTO */
 
+/* Makes another program's file a blob of `repo`, by a reflink or else a hard link, once its bytes
+ * match the digest. The store never writes to a published file or sets its mode or times, and reads
+ * it with file_open_untouched, so the other program's file stays as it is. */
+bool blob_adopt(struct store *store, const struct repo *repo, const struct digest *digest,
+                const char *path, struct error *err);
+
 /* Uploads. One that was acknowledged survives a kill and blob_writer_park, but not
  * blob_writer_drop. */
 

@@ -13,6 +13,7 @@ struct blob_writer {
     struct repo repo; /* the local repository that it is being pushed to, or { 0 } */
     char name[WRITER_NAME_SIZE];
     int fd;
+    bool linked; /* the file is also another program's, and must not be changed in any way */
 
     uint64_t capacity, charge;
     uint64_t promised;       /* by blob_writer_expect, beyond `charge` */

@@ -11,7 +11,7 @@ storage_sources = [
   # Eviction, garbage collection and space
   'evict.c', 'quarantine.c', 'gc.c', 'space.c', 'deferred.c',
   # Readers and writers of blobs
-  'blob.c', 'blob_writer.c', 'resume.c',
+  'blob.c', 'blob_writer.c', 'resume.c', 'adopt.c',
   # Repositories
   'repository.c', 'pins.c', 'variants.c', 'answers.c', 'inventory.c',
   # Opening, checking and closing the store

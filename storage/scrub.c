@@ -58,7 +58,7 @@ static bool check_file(struct scrub *scrub, uint64_t size, struct error *err)
 {
     const struct digest *digest = &scrub->last;
     struct store *store = scrub->store;
-    AUTO(drop_fd) int fd = openat(store->folder_fd, blob_path(digest).text, O_RDONLY | O_CLOEXEC);
+    AUTO(drop_fd) int fd = file_open_untouched(store->folder_fd, blob_path(digest).text, 0);
     AUTO(hasher_drop) struct hasher *hasher = hasher_new(digest->algorithm);
 
     if (fd < 0 && errno != ENOENT)

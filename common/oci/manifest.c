@@ -146,6 +146,12 @@ void manifest_drop(struct manifest *manifest)
     *manifest = (struct manifest){ 0 };
 }
 
+void manifest_allow_missing_entries(const struct manifest *manifest)
+{
+    for (size_t i = 0; i < manifest->child_count; i++)
+        manifest->children[i].foreign |= manifest->children[i].is_manifest;
+}
+
 static size_t token_length(const char *text)
 {
     size_t length = 0;

@@ -43,5 +43,9 @@ struct manifest {
 bool manifest_parse(const void *bytes, size_t length, struct manifest *out, struct error *err);
 void manifest_drop(struct manifest *manifest);
 
+/* Marks the manifests that an index lists as foreign, so that it can be stored without them. An
+ * image that was exported with some of its platforms keeps its digest only with its whole index. */
+void manifest_allow_missing_entries(const struct manifest *manifest);
+
 /* The type in a Content-Type header, without parameters. False unless it is type/subtype. */
 bool media_type_parse(const char *header, char out[MEDIA_TYPE_MAX_LENGTH + 1]);

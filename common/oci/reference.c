@@ -133,11 +133,48 @@ bool repo_make(const char *host, const char *name, struct repo *out, struct erro
     return true;
 }
 
+bool repo_imported(const struct repo *upstream, struct repo *out, struct error *err)
+{
+    AUTO(drop_str) char *name = xformat(IMPORTED_PREFIX "%s/%s", upstream->host, upstream->name);
+    char *colon = strchr(name, ':');
+
+    if (colon)
+        *colon = '_';
+    return repo_make("", name, out, err) ||
+           fail(err, ERR_INVALID,
+                "nothing can be imported as %s" FIX
+                "use a name of at most %zu characters whose host is not an IPv6 address",
+                repo_text(upstream).text, NAME_MAX_LENGTH - strlen(IMPORTED_PREFIX));
+}
+
+bool repo_is_imported(const struct repo *repo)
+{
+    return repo_is_local(repo) && text_after(repo->name, IMPORTED_PREFIX);
+}
+
+struct repo repo_shown(const struct repo *repo)
+{
+    const char *host = repo_is_imported(repo) ? repo->name + strlen(IMPORTED_PREFIX) : "";
+    const char *slash = strchr(host, '/');
+    struct repo out = { 0 };
+
+    if (!slash)
+        return *repo;
+    text_copy(out.host, (size_t)(slash - host) + 1, host);
+    TEXT_COPY(out.name, slash + 1);
+
+    char *underscore = strrchr(out.host, '_');
+    if (underscore && text_to_number(underscore + 1, &(uint64_t){ 0 }))
+        *underscore = ':';
+    return out;
+}
+
 struct repo_text repo_text(const struct repo *repo)
 {
+    struct repo shown = repo_shown(repo);
     struct repo_text out;
 
-    stpcpy(stpcpy(stpcpy(out.text, repo->host), repo_is_local(repo) ? "" : "/"), repo->name);
+    stpcpy(stpcpy(stpcpy(out.text, shown.host), repo_is_local(&shown) ? "" : "/"), shown.name);
     return out;
 }
 

@@ -42,6 +42,15 @@ struct repo_text repo_text(const struct repo *repo);
 bool repo_is_local(const struct repo *repo);
 bool repo_equal(const struct repo *a, const struct repo *b);
 
+/* Images that are imported under an upstream's name are kept in a local repository whose name is
+ * this prefix, the host and the name. No client can use that name: repo_text and repo_shown give
+ * the upstream's. */
+#define IMPORTED_PREFIX "imported.stowage/"
+
+bool repo_imported(const struct repo *upstream, struct repo *out, struct error *err);
+bool repo_is_imported(const struct repo *repo);
+struct repo repo_shown(const struct repo *repo); /* any other repository stays as it is */
+
 /* A tag or a digest, as in a manifest's URL. */
 bool reference_parse(const char *text, struct reference *out, struct error *err);
 struct digest_text reference_text(const struct reference *reference);

@@ -37,7 +37,7 @@ static unsigned user_rights(const struct config_auth *auth, const char *user,
             rights |= rule->allow;
 
     /* Push implies pull, because every client checks what exists before it pushes. */
-    return rights & RIGHT_PUSH ? rights | RIGHT_PULL : rights;
+    return rights & (RIGHT_PUSH | RIGHT_IMPORT) ? rights | RIGHT_PULL : rights;
 }
 
 bool access_is_granted(const struct request *request, const struct repo *repo, enum right right)

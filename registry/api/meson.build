@@ -14,7 +14,7 @@ configure_file(output: 'page_files.h', configuration: {'PAGE_FILES': page_files}
 api = declare_dependency(
   dependencies: api_needs,
   link_with: static_library('api',
-    'access.c', 'body.c', 'forwarded.c', 'framing.c', 'login.c', 'operator.c', 'path.c',
+    'access.c', 'body.c', 'forwarded.c', 'framing.c', 'imports.c', 'login.c', 'operator.c', 'path.c',
     'peers.c', 'reply.c', 'request.c', 'routes.c', 'server.c', 'urls.c',
     'admin/doctor.c', 'admin/health.c', 'admin/images.c', 'admin/info.c', 'admin/jobs.c',
     'admin/metrics.c', 'admin/page.c', 'admin/setup.c', 'admin/status.c',

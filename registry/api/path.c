@@ -99,3 +99,11 @@ bool path_parse(const char *encoded, struct path *out, struct error *err)
     out->kind = *text ? PATH_CATALOG : PATH_PING;
     return true;
 }
+
+enum upstream_resource path_resource(const struct path *path)
+{
+    return path->kind == PATH_MANIFEST    ? UPSTREAM_MANIFEST
+           : path->kind == PATH_TAGS      ? UPSTREAM_TAGS
+           : path->kind == PATH_REFERRERS ? UPSTREAM_REFERRERS
+                                          : UPSTREAM_BLOB;
+}

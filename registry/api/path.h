@@ -1,7 +1,7 @@
 /* What a URL's path names. Pure; a path is a plain value. */
 #pragma once
 
-#include "common/oci/reference.h"
+#include "registry/origin/upstream/upstream.h"
 
 enum path_kind {
     PATH_OTHER, /* outside the distribution protocol: routed by its text */
@@ -25,3 +25,6 @@ struct path {
 /* `encoded` is as it came, without its query. On failure `out->kind` is set if it is known, and
  * `out->name` if that was valid. */
 bool path_parse(const char *encoded, struct path *out, struct error *err);
+
+/* What a pull of this path asks for. */
+enum upstream_resource path_resource(const struct path *path);

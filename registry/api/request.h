@@ -81,6 +81,7 @@ struct request {
     bool has_credentials; /* even an anonymous token */
     bool bad_token;
     bool is_local_admin; /* the caller has shown that it can read the data folder */
+    bool is_import;      /* an admin has sent it with `import` in the query */
     struct target target;
     bool asked_upstream; /* the caller was admitted, so any refusal is the upstream's */
     char *via;
@@ -144,6 +145,14 @@ bool route_name(const struct request *request, const char *name, struct target *
 /* The repository in default_upstream that has a local one's name, if the caller may pull it. */
 bool route_default_upstream(const struct request *request, const struct repo *local,
                             struct target *out);
+
+/* imports.c: images under an upstream's name. */
+
+/* Follows route_name, whose result is `routed`, and may point the target at imported images. */
+bool route_imports(struct request *request, bool routed, struct error *err);
+
+/* access_require for a target that is such a repository. */
+bool imports_require(const struct request *request, enum right right, struct error *err);
 
 /* login.c: who the caller is. */
 

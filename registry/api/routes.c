@@ -144,7 +144,8 @@ bool route_name(const struct request *request, const char *name, struct target *
 bool route_default_upstream(const struct request *request, const struct repo *local,
                             struct target *out)
 {
-    if (!cache_route_default(request->api->cache, request->config, local, out))
+    if (request->is_import ||
+        !cache_route_default(request->api->cache, request->config, local, out))
         return false;
     out->requester = (struct requester){ request->caller.login, request->api->via };
     /* A token's scope has the local name, which the request is checked against anyway. */
@@ -200,15 +201,11 @@ static bool pass_via(struct request *request, struct error *err)
 
 static bool admit_pull(struct request *request, struct error *err)
 {
-    static const enum upstream_resource resources[] = {
-        [PATH_MANIFEST] = UPSTREAM_MANIFEST,
-        [PATH_BLOB] = UPSTREAM_BLOB,
-        [PATH_TAGS] = UPSTREAM_TAGS,
-        [PATH_REFERRERS] = UPSTREAM_REFERRERS,
-    };
     struct target *target = &request->target;
     const struct path *path = &request->path;
 
+    if (repo_is_imported(&target->repo))
+        return imports_require(request, RIGHT_PULL, err);
     if (!target->upstream)
         fall_back_to_default(request);
     if (!access_require(request, &target->repo, RIGHT_PULL, err))
@@ -222,7 +219,7 @@ static bool admit_pull(struct request *request, struct error *err)
         reply_header(request, "OCI-Namespace", "%s", target->repo.host);
     return pass_via(request, err) &&
            passthrough_authorize(
-               request->api->cache, target, resources[path->kind],
+               request->api->cache, target, path_resource(path),
                path->kind == PATH_TAGS ? NULL : reference_text(&path->reference).text, err);
 }
 
@@ -234,14 +231,16 @@ static bool admit_change(struct request *request, enum right right, struct error
         return fail(err, ERR_DENIED,
                     "%s belongs to the upstream %s, which is only cached here" FIX "%s",
                     repo_text(repo).text, repo->host,
-                    right == RIGHT_PUSH ? "push under a name that does not start with an upstream"
+                    right == RIGHT_PUSH ? "push under a name that does not start with an upstream, "
+                                          "or with the import right of auth.rules"
                                         : "stowage rm purges the cached copy");
     if (request->config->disabled_rights & right)
         return fail(err, ERR_UNSUPPORTED, "%s",
                     request->config->disabled_rights & RIGHT_PUSH
                         ? "this registry is read-only (REGISTRY_STORAGE_MAINTENANCE_READONLY)"
                         : "deleting is turned off (REGISTRY_STORAGE_DELETE_ENABLED)");
-    return access_require(request, repo, right, err);
+    return repo_is_imported(repo) ? imports_require(request, right, err)
+                                  : access_require(request, repo, right, err);
 }
 
 static bool admit(struct request *request, struct error *err)
@@ -270,7 +269,8 @@ static bool admit(struct request *request, struct error *err)
             return false;
     if (access == ACCESS_VIEW)
         return access_require_overview(request, err);
-    if (!route_name(request, request->path.name, &request->target, err))
+    if (!route_imports(request, route_name(request, request->path.name, &request->target, err),
+                       err))
         return false;
     /* An upstream's login in a token serves only the repositories that the token is for. */
     if (!access_is_in_scope(request, &request->target.repo, RIGHT_PULL))

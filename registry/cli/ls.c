@@ -54,7 +54,7 @@ static char *describe_age(const char *timestamp)
 
 static const char *origin_of(const json_t *image)
 {
-    return json_member(image, "upstream") ?: "pushed";
+    return member_flag(image, "imported") ? "imported" : json_member(image, "upstream") ?: "pushed";
 }
 
 static void print_row(const json_t *image, int name_width, int origin_width)

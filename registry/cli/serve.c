@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/log.h"
+#include "common/oci/storage_folder.h"
 #include "registry/api/api.h"
 #include "registry/cli/command.h"
 #include "registry/cli/notify.h"
@@ -24,6 +25,18 @@ static void keep_memory_small(void)
     mallopt(M_MMAP_THRESHOLD, 128 * KIB);
 }
 
+static void point_out_old_images(const char *data_dir)
+{
+    AUTO(drop_str) char *folder = storage_folder_find(data_dir);
+
+    if (folder)
+        log_printf(LOG_WARN,
+                   "%s holds the images of a registry:2, which are served only once they are "
+                   "imported; run stowage import %s, and delete the old folder when you no longer "
+                   "need it",
+                   folder, data_dir);
+}
+
 static void announce(const struct config *config, const struct net *net)
 {
     const char *host = config->listen_host ? config->listen_host : "";
@@ -37,6 +50,7 @@ static void announce(const struct config *config, const struct net *net)
               LOG_STR("schemes", config->tls.required ? "https" : "http,https"),
               LOG_STR("version", STOWAGE_VERSION));
     log_event(LOG_INFO, "data folder", LOG_STR("path", config->data_dir));
+    point_out_old_images(config->data_dir);
     if (net_ca_path(net))
         log_event(LOG_INFO, "certificate authority", LOG_STR("path", net_ca_path(net)));
     if (config_find_upstream(config, DOCKER_HUB))

@@ -9,7 +9,7 @@
 #include "common/text.h"
 
 /* These are bit flags, combined in an unsigned. */
-enum right { RIGHT_PULL = 1, RIGHT_PUSH = 2, RIGHT_DELETE = 4, RIGHT_ADMIN = 8 };
+enum right { RIGHT_PULL = 1, RIGHT_PUSH = 2, RIGHT_DELETE = 4, RIGHT_ADMIN = 8, RIGHT_IMPORT = 16 };
 
 enum anonymous {
     ANONYMOUS_DEFAULT, /* no `auth` at all: anyone pulls, loopback does everything */

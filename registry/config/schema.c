@@ -24,11 +24,8 @@ static const struct choice anonymous_rights[] = {
 };
 
 static const struct choice rights[] = {
-    { "pull", RIGHT_PULL },
-    { "push", RIGHT_PUSH },
-    { "delete", RIGHT_DELETE },
-    { "admin", RIGHT_ADMIN },
-    { 0 },
+    { "pull", RIGHT_PULL },     { "push", RIGHT_PUSH },   { "delete", RIGHT_DELETE },
+    { "import", RIGHT_IMPORT }, { "admin", RIGHT_ADMIN }, { 0 },
 };
 
 static const struct setting log_settings[] = {

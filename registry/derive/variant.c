@@ -58,7 +58,8 @@ bool variant_suits(const char *user_agent, const char *accept)
 
 bool variant_enabled(const struct config *config, const struct target *target)
 {
-    return target->upstream ? upstream_config(target->upstream)->zstd : config->zstd_pushed;
+    return target->upstream ? upstream_config(target->upstream)->zstd
+                            : config->zstd_pushed && !repo_is_imported(&target->repo);
 }
 
 bool variant_converter(struct cache *cache, const struct target *target, struct member_name *out)

@@ -227,6 +227,20 @@ static bool split_cursor(char *cursor, struct reference *after, struct error *er
     return true;
 }
 
+/* The names in the bucket that repo_text gives as `text`. */
+static void add_stored_names(const char *text, struct strings *names)
+{
+    struct repo upstream, imported;
+    struct error ignored;
+
+    if (name_check(text, &ignored))
+        strings_add(names, text);
+    if (image_parse(text, &upstream, &(struct reference){ 0 }, &ignored) &&
+        text_equal(repo_text(&upstream).text, text) &&
+        repo_imported(&upstream, &imported, &ignored))
+        strings_add(names, imported.name);
+}
+
 /* Lists those after `*last`, and moves that past all pushed repositories of the data folder. */
 static bool list_bucket(struct listing *listing, char **last, struct error *err)
 {
@@ -234,8 +248,7 @@ static bool list_bucket(struct listing *listing, char **last, struct error *err)
     AUTO(strings_drop) struct strings names = { 0 };
 
     for (size_t i = 0; i < wanted->count; i++)
-        if (name_check(wanted->items[i], err))
-            strings_add(&names, wanted->items[i]);
+        add_stored_names(wanted->items[i], &names);
     if (!wanted->count && !listing->query->skips_bucket &&
         !pushed_repositories(listing->cache, &names, err))
         return false;

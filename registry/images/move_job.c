@@ -62,9 +62,11 @@ static bool put_manifest(struct move_job *job, const struct repo *repo, const st
     AUTO(document_drop) struct document document = { 0 };
     AUTO(manifest_drop) struct manifest manifest = { 0 };
 
-    return document_peek(job->store, repo, digest, &document, err) &&
-           manifest_parse(document.body.data, document.body.length, &manifest, err) &&
-           pushed_put_manifest(job->cache, repo, &document, &manifest,
+    if (!document_peek(job->store, repo, digest, &document, err) ||
+        !manifest_parse(document.body.data, document.body.length, &manifest, err))
+        return false;
+    manifest_allow_missing_entries(&manifest); /* each one that is stored has been copied */
+    return pushed_put_manifest(job->cache, repo, &document, &manifest,
                                &(struct strings){ &tag, tag != NULL }, err);
 }
 
@@ -74,6 +76,10 @@ static bool enter_unless_copied(struct move_job *job, const struct repo *repo,
     AUTO(document_drop) struct document document = { 0 };
     struct reference reference = { .digest = walk->part.digest };
 
+    /* An imported index may lack platforms. */
+    if (walk->depth > 0 &&
+        !blob_info(job->store, repo, &reference.digest, &(struct blob_info){ 0 }))
+        return true;
     return bucket_resolve(job->bucket, repo, &reference, S3_PATIENT, &(struct digest){ 0 }, err) ||
            (err->kind == ERR_NOT_FOUND &&
             document_peek(job->store, repo, &reference.digest, &document, err) &&

@@ -2,6 +2,7 @@
 
 #include "registry/images/attachments.h"
 #include "registry/images/stored_image.h"
+#include "registry/pull/imported.h"
 
 #define MAX_ATTACHMENT_FAILURES 16 /* after which the rest are not tried */
 
@@ -95,7 +96,9 @@ struct warm_job *warm_job_start(struct cache *cache, const struct warm_request *
     job->request = *request;
     if (!request->platform_count)
         job->request.platforms[job->request.platform_count++] = platform_native();
-    if (!cache_target(cache, &request->repo, &job->target, err))
+    imported_find(cache, &request->repo, UPSTREAM_MANIFEST, &request->reference,
+                  &job->request.repo);
+    if (!cache_target(cache, &job->request.repo, &job->target, err))
         return NULL;
     job->target.requester = request->requester;
     job->target.background = true;

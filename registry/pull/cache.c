@@ -141,6 +141,7 @@ void cache_drop(struct cache **pointer)
     manifests_forget(cache);
     table_clear(&cache->grants, free);
     table_clear(&cache->pushed_names, NULL);
+    table_clear(&cache->imported_names, free);
     upstream_set_drop(&cache->upstreams);
     config_drop(&cache->config);
 }

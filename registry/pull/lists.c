@@ -122,15 +122,35 @@ bool cache_tags(struct cache *cache, const struct target *target, const struct p
     return true;
 }
 
-bool cache_catalog(struct cache *cache, const struct page_query *query,
-                   bool (*visible)(const struct repo *repo, const void *arg), const void *arg,
-                   struct page *out, struct error *err)
-{
-    AUTO(strings_drop) struct strings shown = { 0 };
-    const char *after = query->after;
-    struct repo repo = { 0 };
+struct catalog {
+    const struct page_query *query;
+    bool (*visible)(const struct repo *repo, const void *arg);
+    const void *arg;
+    struct table names; /* as clients write them */
+};
 
-    for (bool more = true; more && shown.count <= query->limit; after = repo.name) {
+static bool add_to_catalog(struct catalog *catalog, const struct repo *repo)
+{
+    const char *shown = text_after(repo->name, IMPORTED_PREFIX) ?: repo->name;
+
+    if (strcmp(shown, catalog->query->after ?: "") <= 0 || !catalog->visible(repo, catalog->arg))
+        return false;
+    table_put(&catalog->names, shown, catalog);
+    return true;
+}
+
+/* Adds a page of the pushed repositories, or of the imported ones, which are stored in another
+ * order. A bucket lists all at once. */
+static bool gather_catalog(struct cache *cache, bool imported, struct catalog *catalog,
+                           struct error *err)
+{
+    AUTO(drop_str)
+    char *start = xformat("%s%s", imported ? IMPORTED_PREFIX : "", catalog->query->after ?: "");
+    const char *after = *start ? start : NULL;
+    struct repo repo = { 0 };
+    size_t added = 0;
+
+    for (bool more = true; more && added <= catalog->query->limit; after = repo.name) {
         AUTO(strings_drop) struct strings names = { 0 };
 
         if (cache->bucket ? !bucket_repositories(cache->bucket, &names, err)
@@ -138,11 +158,32 @@ bool cache_catalog(struct cache *cache, const struct page_query *query,
             return false;
         pushed_add_names(cache, NULL, after, CATALOG_STEP, &names);
         for (size_t i = 0; i < names.count; i++)
-            if ((!query->after || strcmp(names.items[i], query->after) > 0) &&
-                TEXT_COPY(repo.name, names.items[i]) && visible(&repo, arg))
-                strings_add(&shown, repo.name);
-        more = !cache->bucket && names.count == CATALOG_STEP;
+            if (TEXT_COPY(repo.name, names.items[i]) &&
+                (cache->bucket || repo_is_imported(&repo) == imported))
+                added += add_to_catalog(catalog, &repo);
+        more =
+            !cache->bucket && names.count == CATALOG_STEP && (!imported || repo_is_imported(&repo));
     }
-    page_of_names(&shown, query->limit, out);
     return true;
+}
+
+static bool take_name(const char *name, UNUSED void *value, void *names)
+{
+    strings_add(names, name);
+    return false;
+}
+
+bool cache_catalog(struct cache *cache, const struct page_query *query,
+                   bool (*visible)(const struct repo *repo, const void *arg), const void *arg,
+                   struct page *out, struct error *err)
+{
+    AUTO(strings_drop) struct strings shown = { 0 };
+    struct catalog catalog = { query, visible, arg };
+    bool ok = gather_catalog(cache, false, &catalog, err) &&
+              (cache->bucket || gather_catalog(cache, true, &catalog, err));
+
+    table_filter(&catalog.names, take_name, &shown);
+    if (ok)
+        page_of_names(&shown, query->limit, out);
+    return ok;
 }

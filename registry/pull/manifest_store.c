@@ -82,7 +82,7 @@ void write_queue_drop(struct write_queue **pointer)
 
 static char *key_of(enum write_kind kind, const struct repo *repo, const char *name)
 {
-    return xformat("%d %s %s", kind, repo_text(repo).text, name);
+    return xformat("%d %s/%s %s", kind, repo->host, repo->name, name);
 }
 
 /* Unlike document_copy it never waits, so it may run under the lock. */

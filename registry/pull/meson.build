@@ -3,7 +3,7 @@ pull_needs = [bucket]
 pull = declare_dependency(
   dependencies: pull_needs,
   link_with: static_library('pull',
-    'blob_reader.c', 'cache.c', 'grants.c', 'lists.c', 'manifest_fetch.c', 'manifest_notes.c',
+    'blob_reader.c', 'cache.c', 'grants.c', 'imported.c', 'lists.c', 'manifest_fetch.c', 'manifest_notes.c',
     'manifest_store.c',
     'manifests.c', 'metadata_fetch.c', 'passthrough.c', 'referrers.c', 'route.c',
     'pins.c', 'bucket_cache.c', 'pushed.c',

@@ -36,9 +36,10 @@ struct cache {
     LIST_HEAD(, metadata_fetch) fetches; /* the newest first */
     unsigned fetch_count;
     struct table joinable_fetches; /* question -> struct metadata_fetch */
-    struct table awaited;      /* repository and digest -> tags that a HEAD has resolved to it */
-    struct table pushed_names; /* of repositories that any member is known to have */
-    struct table grants;       /* hash of repository and login -> struct grant */
+    struct table awaited;        /* repository and digest -> tags that a HEAD has resolved to it */
+    struct table pushed_names;   /* of repositories that any member is known to have */
+    struct table imported_names; /* -> whether the bucket or a member had it lately */
+    struct table grants;         /* hash of repository and login -> struct grant */
 };
 
 /* Whether the operator listed this host by name, so that it is believed about what it has. */

@@ -84,6 +84,10 @@ bool cache_route(struct cache *cache, const struct config *config, const char *n
     if (ns_is_own && !is_listed(config, host))
         host[0] = '\0';
 
+    if (!host[0] && text_after(name, IMPORTED_PREFIX))
+        return fail(err, ERR_INVALID,
+                    "names that start with " IMPORTED_PREFIX " are reserved" FIX "use another");
+
     /* A mirror that is configured with a path gets the host twice, there and in ns. */
     if (first_part_as_host(name, prefix) &&
         (host[0] ? text_equal(prefix, host)

@@ -136,6 +136,8 @@ bool push_manifest(struct cache *cache, const struct push *push, struct document
     if (!choose_type(push->content_type, manifest, document->media_type, err))
         return false;
 
+    if (push->may_lack_platforms)
+        manifest_allow_missing_entries(manifest);
     if (!named->algorithm)
         strings_add(&tags, push->reference.tag);
     for (size_t i = 0; i < push->extra_tags->count; i++)

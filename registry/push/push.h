@@ -52,6 +52,7 @@ struct push {
     struct reference reference;
     const struct strings *extra_tags;
     const char *content_type; /* as sent, or NULL */
+    bool may_lack_platforms;  /* see manifest_allow_missing_entries */
     /* The upstream repository that the client's checks may have been answered from, or NULL.
      * What the client therefore left out is copied from there. */
     struct target *default_target;

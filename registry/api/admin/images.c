@@ -6,6 +6,7 @@
 
 #include "common/log.h"
 #include "registry/api/admin/admin.h"
+#include "registry/pull/imported.h"
 #include "registry/pull/pushed.h"
 
 #define MAX_PAGE 1000
@@ -35,8 +36,10 @@ static const char *own_host(const struct request *request)
 json_t *admin_image_name(const struct request *request, const struct repo *repo,
                          const struct reference *reference)
 {
-    return json_sprintf("%s/%s%c%s", repo_is_local(repo) ? own_host(request) : repo->host,
-                        repo->name, reference->digest.algorithm ? '@' : ':',
+    struct repo shown = repo_shown(repo);
+
+    return json_sprintf("%s/%s%c%s", repo_is_local(&shown) ? own_host(request) : shown.host,
+                        shown.name, reference->digest.algorithm ? '@' : ':',
                         reference_text(reference).text);
 }
 
@@ -112,6 +115,8 @@ json_t *admin_read_order(const struct request *request, struct named_image *imag
     }
     if (!parse_image(request, text, image, err) || !check_unambiguous(request, text, err))
         return NULL;
+    imported_find(request->api->cache, &image->repo, UPSTREAM_MANIFEST, &image->reference,
+                  &image->repo);
 
     /* The request's own line has its outcome, but not its body. */
     log_event(LOG_INFO, "order", LOG_STR("path", request->url),
@@ -135,15 +140,16 @@ static void add_image(const struct image *image, void *arg)
 {
     const char *tag = *image->reference.tag ? image->reference.tag : NULL;
     struct reference shown = image->reference;
+    struct repo repo = repo_shown(image->repo);
     struct list *list = arg;
 
     if (tag)
         shown.digest = (struct digest){ 0 };
     /* clang-format off */
-    json_array_append_new(list->images, json_pack("{so ss? ss ss? ss sI so sb sb so so so*}",
+    json_array_append_new(list->images, json_pack("{so ss? ss ss? ss sI so sb sb so so so* so*}",
         "image", admin_image_name(list->request, image->repo, &shown),
-        "upstream", repo_is_local(image->repo) ? NULL : image->repo->host,
-        "repository", image->repo->name,
+        "upstream", repo_is_local(&repo) ? NULL : repo.host,
+        "repository", repo.name,
         "tag", tag,
         "digest", digest_text(&image->reference.digest).text,
         "size", (json_int_t)image->size,
@@ -152,6 +158,7 @@ static void add_image(const struct image *image, void *arg)
         "pinned", image->pinned,
         "platforms", json_strings(image->platforms),
         "partial_platforms", json_strings(image->partial_platforms),
+        "imported", repo_is_imported(image->repo) ? json_true() : NULL,
         "members", image->members ? json_integer(image->members) : NULL));
     /* clang-format on */
 }

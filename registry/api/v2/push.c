@@ -3,6 +3,8 @@
 
 #include "registry/api/request.h"
 #include "registry/api/v2/range.h"
+#include "registry/images/import_blob.h"
+#include "registry/pull/imported.h"
 #include "registry/pull/peers/pushed.h"
 #include "registry/pull/pushed.h"
 
@@ -61,8 +63,14 @@ static bool try_mount(const struct request *request, const struct digest *digest
     struct mount mount = { request, from && *from ? &source.repo : NULL };
     struct error ignored;
 
+    if (request->is_import)
+        return import_blob(request->api->cache, &request->target.repo, digest,
+                           request_param(request, "folder"));
     if (mount.from && !route_name(request, from, &source, &ignored))
         return false;
+    if (mount.from)
+        imported_find(request->api->cache, mount.from, UPSTREAM_BLOB,
+                      &(struct reference){ .digest = *digest }, &source.repo);
     /* A bucket cannot be searched for the repositories that have a blob. */
     if (cache_bucket(request->api->cache))
         return mount.from && access_may_see(mount.from, request) &&
@@ -229,6 +237,7 @@ bool serve_manifest_put(struct request *request, struct error *err)
         .repo = request->target.repo,
         .reference = request->path.reference,
         .extra_tags = &tags,
+        .may_lack_platforms = request->is_import,
         .content_type = request_header(request, "Content-Type"),
         .default_target = route_default_upstream(request, &request->target.repo, &default_target)
                               ? &default_target

@@ -3,6 +3,7 @@
 #include <stdatomic.h>
 
 #include "common/encoding.h"
+#include "registry/pull/imported.h"
 #include "registry/pull/private.h"
 #include "storage/variants.h"
 
@@ -103,8 +104,10 @@ static void announce_name(struct cache *cache, const struct repo *repo)
 {
     AUTO(config_drop) struct config *config = cache_config(cache);
 
-    if (!cache_pushed_peers(cache) || !config->default_upstream ||
-        is_name_remembered(cache, repo->name))
+    imported_note_push(cache, repo);
+    if (!cache_pushed_peers(cache) ||
+        (!repo_is_imported(repo) &&
+         (!config->default_upstream || is_name_remembered(cache, repo->name))))
         return;
 
     json_auto_t *request = message_new("pushed", repo);
@@ -115,7 +118,11 @@ static void announce_name(struct cache *cache, const struct repo *repo)
 bool answer_pushed(struct cache *cache, const json_t *request, UNUSED json_t *reply,
                    UNUSED struct error *err)
 {
-    remember_name(cache, message_text(request, "name"));
+    struct repo repo = { 0 };
+
+    TEXT_COPY(repo.name, message_text(request, "name"));
+    remember_name(cache, repo.name);
+    imported_note_push(cache, &repo);
     return true;
 }
 
