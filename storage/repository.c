@@ -212,15 +212,28 @@ static bool find_child(struct change *change, const struct new_manifest *new,
     return true;
 }
 
-/* Checks everything that a pushed manifest names and, if it is `fresh`, counts a use of each. */
+static bool is_among(const struct digest *digest, const struct digest *list, size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (digest_equal(&list[i], digest))
+            return true;
+    return false;
+}
+
+/* Checks everything that a pushed manifest names and, if it is `fresh`, counts a use of each.
+ * Otherwise it does so for the foreign parts that have arrived since, such as another platform. */
 static bool claim_children(struct change *change, const struct new_manifest *new, bool fresh,
                            uint8_t *depth, struct error *err)
 {
     const struct manifest *manifest = new->pushed;
     AUTO(buf_drop) struct buf needs = { 0 };
     struct link_record link;
+    size_t count;
+    AUTO(drop_mem)
+    struct digest *claimed =
+        digests_get(&change->txn, T_NEEDS, link_key(new->repo, &new->document->digest), &count);
 
-    buf_add(&needs, &manifest->subject, sizeof manifest->subject);
+    buf_add(&needs, fresh ? &manifest->subject : claimed, (fresh ? 1 : count) * sizeof *claimed);
     for (size_t i = 0; i < manifest->child_count; i++) {
         const struct descriptor *child = &manifest->children[i];
 
@@ -231,7 +244,7 @@ static bool claim_children(struct change *change, const struct new_manifest *new
         }
         if (child->is_manifest)
             *depth = MAX(*depth, link.depth + 1);
-        if (!fresh)
+        if (!fresh && (!child->foreign || is_among(&child->digest, claimed, count)))
             continue;
         link.uses++;
         link.flags &= ~LINK_DERIVED;
@@ -239,7 +252,7 @@ static bool claim_children(struct change *change, const struct new_manifest *new
         txn_delete(&change->txn, T_ORPHANS, link_key(new->repo, &child->digest));
         buf_add(&needs, &child->digest, sizeof child->digest);
     }
-    if (fresh)
+    if (needs.length > count * sizeof *claimed)
         txn_put(&change->txn, T_NEEDS, link_key(new->repo, &new->document->digest), needs.data,
                 needs.length);
     return true;
