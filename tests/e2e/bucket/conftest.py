@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from harness.s3 import StoreProxy
+from harness.s3 import Collector, StoreProxy
 
 
 @pytest.fixture
@@ -32,3 +32,8 @@ def make_replica(bucket, make_stowage):
 @pytest.fixture
 def replica(make_replica):
     return make_replica()
+
+
+@pytest.fixture
+def collector(make_replica, make_proxy):
+    return Collector(make_replica, make_proxy())

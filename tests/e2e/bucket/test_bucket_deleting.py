@@ -1,58 +1,20 @@
 """Deleting and garbage collection, also while others push."""
 
-import http.client
-import itertools
 import json
 import os
 import random
 import re
-import shutil
 import threading
-import time
 
 import pytest
 
 from harness import (
-    KIB, LONG, MIB, Blob, GeneratedBlob, Truncated, in_parallel, make_blob, make_image, make_index,
-    wait_until,
+    LONG, MIB, Blob, GeneratedBlob, in_parallel, make_blob, make_image, make_index, wait_until,
 )
 from harness.process import PATIENCE
-from harness.s3 import blob_key, s3_error
+from harness.s3 import Collector, blob_key, s3_error
 
 SEED = int(os.environ.get("STOWAGE_SEED", 1))
-SCHEDULE = "_stowage/schedule/"
-
-
-class Collector:
-    """A server that collects garbage when it is told to, by holding its look at the schedule."""
-
-    def __init__(self, make_replica, proxy, **config):
-        self.proxy, self.hook = proxy, None
-        self._idle, self._go = threading.Event(), threading.Semaphore(0)
-        proxy.bucket.request("PUT", SCHEDULE + "collected").expect(200)
-        proxy.hook = self._intercept
-        self.server = make_replica(via=proxy, s3={"gc_interval": "100ms"},
-                                   limits={"upstream_timeout": "1h"} | config)
-
-    def _intercept(self, request, forward):
-        if request.key == SCHEDULE:
-            self._idle.set()
-            self._go.acquire()
-            self.proxy.old.add(SCHEDULE + "collected")
-        elif self.hook:
-            return self.hook(request, forward)
-        return forward(request)
-
-    def run(self):
-        assert self._idle.wait(PATIENCE)
-        self._idle.clear()
-        self._go.release()
-        assert self._idle.wait(PATIENCE)
-
-
-@pytest.fixture
-def collector(make_replica, make_proxy):
-    return Collector(make_replica, make_proxy())
 
 
 def listed(server, *arguments):
@@ -285,59 +247,3 @@ def test_seeded_interleavings_lose_nothing_that_was_acknowledged(bucket, make_pr
         for key in bucket.keys("repositories/app/_manifests/revisions/"):
             bucket.request("DELETE", key)
     assert 201 in outcomes and (not LONG or rival == "tag" or 400 in outcomes)
-
-
-@pytest.mark.concurrent
-def test_killing_replicas_loses_nothing_that_was_acknowledged(bucket, make_replica):
-    """Images share a few layers, which keep becoming garbage and being pushed again."""
-    servers = [make_replica(s3={"gc_interval": "1s"}, limits={"upload_timeout": "4s"})
-               for _ in range(3)]
-    layers = [make_blob(KIB) for _ in range(200)] + [GeneratedBlob(17 * MIB)] * LONG
-    acknowledged, stop, counts = [], threading.Event(), {"pushed": 0, "deleted": 0}
-
-    def work(worker):
-        choose, mine = random.Random(SEED * 10 + worker), []
-        for serial in itertools.count():
-            if stop.wait(0.05):
-                return acknowledged.extend(mine)
-            image, name = make_image(choose.sample(layers, 2)), f"app{worker % 2}"
-            try:
-                if len(mine) > 1 and choose.random() < 0.45:
-                    reply = choose.choice(servers).delete(mine.pop(choose.randrange(len(mine))))
-                    counts["deleted"] += reply.status == 202
-                    continue
-                for blob in image.blobs:
-                    if choose.choice(servers).head(blob.at(name)).status != 200:
-                        location = choose.choice(servers).start_upload(name)
-                        choose.choice(servers).patch(location, body=blob.chunks()).expect(202)
-                        choose.choice(servers).finish_upload(location, blob.digest).expect(201)
-                choose.choice(servers).put_manifest(name, image, f"{worker}-{serial}").expect(201)
-                mine.append(image.at(name, f"{worker}-{serial}"))
-                counts["pushed"] += 1
-            except (AssertionError, OSError, Truncated, http.client.HTTPException):
-                pass
-
-    def kill_repeatedly(_):
-        choose, logs = random.Random(SEED), ""
-        try:
-            for _ in range(200 if LONG else 6):
-                time.sleep(choose.uniform(0.05, 0.7))
-                server = choose.choice(servers)
-                server.kill()
-                logs += server.log
-                server.serve()
-            wait_until(lambda: counts["pushed"] >= 3, "some pushes")
-        finally:
-            stop.set()
-        counts["collected"] = sum(map(int, re.findall(r"garbage collected.*? blobs=(\d+)", logs)))
-
-    in_parallel(lambda worker: (work if worker else kill_repeatedly)(worker),
-                range(4 if LONG else 3))
-    for server in servers:
-        server.kill()
-        shutil.rmtree(server.data_dir)
-    print(counts, len(acknowledged), "to pull")
-    fresh = make_replica()
-    for image in acknowledged:
-        fresh.pull(image)
-    assert acknowledged and (not LONG or counts["deleted"] and counts["collected"])

@@ -13,6 +13,7 @@ import shutil
 import signal
 import socket
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import quote, urlencode
@@ -25,6 +26,7 @@ from .wire import Reply, Server
 REGION = "test-1"
 KEY, SECRET = "GK" + "0123456789abcdef01234567", "5ec7e7" * 10 + "abcd"
 ROOT = "docker/registry/v2/"
+SCHEDULE = "_stowage/schedule/"
 
 
 def start_minio(folder):
@@ -215,6 +217,7 @@ class StoreProxy(Server):
     def forward(self, request):
         if request.method in ("PUT", "POST"):
             self.old.discard(request.key)
+        del request.headers["Accept-Encoding"]  # a listing must stay readable
         reply = self.bucket.store.send(request.method, request.target, request.headers,
                                        request.body or None)
         request.size, request.body = len(request.body), b""
@@ -227,3 +230,30 @@ class StoreProxy(Server):
 
     def _age(self, match):
         return match[1] + "2020" if match[2] in self.old else match[0]
+
+
+class Collector:
+    """A server that collects garbage when it is told to, by holding its look at the schedule."""
+
+    def __init__(self, make_replica, proxy, **config):
+        self.proxy, self.hook = proxy, None
+        self._idle, self._go = threading.Event(), threading.Semaphore(0)
+        proxy.bucket.request("PUT", SCHEDULE + "collected").expect(200)
+        proxy.hook = self._intercept
+        self.server = make_replica(via=proxy, s3={"gc_interval": "100ms"},
+                                   limits={"upstream_timeout": "1h"} | config)
+
+    def _intercept(self, request, forward):
+        if request.key == SCHEDULE:
+            self._idle.set()
+            self._go.acquire()
+            self.proxy.old.add(SCHEDULE + "collected")
+        elif self.hook:
+            return self.hook(request, forward)
+        return forward(request)
+
+    def run(self):
+        assert self._idle.wait(PATIENCE)
+        self._idle.clear()
+        self._go.release()
+        assert self._idle.wait(PATIENCE)
