@@ -10,6 +10,9 @@
 #include "storage/blob.h"
 #include "storage/blob_writer.h"
 
+/* In a variant's manifest, it gives the digest of the source. */
+#define VARIANT_SOURCE_ANNOTATION "vnd.stowage.source.digest"
+
 struct derived {
     struct digest digest; /* { 0 } for none */
     uint64_t size;

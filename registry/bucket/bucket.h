@@ -78,6 +78,22 @@ bool bucket_put_manifest(struct bucket *bucket, const struct repo *repo,
                          const struct document *document, const struct manifest *manifest,
                          const struct strings *tags, struct error *err);
 
+/* Variants of manifests. They are in no list, bucket_resolve does not find them, and they go with
+ * their source. `part_size` is the one that layers were split by, or 0. */
+
+bool bucket_find_variant(struct bucket *bucket, const struct repo *repo,
+                         const struct digest *source, uint64_t part_size, enum s3_patience patience,
+                         struct digest *out, struct error *err);
+
+/* ERR_NOT_FOUND unless `digest` is a variant of a manifest that the repository has. */
+bool bucket_variant_source(struct bucket *bucket, const struct repo *repo,
+                           const struct digest *digest, enum s3_patience patience,
+                           struct digest *source, struct error *err);
+
+/* ERR_NOT_FOUND if the source has been deleted. The repository must have the variant's parts. */
+bool bucket_put_variant(struct bucket *bucket, const struct repo *repo, const struct digest *source,
+                        uint64_t part_size, const struct document *document, struct error *err);
+
 /* Blobs. upload.h takes new ones. */
 
 /* Whether the repository may serve the blob. */

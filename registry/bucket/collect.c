@@ -60,6 +60,7 @@ struct collection {
 
     struct repo repo; /* that is being read */
     struct manifest_entry *manifests;
+    struct variant_link *variants;
     struct strings new_claims;
     struct table known_claims;
     struct garbage batch[BATCH_LENGTH];
@@ -248,19 +249,59 @@ static bool add_garbage(struct collection *self, const char *key, const struct d
 
 /* Finding the garbage. */
 
+/* A variant keeps only its parts in the repository, so that it does not keep itself. */
+static bool read_names(struct collection *self, const struct digest *digest, bool is_variant,
+                       struct error *err)
+{
+    AUTO(manifest_drop) struct manifest manifest = { 0 };
+    AUTO(strings_drop) struct strings names = { 0 };
+    struct digest_text own = digest_text(digest);
+
+    if (!load_named_digests(self->bucket, digest, &manifest, &names, err))
+        return fail_context(err, "reading the manifest %s of %s", own.text, self->repo.name);
+
+    LOCKED(&self->lock);
+    if (is_variant)
+        set_add_all(&self->named_here, &names);
+    strings_add(&names, own.text);
+    if (!is_variant)
+        set_add_all(&self->named_here, &names);
+    set_add_all(&self->named, &names);
+    return true;
+}
+
 static bool read_manifest(void *arg, size_t index, struct error *err)
 {
     struct collection *self = arg;
-    const struct digest *digest = &self->manifests[index].digest;
-    AUTO(manifest_drop) struct manifest manifest = { 0 };
-    AUTO(strings_drop) struct strings names = { 0 };
 
-    strings_add(&names, digest_text(digest).text);
-    if (!load_named_digests(self->bucket, digest, &manifest, &names, err))
-        return fail_context(err, "reading the manifest %s of %s", names.items[0], self->repo.name);
-    LOCKED(&self->lock);
-    set_add_all(&self->named_here, &names);
-    set_add_all(&self->named, &names);
+    return read_names(self, &self->manifests[index].digest, false, err);
+}
+
+static bool read_variant(void *arg, size_t index, struct error *err)
+{
+    struct collection *self = arg;
+
+    return read_names(self, &self->variants[index].digest, true, err);
+}
+
+/* Only distribution leaves a variant without its source. It would be served again if that were
+ * pushed again, so what it names is kept until a later collection finds its link gone. */
+static bool collect_variants(struct collection *self, struct error *err)
+{
+    AUTO(drop_mem) struct variant_link *links = NULL;
+    size_t count;
+
+    if (!list_variants(self->bucket, &self->repo, NULL, S3_PATIENT, &links, &count, err))
+        return false;
+    self->variants = links;
+    if (!run_parallel(count, read_variant, self, err))
+        return false;
+    for (const struct variant_link *link = links; link < links + count; link++)
+        if (link->age > self->bucket->grace && !set_has(&self->named_here, &link->source) &&
+            !set_has(&self->named_here, &link->digest) &&
+            !add_garbage(self, variant_key(&self->repo, link).text, &link->source, SIZE_UNKNOWN,
+                         err))
+            return false;
     return true;
 }
 
@@ -297,7 +338,7 @@ static bool collect_repository(struct collection *self, const char *name, struct
     self->manifests = manifests;
 
     struct object_key links = layer_key(&self->repo, NULL);
-    return run_parallel(count, read_manifest, self, err) &&
+    return run_parallel(count, read_manifest, self, err) && collect_variants(self, err) &&
            s3_list(self->bucket->s3,
                    &(struct s3_listing){ links.text, .visit = consider_link, .arg = self }, err);
 }

@@ -11,13 +11,21 @@
 #define MAX_KNOWN_IMAGES 65536
 
 /* The order of deletion, in which nothing is left that leads to something deleted. */
-enum deletion_step { STEP_TAGS, STEP_INDEXES, STEP_REST, STEP_COUNT };
+enum deletion_step {
+    STEP_TAGS,
+    STEP_INDEX_VARIANTS,
+    STEP_VARIANTS,
+    STEP_INDEXES,
+    STEP_REST,
+    STEP_COUNT
+};
 
 struct removal {
     struct bucket *bucket;
     const struct repo *repo;
     const struct deletion *deletion; /* NULL for a blob */
     struct table digests;            /* that are to go */
+    struct table indexes;            /* among those */
     struct strings subjects;         /* of those */
     struct strings keys[STEP_COUNT]; /* of all but the tags */
     struct table names;              /* for the notice */
@@ -31,6 +39,7 @@ struct removal {
 static void removal_drop(struct removal *removal)
 {
     table_clear(&removal->digests, NULL);
+    table_clear(&removal->indexes, NULL);
     table_clear(&removal->names, NULL);
     table_clear(&removal->harmless, NULL);
     strings_drop(&removal->subjects);
@@ -81,6 +90,8 @@ static bool add_manifest(struct removal *removal, const struct digest *digest, s
         return false;
     add_digest(removal, digest);
     table_put(&removal->harmless, digest_text(digest).text, removal);
+    if (manifest.is_index)
+        table_put(&removal->indexes, digest_text(digest).text, removal);
     strings_add(&removal->keys[manifest.is_index ? STEP_INDEXES : STEP_REST],
                 revision_key(removal->repo, digest).text);
     return !manifest.subject.algorithm || add_referrer(removal, digest, &manifest.subject, err);
@@ -138,13 +149,20 @@ static bool check_manifest(void *arg, size_t index, struct error *err)
     return true;
 }
 
+/* A variant needs its blobs. The manifests that it names, its source names too. */
 static bool check_unused(struct removal *removal, struct error *err)
 {
     AUTO(drop_mem) struct manifest_entry *manifests = NULL;
-    size_t count;
+    AUTO(drop_mem) struct variant_link *variants = NULL;
+    size_t count, variant_count = 0;
 
-    if (!bucket_manifests(removal->bucket, removal->repo, &manifests, &count, err))
+    if (!bucket_manifests(removal->bucket, removal->repo, &manifests, &count, err) ||
+        (!removal->deletion && !list_variants(removal->bucket, removal->repo, NULL, S3_PATIENT,
+                                              &variants, &variant_count, err)))
         return false;
+    manifests = xresize(manifests, count + variant_count + 1, sizeof *manifests);
+    for (size_t i = 0; i < variant_count; i++)
+        manifests[count++] = (struct manifest_entry){ variants[i].digest };
     removal->manifests = manifests;
     return run_parallel(count, check_manifest, removal, err);
 }
@@ -233,9 +251,56 @@ static bool add_tag_keys(void *arg, size_t index, struct error *err)
     return true;
 }
 
+static bool names_any(const struct removal *removal, const struct digest *digest, bool *found,
+                      struct error *err)
+{
+    AUTO(manifest_drop) struct manifest manifest = { 0 };
+    AUTO(strings_drop) struct strings named = { 0 };
+
+    if (!load_named_digests(removal->bucket, digest, &manifest, &named, err))
+        return false;
+    for (size_t i = 0; i < named.count; i++)
+        *found |= table_get(&removal->digests, named.items[i]) != NULL;
+    return true;
+}
+
+static bool is_to_go(const struct removal *removal, const struct digest *digest)
+{
+    return table_get(&removal->digests, digest_text(digest).text);
+}
+
+/* No variant can be added while the notice has its source, itself or one of its entries.
+ *
+ * One that a client has pushed too stops being a variant, along with the indexes that name it.
+ * Otherwise a repeated deletion of its digest would delete its source. */
+static bool add_variant_keys(struct removal *removal, struct error *err)
+{
+    AUTO(drop_mem) struct variant_link *links = NULL;
+    bool any_pushed = false;
+    size_t count;
+
+    if (!removal->deletion || removal->digests.count == 0)
+        return true;
+    if (!list_variants(removal->bucket, removal->repo, NULL, S3_PATIENT, &links, &count, err))
+        return false;
+    for (size_t i = 0; i < count; i++)
+        any_pushed |= is_to_go(removal, &links[i].digest);
+    for (const struct variant_link *link = links; link < links + count; link++) {
+        bool first = table_get(&removal->indexes, digest_text(&link->source).text);
+
+        if (any_pushed && !names_any(removal, &link->digest, &first, err))
+            return false;
+        if (first || is_to_go(removal, &link->source) || is_to_go(removal, &link->digest))
+            strings_add(&removal->keys[first ? STEP_INDEX_VARIANTS : STEP_VARIANTS],
+                        variant_key(removal->repo, link).text);
+    }
+    return true;
+}
+
 static bool delete_keys(struct removal *removal, struct notice *notice, struct error *err)
 {
-    if (!run_parallel(removal->tags.count, add_tag_keys, removal, err))
+    if (!run_parallel(removal->tags.count, add_tag_keys, removal, err) ||
+        !add_variant_keys(removal, err))
         return false;
     for (size_t i = 0; i < STEP_COUNT; i++)
         if (!notice_delete_keys(notice, &removal->keys[i], err))

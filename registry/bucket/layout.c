@@ -1,4 +1,5 @@
 /* Where things are in the bucket, below docker/registry/v2/. */
+#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -114,6 +115,20 @@ struct object_key referrer_key(const struct repo *repo, const struct digest *sub
     return link_in(
         object_key(OWN "referrers/%s/_subjects/%s/", repo->name, digest_path(subject).text),
         referrer);
+}
+
+struct object_key variant_folder(const struct repo *repo, const struct digest *source)
+{
+    struct object_key all = object_key(OWN "variants/%s/_sources/", repo->name);
+
+    return source ? object_key("%s%s/", all.text, digest_path(source).text) : all;
+}
+
+struct object_key variant_key(const struct repo *repo, const struct variant_link *link)
+{
+    return link_in(
+        object_key("%s%" PRIu64 "/", variant_folder(repo, &link->source).text, link->part_size),
+        &link->digest);
 }
 
 bool link_read(struct bucket *bucket, const char *key, enum s3_patience patience,

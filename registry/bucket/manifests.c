@@ -90,6 +90,27 @@ bool load_named_digests(struct bucket *bucket, const struct digest *digest,
     return true;
 }
 
+bool check_descriptor(struct bucket *bucket, const struct repo *repo,
+                      const struct descriptor *child, struct error *err)
+{
+    struct object_key link = (child->is_manifest ? revision_key : layer_key)(repo, &child->digest);
+    struct digest_text name = digest_text(&child->digest);
+    struct digest linked;
+    uint64_t size;
+
+    if (!link_read(bucket, link.text, S3_PATIENT, &linked, err) ||
+        !s3_size(bucket->s3, blob_key(&child->digest).text, S3_PATIENT, &size, err))
+        return err->kind == ERR_NOT_FOUND &&
+               (child->foreign ||
+                fail(err, ERR_INCOMPLETE,
+                     "the manifest names %s, which %s lacks" FIX "push that first", name.text,
+                     repo->name));
+    return size == child->size ||
+           fail(err, ERR_INVALID,
+                "the manifest gives %s a size of %" PRIu64 ", but it has %" PRIu64 " bytes",
+                name.text, child->size, size);
+}
+
 struct manifest_write {
     struct bucket *bucket;
     const struct repo *repo;
@@ -101,24 +122,8 @@ struct manifest_write {
 static bool check_child(void *arg, size_t index, struct error *err)
 {
     const struct manifest_write *write = arg;
-    const struct descriptor *child = &write->manifest->children[index];
-    struct object_key link =
-        (child->is_manifest ? revision_key : layer_key)(write->repo, &child->digest);
-    struct digest_text name = digest_text(&child->digest);
-    struct digest linked;
-    uint64_t size;
 
-    if (!link_read(write->bucket, link.text, S3_PATIENT, &linked, err) ||
-        !s3_size(write->bucket->s3, blob_key(&child->digest).text, S3_PATIENT, &size, err))
-        return err->kind == ERR_NOT_FOUND &&
-               (child->foreign ||
-                fail(err, ERR_INCOMPLETE,
-                     "the manifest names %s, which %s lacks" FIX "push that first", name.text,
-                     write->repo->name));
-    return size == child->size ||
-           fail(err, ERR_INVALID,
-                "the manifest gives %s a size of %" PRIu64 ", but it has %" PRIu64 " bytes",
-                name.text, child->size, size);
+    return check_descriptor(write->bucket, write->repo, &write->manifest->children[index], err);
 }
 
 /* The history comes first, since a deletion finds a manifest's tags by it. */

@@ -53,6 +53,15 @@ struct object_key tag_history_key(const struct repo *repo, const char *tag,
 struct object_key referrer_key(const struct repo *repo, const struct digest *subject,
                                const struct digest *referrer);
 
+struct variant_link {
+    struct digest source, digest;
+    uint64_t part_size;
+    int64_t age;
+};
+
+struct object_key variant_folder(const struct repo *repo, const struct digest *source);
+struct object_key variant_key(const struct repo *repo, const struct variant_link *link);
+
 /* Reads "<algorithm>/<hex>" followed by exactly `suffix`. */
 bool digest_from_path(const char *path, const char *suffix, struct digest *out);
 bool digest_from_blob_path(const char *path, struct digest *out); /* what follows "blobs/" */
@@ -128,9 +137,19 @@ bool load_and_parse(struct bucket *bucket, const struct digest *digest, struct d
 bool load_named_digests(struct bucket *bucket, const struct digest *digest,
                         struct manifest *manifest, struct strings *out, struct error *err);
 
+/* ERR_INCOMPLETE if the repository lacks it. */
+bool check_descriptor(struct bucket *bucket, const struct repo *repo,
+                      const struct descriptor *child, struct error *err);
+
 /* bucket_put_manifest, without updating the index of its subject's referrers. */
 bool write_manifest(struct bucket *bucket, const struct repo *repo, const struct document *document,
                     const struct manifest *manifest, const struct strings *tags, struct error *err);
+
+/* variants.c: those of `source`, or with NULL of the whole repository, whether or not it still has
+ * their sources. The caller frees `*out`, after a failure too. */
+bool list_variants(struct bucket *bucket, const struct repo *repo, const struct digest *source,
+                   enum s3_patience patience, struct variant_link **out, size_t *count,
+                   struct error *err);
 
 /* referrers.c */
 

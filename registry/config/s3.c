@@ -189,12 +189,6 @@ bool s3_check_other_settings(struct config_reader *reader, const struct node *ro
 {
     const struct config *config = reader->config;
 
-    if (config->s3.bucket && config->zstd_pushed)
-        return fail_at(
-            reader->err,
-            node_get(root, config->split_layers_pushed ? "split_layers_pushed" : "zstd_pushed"),
-            "variants of pushed images cannot be used with s3, since only one replica would have "
-            "each" FIX "remove this, and push images with zstd layers");
     if (config->s3.bucket && config->limits.upload_timeout < LEAST_UPLOAD_TIMEOUT)
         return fail_at(reader->err, node_get(node_get(root, "limits"), "upload_timeout"),
                        "upload_timeout is too short to collect garbage in a bucket safely" FIX

@@ -4,8 +4,6 @@
 #include "registry/derive/convert_image.h"
 #include "registry/derive/rewrite.h"
 
-#define MAX_MANIFESTS 256 /* in one index, at any depth */
-
 struct convert_pass {
     struct conversion *conversion;
     struct store *store;
@@ -137,7 +135,7 @@ static bool run_pass(struct convert_pass *pass, bool compress, struct error *err
         if (walk.step == WALK_LEAVE)
             ok = convert_manifest(pass, &walk.part.digest, walk.manifest, err);
         else if (walk.step == WALK_MANIFEST && !walk.repeated &&
-                 walk.visited.count <= MAX_MANIFESTS &&
+                 walk.visited.count <= CONVERT_MAX_MANIFESTS &&
                  (walk.depth == 0 || entry_is_image(&walk.part)))
             ok = enter(pass, &walk, err);
     pass->conversion->converted = find_variant(pass, root, &(struct derived){ 0 });

@@ -5,6 +5,8 @@
 #include "common/thread.h"
 #include "storage/variants.h"
 
+#define CONVERT_MAX_MANIFESTS 256 /* in one index, at any depth */
+
 struct conversion {
     struct store *store;
     const struct latch *stopping;

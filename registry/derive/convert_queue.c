@@ -4,8 +4,9 @@
 #include <sys/queue.h>
 
 #include "common/log.h"
-#include "registry/derive/convert.h"
+#include "registry/derive/convert_bucket.h"
 #include "registry/derive/variant.h"
+#include "registry/pull/pushed.h"
 
 #define MAX_IMAGES 1024
 #define RECHECK_INTERVAL MINUTE /* for an image that is pulled while nothing seems to change */
@@ -86,6 +87,12 @@ static void record_result(struct convert_queue *queue, struct queued_image *imag
         back_off(image);
 }
 
+static bool is_in_bucket(const struct cache *cache, const struct repo *repo)
+{
+    return cache_bucket(cache) && repo_is_local(repo);
+}
+
+/* A read-only server offers the bucket's variants, and adds none. */
 static bool is_enabled(struct cache *cache, const struct repo *repo)
 {
     AUTO(config_drop) struct config *config = cache_config(cache);
@@ -93,18 +100,8 @@ static bool is_enabled(struct cache *cache, const struct repo *repo)
 
     return cache_target(cache, repo, &target, &(struct error){ 0 }) &&
            variant_enabled(config, &target) &&
+           !(is_in_bucket(cache, repo) && config->disabled_rights & RIGHT_PUSH) &&
            !variant_converter(cache, &target, &(struct member_name){ "" });
-}
-
-static uint64_t part_size(struct cache *cache, const struct repo *repo)
-{
-    AUTO(config_drop) struct config *config = cache_config(cache);
-    AUTO(target_drop) struct target target = { 0 };
-    bool split = cache_target(cache, repo, &target, &(struct error){ 0 }) &&
-                 (target.upstream ? upstream_config(target.upstream)->split_layers
-                                  : config->split_layers_pushed);
-
-    return split ? config->limits.min_part_size : 0;
 }
 
 static void work_on(struct convert_queue *queue, struct queued_image *image, bool may_compress)
@@ -116,13 +113,15 @@ static void work_on(struct convert_queue *queue, struct queued_image *image, boo
         .refusals = &queue->refusals,
         .repo = image->repo,
         .source = image->digest,
-        .part_size = part_size(cache, &image->repo),
+        .part_size = variant_part_size(cache, &image->repo),
         .may_compress = may_compress,
     };
     struct error err;
 
     /* The config may have been reloaded meanwhile, and the image deleted. */
-    bool failed = is_enabled(cache, &image->repo) && !convert(&conversion, &err) &&
+    bool failed = is_enabled(cache, &image->repo) &&
+                  !(is_in_bucket(cache, &image->repo) ? convert_in_bucket(cache, &conversion, &err)
+                                                      : convert(&conversion, &err)) &&
                   err.kind != ERR_NOT_FOUND && !cache_stopping(cache)->raised;
 
     record_result(queue, image, &conversion, failed);

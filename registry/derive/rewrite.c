@@ -10,7 +10,6 @@
 #define OCI_FOREIGN_TAR "application/vnd.oci.image.layer.nondistributable.v1.tar"
 #define DOCKER_TYPES "application/vnd.docker."
 
-#define SOURCE_ANNOTATION "vnd.stowage.source.digest"
 #define CONFIG_ANNOTATION "vnd.stowage.source.config.digest"
 #define ATTESTATION_TYPE "vnd.docker.reference.type"
 #define ATTESTATION_SUBJECT "vnd.docker.reference.digest"
@@ -94,6 +93,11 @@ bool entry_is_image(const struct descriptor *entry)
            !json_member(annotations_of(entry->json), ATTESTATION_TYPE);
 }
 
+bool entry_is_index(const struct descriptor *entry)
+{
+    return is_index_type(entry->media_type);
+}
+
 enum layer_compression layer_compression(const struct descriptor *layer)
 {
     const char *type = oci_type(layer->media_type);
@@ -156,7 +160,7 @@ static void append_parts(json_t *layers, const struct descriptor *layer,
         json_t *part = must(json_object());
 
         point_at(part, OCI_TAR "+zstd", &split->parts[i].blob);
-        annotate(part, SOURCE_ANNOTATION, &layer->digest);
+        annotate(part, VARIANT_SOURCE_ANNOTATION, &layer->digest);
         json_array_append_new(layers, part);
     }
 }
@@ -205,7 +209,7 @@ static void rewrite_index(const struct manifest *index, const struct derived *pa
 {
     for (size_t i = 0; i < index->child_count; i++) {
         json_t *entry = json_array_get(json_object_get(root, "manifests"), i);
-        bool nested = is_index_type(index->children[i].media_type);
+        bool nested = entry_is_index(&index->children[i]);
 
         if (parts[i].digest.algorithm)
             point_at(entry, nested ? MEDIA_OCI_INDEX : MEDIA_OCI_MANIFEST, &parts[i]);
@@ -236,7 +240,7 @@ bool rewrite(const struct manifest *manifest, const struct digest *source,
         rewrite_index(manifest, parts, root);
     else
         rewrite_image(manifest, parts, splits, root);
-    annotate(root, SOURCE_ANNOTATION, source);
+    annotate(root, VARIANT_SOURCE_ANNOTATION, source);
 
     /* Sorted, so that replicas agree whatever their version of jansson does with order. */
     AUTO(drop_str) char *text = must(json_dumps(root, JSON_COMPACT | JSON_SORT_KEYS));

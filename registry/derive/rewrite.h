@@ -12,6 +12,7 @@ bool rewrite_applies(const struct manifest *manifest);
 
 /* Whether an entry of an index may be an image, or an index of images. */
 bool entry_is_image(const struct descriptor *entry);
+bool entry_is_index(const struct descriptor *entry);
 
 /* LAYER_OTHER is any layer that stays as it is. */
 enum layer_compression { LAYER_OTHER, LAYER_GZIP, LAYER_TAR };

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "registry/origin/peer/broadcast.h"
+#include "registry/pull/pushed.h"
 #include "storage/variants.h"
 
 /* The first product in a User-Agent, and its first release that is trusted with zstd. Builders are
@@ -62,6 +63,17 @@ bool variant_enabled(const struct config *config, const struct target *target)
                             : config->zstd_pushed && !repo_is_imported(&target->repo);
 }
 
+uint64_t variant_part_size(struct cache *cache, const struct repo *repo)
+{
+    AUTO(config_drop) struct config *config = cache_config(cache);
+    AUTO(target_drop) struct target target = { 0 };
+    bool split = cache_target(cache, repo, &target, &(struct error){ 0 }) &&
+                 (target.upstream ? upstream_config(target.upstream)->split_layers
+                                  : config->split_layers_pushed);
+
+    return split ? config->limits.min_part_size : 0;
+}
+
 bool variant_converter(struct cache *cache, const struct target *target, struct member_name *out)
 {
     /* Only the member that has made a variant knows its source, whose rights it has. */
@@ -70,19 +82,47 @@ bool variant_converter(struct cache *cache, const struct target *target, struct 
            peers_coordinator(cache_peers(cache), CONVERTER_KEY, out);
 }
 
-void variant_choose(struct convert_queue *queue, struct store *store, const struct repo *repo,
-                    bool suits, struct document *document)
+/* Whether there is a variant. */
+static bool choose_stored(struct store *store, const struct repo *repo, bool suits,
+                          struct document *document)
 {
     struct digest source = document->digest;
     struct derived variant;
     struct error ignored;
     bool ready = derived_find(store, repo, &source, &variant);
 
+    if (!ready || !suits)
+        return ready;
     /* No upstream knows these digests. The second look shows that the lease came in time. */
-    if (ready && suits) {
-        derived_lease(store, repo, &variant.digest);
-        ready = derived_find(store, repo, &source, &variant) &&
-                document_load(store, repo, &variant.digest, document, &ignored);
-    }
-    convert_queue_add(queue, repo, &source, ready ? CONVERT_PULLED : CONVERT_MISSED);
+    derived_lease(store, repo, &variant.digest);
+    return derived_find(store, repo, &source, &variant) &&
+           document_load(store, repo, &variant.digest, document, &ignored);
+}
+
+/* Only a client that could take the variant waits for the bucket to be asked about it. */
+static void choose_in_bucket(struct convert_queue *queue, struct cache *cache,
+                             const struct repo *repo, bool suits, struct document *document)
+{
+    struct digest source = document->digest;
+    struct error err;
+
+    if (!suits)
+        convert_queue_add(queue, repo, &source, CONVERT_PULLED);
+    else if (!pushed_load_variant(cache, repo, variant_part_size(cache, repo), document, &err) &&
+             err.kind == ERR_NOT_FOUND)
+        convert_queue_add(queue, repo, &source, CONVERT_MISSED);
+}
+
+void variant_choose(struct convert_queue *queue, struct cache *cache, const struct repo *repo,
+                    bool suits, struct document *document)
+{
+    struct digest source = document->digest;
+
+    if (cache_bucket(cache) && repo_is_local(repo))
+        choose_in_bucket(queue, cache, repo, suits, document);
+    else
+        convert_queue_add(queue, repo, &source,
+                          choose_stored(cache_store(cache), repo, suits, document)
+                              ? CONVERT_PULLED
+                              : CONVERT_MISSED);
 }

@@ -8,6 +8,9 @@
 
 bool variant_enabled(const struct config *config, const struct target *target);
 
+/* The least size of a part of the repository's layers, or 0 if they are not split. */
+uint64_t variant_part_size(struct cache *cache, const struct repo *repo);
+
 /* Whether the client is known to unpack zstd and is asking in order to pull. `accept` is all its
  * Accept headers, joined by commas. Either may be NULL. */
 bool variant_suits(const char *user_agent, const char *accept);
@@ -17,5 +20,5 @@ bool variant_converter(struct cache *cache, const struct target *target, struct 
 
 /* For the manifest that a tag has just resolved to, where zstd is on: queues its conversion and,
  * if that is done and the client `suits`, puts the variant in its place. */
-void variant_choose(struct convert_queue *queue, struct store *store, const struct repo *repo,
+void variant_choose(struct convert_queue *queue, struct cache *cache, const struct repo *repo,
                     bool suits, struct document *document);

@@ -12,13 +12,11 @@
 static void offer_own(const struct fleet *fleet, const struct repo *repo, bool by_tag, bool suits,
                       struct document *document)
 {
-    struct store *store = cache_store(fleet->cache);
-
     /* A client that comes for a variant's manifest is about to come for its layers. */
     if (by_tag)
-        variant_choose(fleet->convert_queue, store, repo, suits, document);
+        variant_choose(fleet->convert_queue, fleet->cache, repo, suits, document);
     else
-        derived_lease(store, repo, &document->digest);
+        derived_lease(cache_store(fleet->cache), repo, &document->digest);
 }
 
 static bool take_variant(void *document, UNUSED const char *member, struct peer_reply *reply,

@@ -1,5 +1,6 @@
 #include "registry/pull/bucket_cache.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -142,6 +143,18 @@ void bucket_cache_note_push(struct cache *cache, const struct repo *repo,
     }
 }
 
+/* Every server answers for a variant's digest, whatever its own settings are. */
+static bool resolve(struct bucket *bucket, const struct repo *repo,
+                    const struct reference *reference, enum s3_patience patience,
+                    struct digest *out, struct error *err)
+{
+    if (bucket_resolve(bucket, repo, reference, patience, out, err))
+        return true;
+    *out = reference->digest;
+    return out->algorithm && err->kind == ERR_NOT_FOUND &&
+           bucket_variant_source(bucket, repo, out, patience, &(struct digest){ 0 }, err);
+}
+
 bool bucket_cache_manifest(struct cache *cache, const struct repo *repo,
                            const struct reference *reference, struct document *out,
                            enum outcome *outcome, struct error *err)
@@ -156,8 +169,7 @@ bool bucket_cache_manifest(struct cache *cache, const struct repo *repo,
 
     *outcome = OUTCOME_HIT;
     if (!recent_get(cache->recent, key, &answer.digest)) {
-        if (!bucket_resolve(cache->bucket, repo, reference, patience_for(has_copy), &answer.digest,
-                            err)) {
+        if (!resolve(cache->bucket, repo, reference, patience_for(has_copy), &answer.digest, err)) {
             if (err->kind == ERR_NOT_FOUND)
                 bucket_cache_forget_manifest(cache, repo, reference);
             has_copy &= err->kind == ERR_UNAVAILABLE;
@@ -179,6 +191,52 @@ bool bucket_cache_manifest(struct cache *cache, const struct repo *repo,
     if (!bucket_load_manifest(cache->bucket, &answer.digest, out, err))
         return false;
     manifest_store_put(cache, &copies, out, tag);
+    manifest_store_flush_briefly(cache);
+    return true;
+}
+
+/* The answer is kept for an outage, in which this server may have only the variant's layers. */
+static bool find_variant(struct cache *cache, const struct repo *repo, const struct digest *source,
+                         uint64_t part_size, struct digest *out, struct error *err)
+{
+    AUTO(drop_str) char *name = xformat("variant %s %" PRIu64, digest_text(source).text, part_size);
+    AUTO(drop_str) char *key = recent_key("variant", repo, name);
+    AUTO(answer_drop) struct answer kept = { 0 };
+    struct repo copies = bucket_copy_repo(repo);
+    int64_t asked = clock_ms();
+
+    if (recent_get(cache->recent, key, out))
+        return true;
+
+    bool has_answer = answer_get(cache->store, &copies, name, &kept);
+    if (!bucket_find_variant(cache->bucket, repo, source, part_size, S3_BRIEF, out, err)) {
+        if (err->kind == ERR_NOT_FOUND)
+            answer_forget(cache->store, &copies, name);
+        return has_answer && err->kind == ERR_UNAVAILABLE &&
+               digest_parse(kept.body.data ?: "", out, err) &&
+               blob_info(cache->store, &copies, out, &(struct blob_info){ 0 });
+    }
+
+    struct digest_text text = digest_text(out);
+    if (!text_equal(kept.body.data, text.text))
+        answer_put(cache->store, &copies, name, source, true, text.text, strlen(text.text));
+    recent_put(cache->recent, key, (struct recent_answer){ asked, *out });
+    return true;
+}
+
+bool bucket_cache_variant(struct cache *cache, const struct repo *repo, const struct digest *source,
+                          uint64_t part_size, struct document *out, struct error *err)
+{
+    struct repo copies = bucket_copy_repo(repo);
+    struct digest variant;
+
+    if (!find_variant(cache, repo, source, part_size, &variant, err))
+        return false;
+    if (manifest_store_get(cache, &copies, &variant, out))
+        return true;
+    if (!bucket_load_manifest(cache->bucket, &variant, out, err))
+        return false;
+    manifest_store_put(cache, &copies, out, NULL);
     manifest_store_flush_briefly(cache);
     return true;
 }

@@ -16,6 +16,10 @@ bool bucket_cache_manifest(struct cache *cache, const struct repo *repo,
                            const struct reference *reference, struct document *out,
                            enum outcome *outcome, struct error *err);
 
+/* The variant of a manifest that the repository has. */
+bool bucket_cache_variant(struct cache *cache, const struct repo *repo, const struct digest *source,
+                          uint64_t part_size, struct document *out, struct error *err);
+
 /* Whether the repository may serve the blob. */
 bool bucket_cache_find_blob(struct cache *cache, const struct repo *repo,
                             const struct digest *digest, struct error *err);

@@ -8,6 +8,7 @@
 #include "registry/pull/manifest_store.h"
 #include "registry/pull/peers/pushed.h"
 #include "storage/inventory.h"
+#include "storage/variants.h"
 
 struct bucket *cache_bucket(const struct cache *cache)
 {
@@ -103,6 +104,32 @@ bool pushed_peek(struct cache *cache, const struct repo *repo, const struct dige
     if (!cache->bucket || !bucket_load_manifest(cache->bucket, digest, out, err))
         return false;
     manifest_store_put(cache, &stored, out, NULL);
+    return true;
+}
+
+bool pushed_variant_source(struct cache *cache, const struct repo *repo,
+                           const struct digest *digest, struct digest *source)
+{
+    struct error err;
+
+    if (!cache->bucket)
+        return derived_source(cache->store, repo, digest, source);
+    return !bucket_resolve(cache->bucket, repo, &(struct reference){ .digest = *digest },
+                           S3_PATIENT, &(struct digest){ 0 }, &err) &&
+           err.kind == ERR_NOT_FOUND &&
+           bucket_variant_source(cache->bucket, repo, digest, S3_PATIENT, source, &err);
+}
+
+bool pushed_load_variant(struct cache *cache, const struct repo *repo, uint64_t part_size,
+                         struct document *document, struct error *err)
+{
+    AUTO(document_drop) struct document variant = { 0 };
+
+    if (!bucket_cache_variant(cache, repo, &document->digest, part_size, &variant, err))
+        return false;
+    document_drop(document);
+    *document = variant;
+    variant = (struct document){ 0 };
     return true;
 }
 
@@ -216,8 +243,17 @@ static bool delete_stored(struct cache *cache, const struct repo *repo,
 bool pushed_delete(struct cache *cache, const struct repo *repo, const struct deletion *deletion,
                    struct error *err)
 {
+    struct reference source = { 0 };
+    const struct deletion of_source = { &source, 1, deletion->only_untagged };
+
     if (!cache->bucket)
         return delete_stored(cache, repo, deletion, err);
+    /* To delete a tag's image, clients delete the digest that it resolves to for them. */
+    if (deletion->count == 1 && deletion->references->digest.algorithm &&
+        pushed_variant_source(cache, repo, &deletion->references->digest, &source.digest)) {
+        bucket_cache_forget_manifest(cache, repo, deletion->references);
+        deletion = &of_source;
+    }
     if (!bucket_delete(cache->bucket, repo, deletion, err))
         return false;
     for (size_t i = 0; i < deletion->count; i++)

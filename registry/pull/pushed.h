@@ -31,6 +31,14 @@ json_t *pushed_referrers(struct cache *cache, const struct repo *repo, const str
 bool pushed_peek(struct cache *cache, const struct repo *repo, const struct digest *digest,
                  struct document *out, struct error *err);
 
+/* False unless the repository has `digest` only as a variant. */
+bool pushed_variant_source(struct cache *cache, const struct repo *repo,
+                           const struct digest *digest, struct digest *source);
+
+/* Only with a bucket: replaces a manifest with its variant, or leaves it and fails. */
+bool pushed_load_variant(struct cache *cache, const struct repo *repo, uint64_t part_size,
+                         struct document *document, struct error *err);
+
 /* These three say yes if the bucket cannot be asked. */
 bool pushed_exists(struct cache *cache, const struct repo *repo);
 bool pushed_has(struct cache *cache, const struct repo *repo, const struct descriptor *part);

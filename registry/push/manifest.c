@@ -5,7 +5,6 @@
 #include "registry/pull/blob_reader.h"
 #include "registry/pull/peers/pushed.h"
 #include "registry/pull/pushed.h"
-#include "storage/variants.h"
 
 static bool is_standard_type(const char *type)
 {
@@ -56,7 +55,7 @@ static bool copy_manifest(struct cache *cache, const struct push *push, const st
     enum outcome outcome;
 
     if (source ? !cache_manifest(cache, source, &reference, &document, &outcome, err)
-               : !document_peek(cache_store(cache), &push->repo, &reference.digest, &document, err))
+               : !pushed_peek(cache, &push->repo, &reference.digest, &document, err))
         return false;
     return walk->step == WALK_MANIFEST
                ? image_walk_enter(walk, document.body.data, document.body.length, err)
@@ -83,8 +82,7 @@ static bool copy_part(struct cache *cache, const struct push *push, struct image
     struct digest_text name = digest_text(&part->digest);
     struct digest source;
 
-    if (part->is_manifest &&
-        derived_source(cache_store(cache), &push->repo, &part->digest, &source))
+    if (part->is_manifest && pushed_variant_source(cache, &push->repo, &part->digest, &source))
         return copy_manifest(cache, push, NULL, walk, err) ||
                fail_context(err, "the index names the zstd variant %s", name.text);
     if (part->foreign || (!push->default_target && !cache_pushed_peers(cache)) ||

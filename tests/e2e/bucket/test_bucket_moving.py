@@ -1,30 +1,47 @@
 """To and from distribution, and from the data folder into the bucket."""
 
 import json
+import os
 
-from harness import MIB, OCI, Client, make_image, make_index, need, reserve_port
+import pytest
+
+from derive.variants import LARGE, await_variant, child, layer_path, unpacked
+from harness import (
+    MIB, OCI, Client, GeneratedBlob, make_blob, make_image, make_index, need, reserve_port, run,
+)
 from harness.s3 import KEY, REGION, SECRET, blob_key, s3_error
+
+# Debian has distribution 2.8. To test with another release, set this to the path of its program.
+DISTRIBUTION = os.environ.get("STOWAGE_DISTRIBUTION", "docker-registry")
 
 
 def variables(proxy):
     return {"REGISTRY_STORAGE": "s3", "REGISTRY_STORAGE_DELETE_ENABLED": "true",
-            "REGISTRY_STORAGE_REDIRECT_DISABLE": "true"} | {
+            "REGISTRY_STORAGE_REDIRECT_DISABLE": "true", "OTEL_TRACES_EXPORTER": "none"} | {
         f"REGISTRY_STORAGE_S3_{name}": value for name, value in {
             "BUCKET": proxy.bucket.name, "REGION": REGION, "REGIONENDPOINT": proxy.address,
             "SECURE": "false", "ACCESSKEY": KEY, "SECRETKEY": SECRET,
-            "ROOTDIRECTORY": "/my registry/",
+            "ROOTDIRECTORY": "/my registry/", "FORCEPATHSTYLE": "true",
             "CHUNKSIZE": 5 * MIB}.items()}
 
 
-def test_stowage_and_distribution_serve_each_others_bucket(sealed, oras, proxy, spawn,
-                                                           make_stowage, tmp_path):
+@pytest.fixture
+def theirs(sealed, proxy, spawn, tmp_path):
+    """A client of distribution. `collect` runs its garbage collection."""
     config = tmp_path / "config.yml"
     with reserve_port() as holder:
-        theirs = Client(*holder.getsockname())
+        client = Client(*holder.getsockname())
         config.write_text(json.dumps({"version": "0.1", "storage": {"s3": {}},
-                                      "http": {"addr": theirs.address}}))
-        spawn(need("docker-registry"), "serve", config,
+                                      "http": {"addr": client.address}}))
+        spawn(need(DISTRIBUTION), "serve", config,
               env=variables(proxy)).wait_for_log("listening on")
+    client.collect = lambda *flags: run(need(DISTRIBUTION), "garbage-collect", *flags, config,
+                                        env=variables(proxy))
+    return client
+
+
+def test_stowage_and_distribution_serve_each_others_bucket(theirs, oras, proxy, make_stowage,
+                                                           tmp_path):
     (tmp_path / "note").write_text("attached")
 
     def attach(server, image, kind):
@@ -60,6 +77,33 @@ def test_stowage_and_distribution_serve_each_others_bucket(sealed, oras, proxy, 
         assert theirs.get(f"/v2/{path}").expect(200).json() == ours.get(f"/v2/{path}").json()
     theirs.delete(new).expect(202)
     ours.get(new.tag_path).expect(404)
+
+
+@pytest.mark.long
+def test_going_back_to_distribution_and_returning(theirs, proxy, make_stowage):
+    """Its garbage collection keeps all that was pushed, and takes the variants."""
+    ours = make_stowage(env=variables(proxy), zstd_pushed=True)
+    large = ours.push("a/b", make_image([GeneratedBlob(17 * MIB)]), "large")
+    index = ours.push("a", make_index([make_image([LARGE])]), "v1")
+    signature = ours.push("a", make_image([], subject=index.descriptor(), artifactType="test/sig"))
+    variant, garbage = await_variant(ours, index), ours.push("a", make_blob())
+    ours.patch(ours.start_upload("a"), body=b"abandoned").expect(202)
+    ours.stop()
+
+    theirs.collect()
+    theirs.get(garbage).expect(404)
+    theirs.get(variant).expect(404)
+    larger = theirs.push("a/b", make_image([*large.layers, GeneratedBlob(11 * MIB, 1)]), "larger")
+    ours.serve()
+    for image in large, larger, index, signature:
+        theirs.pull(image)
+        ours.pull(image)
+    ours.head(garbage).expect(404)
+    assert [item["digest"] for item in
+            ours.get(f"/v2/a/referrers/{index.digest}").json()["manifests"]] == [signature.digest]
+    platform = child(ours, await_variant(ours, index), 0)
+    assert unpacked(ours, platform) == index.children[0].layers[0].tar
+    theirs.get(layer_path(platform)).expect(200)
 
 
 def test_pushed_images_move_into_the_bucket_and_the_move_resumes(make_stowage, proxy, replica):

@@ -494,7 +494,6 @@ static void variables_of_registry_2_are_honoured(UNUSED void **state)
         { "s3: {bucket: images}", "!AWS_REGION: ", "AWS_REGION=a.test/" },
         { "s3: {bucket: \"s3://images\"}", "!write only the bucket's name" },
         { "s3: {bucket: images, prefix: a/../b}", "!without . or .." },
-        { "s3: {bucket: images}\nsplit_layers_pushed: true", "!cannot be used with s3" },
         { "s3: {bucket: images}\nlimits: {upload_timeout: 1s}", "!use 4s or more" },
         { "", "!set REGISTRY_PROXY_REMOTEURL", "REGISTRY_PROXY_PASSWORD=s3cret" },
         { "", "!REGISTRY_PROXY_REMOTEURL: a login", "REGISTRY_PROXY_REMOTEURL=me:s3cret@a.test" },
