@@ -11,7 +11,6 @@
 #include "storage/gc.h"
 
 #define GROWTH_STEP (8 * MIB)
-#define CHECKPOINT_STEP (4 * MIB)
 #define SYNC_INTERVAL (30 * SECOND)
 #define SMALLEST_PARKED_DOWNLOAD MIB
 

@@ -40,8 +40,9 @@ bool blob_writer_append(struct blob_writer *writer, const void *bytes, size_t le
 
 int blob_writer_fd(const struct blob_writer *writer); /* for reading; do not close it */
 
-/* Marks the first `held` bytes as final, and starts writing them to disk. With 0, a download is not
- * kept for resuming. */
+/* Marks the first `held` bytes as final. Once they have grown by CHECKPOINT_STEP, it starts writing
+ * them to disk, which may block. With 0, a download is not kept for resuming. */
+#define CHECKPOINT_STEP (4 * MIB)
 void blob_writer_checkpoint(struct blob_writer *writer, uint64_t held);
 
 /* Makes the first `size` bytes a blob of `repo`. True means durable. */

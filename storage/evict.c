@@ -104,9 +104,16 @@ static bool evict_one(struct store *store, const struct eviction_candidate *cand
 
     bool gone = is_unchanged(store, candidate) && delete_file(store, digest);
     eviction_end(store, blob, gone);
+    if (gone)
+        store->last_eviction_us = clock_us();
     metric_add(METRIC_EVICTIONS, gone);
     metric_add(METRIC_BYTES_EVICTED, gone ? candidate->size : 0);
     return gone;
+}
+
+int64_t store_last_eviction_us(const struct store *store)
+{
+    return store->last_eviction_us;
 }
 
 void evict_damaged(struct store *store, const struct digest *digest, uint64_t size, uint64_t inode)

@@ -32,6 +32,7 @@ struct store {
     pthread_mutex_t collection; /* held for a pass of garbage collection, before `writing` */
     pthread_mutex_t writing;
     _Atomic int64_t writing_since; /* 0 while nobody writes */
+    _Atomic int64_t last_eviction_us;
     _Atomic uint64_t free_inodes;
     _Atomic bool short_of_inodes;    /* emptied folders are removed too */
     _Atomic bool use_flush_wanted;   /* too many unsaved uses slow eviction down */

@@ -30,6 +30,9 @@ struct store_usage {
 /* Never touches the disk, so it answers while that hangs. */
 struct store_usage store_usage(struct store *store);
 
+/* The clock_us at which a blob was last evicted, or 0. */
+int64_t store_last_eviction_us(const struct store *store);
+
 /* Whether the folder is usable and accepts a write within two seconds, even if the disk is full. */
 bool store_probe(struct store *store, struct error *err);
 

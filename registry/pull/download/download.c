@@ -420,9 +420,9 @@ static void verify(struct download *download)
 static void await_writer(struct download *download)
 {
     while (download->storing == STORING && download->window.used) {
-        if (writer_delay(download) >= DISK_MAX_WAIT)
+        if (writer_is_too_slow(download))
             download_large_window(download);
-        if (writer_delay(download) >= DISK_MAX_WAIT && !download->large_window &&
+        if (writer_is_too_slow(download) && !download->large_window &&
             TAILQ_EMPTY(&download->clients))
             download_stop_storing(download, STORING_NEVER,
                                   &(struct error){ ERR_IO, "the data folder's disk is too slow" });

@@ -157,7 +157,7 @@ static bool await_room(struct fetcher *fetcher)
             return true;
         }
         download->ticket.idle = clock_ms() - since >= IDLE_AFTER;
-        if (download->storing == STORING && writer_delay(download) >= DISK_MAX_WAIT &&
+        if (download->storing == STORING && writer_is_too_slow(download) &&
             download_has_waiting_client(download))
             download_stop_storing(
                 download, STORING_LATER,

@@ -28,7 +28,7 @@
 /* The window of a download whose disk keeps up, and of one that finds no memory for a larger. */
 #define SMALL_WINDOW MIB
 
-/* How far the disk may fall behind before clients stop waiting for it. */
+/* How far the disk may fall behind a small blob before clients stop waiting for it. */
 #define DISK_MAX_WAIT SECOND
 
 /* A blob that came from peers and did not match its digest. */
@@ -134,8 +134,10 @@ struct download {
     struct error store_error; /* why it is not stored */
     bool has_writer, writer_opened, reserved;
     struct blob_writer *blob_writer;
-    uint64_t resumed;           /* what an earlier download left in the blob writer */
-    struct chunk *writing;      /* the writer is using it without the lock */
+    uint64_t resumed;             /* what an earlier download left in the blob writer */
+    struct chunk *writing;        /* the writer is using it without the lock */
+    uint64_t written, checkpoint; /* how far the file has no gap; and as the store was last told */
+    bool reserving, checkpointing;
     int64_t disk_busy_since_us; /* 0 between calls to the store */
     int64_t disk_lag_us;
     bool closed; /* its start is gone, so a new client starts another download */
@@ -208,5 +210,7 @@ bool router_note_mismatch(struct download *download);
 void writer_start(struct download *download); /* needs the lock */
 /* Needs the lock. By how many milliseconds the disk is behind. */
 int64_t writer_delay(const struct download *download);
+/* Needs the lock. Whether clients should stop waiting for the disk. */
+bool writer_is_too_slow(const struct download *download);
 /* Lets another repository serve the stored blob. */
 void writer_share(struct download *download, const struct repo *repo);

@@ -8,11 +8,36 @@
 /* A disk that takes less than 16 MB/s, from all downloads together, falls behind. */
 #define LEAST_BYTES_PER_US 16
 
+/* Passing a blob through costs a second download. So the clients of a large one wait longer for
+ * the disk, which may be deleting another of that size: a second more for each 2 GB. */
+#define BYTES_PER_MS_OF_WAIT 2000000
+
+/* Needs the lock. In a rollout, hundreds of downloads wait for their turn to evict. The disk is
+ * not behind for as long as that queue moves. */
+static int64_t busy_us(const struct download *download)
+{
+    int64_t since = download->disk_busy_since_us;
+
+    if (since && download->reserving)
+        since = MAX(since, store_last_eviction_us(download->engine->cache->store));
+    return since ? clock_us() - since : 0;
+}
+
+static int64_t max_wait(const struct download *download)
+{
+    uint64_t size = download->size == SIZE_UNKNOWN ? 0 : download->size;
+
+    return DISK_MAX_WAIT + (int64_t)MIN(size / BYTES_PER_MS_OF_WAIT, 10 * SECOND);
+}
+
 int64_t writer_delay(const struct download *download)
 {
-    int64_t busy = download->disk_busy_since_us ? clock_us() - download->disk_busy_since_us : 0;
+    return (download->disk_lag_us + busy_us(download)) / 1000;
+}
 
-    return (download->disk_lag_us + busy) / 1000;
+bool writer_is_too_slow(const struct download *download)
+{
+    return writer_delay(download) >= max_wait(download);
 }
 
 /* These two surround a call to the store. They release the lock, and take it again. */
@@ -25,13 +50,12 @@ static uint64_t enter_store(struct download *download)
 
 static void leave_store(struct download *download, uint64_t written_before)
 {
-    int64_t now = clock_us();
     uint64_t written = download->engine->bytes_written - written_before;
 
     pthread_mutex_lock(&download->lock);
-    int64_t lag = download->disk_lag_us + now - download->disk_busy_since_us -
-                  (int64_t)(written / LEAST_BYTES_PER_US);
-    download->disk_lag_us = MIN(MAX(lag, 0), 2 * DISK_MAX_WAIT * 1000);
+    int64_t lag =
+        download->disk_lag_us + busy_us(download) - (int64_t)(written / LEAST_BYTES_PER_US);
+    download->disk_lag_us = MIN(MAX(lag, 0), 2 * max_wait(download) * 1000);
     download->disk_busy_since_us = 0;
 }
 
@@ -60,15 +84,56 @@ static bool reserve(struct download *download, struct error *err)
     if (size == SIZE_UNKNOWN || download->state == DOWNLOAD_FAILED)
         return true;
 
+    download->reserving = true;
     uint64_t mark = enter_store(download);
     bool ok = blob_writer_reserve(download->blob_writer, size, err);
 
     leave_store(download, mark);
+    download->reserving = false;
     download->reserved = ok;
     while (fetcher_add(download, false))
         continue;
     pthread_cond_broadcast(&download->for_clients);
     return ok;
+}
+
+/* Needs the lock, and releases it meanwhile. */
+static void make_checkpoint(struct download *download)
+{
+    uint64_t written = download->checkpoint = download->written;
+
+    pthread_mutex_unlock(&download->lock);
+    blob_writer_checkpoint(download->blob_writer, written);
+    pthread_mutex_lock(&download->lock);
+}
+
+static bool is_checkpoint_due(const struct download *download)
+{
+    return download->written >= download->checkpoint + CHECKPOINT_STEP;
+}
+
+/* A checkpoint blocks while the disk's queue is full. On a thread of its own, it lets the writer
+ * go on into the page cache, so that a fast network is not held to the speed of the disk. */
+static void checkpoint_main(void *arg)
+{
+    struct download *download = arg;
+
+    pthread_mutex_lock(&download->lock);
+    while (is_checkpoint_due(download))
+        make_checkpoint(download);
+    download->checkpointing = false;
+    pthread_cond_signal(&download->for_writer);
+    pthread_mutex_unlock(&download->lock);
+    download_unref(download);
+}
+
+/* Needs the lock. Afterwards no other thread writes to the file. */
+static void finish_checkpoints(struct download *download)
+{
+    while (download->checkpointing)
+        pthread_cond_wait(&download->for_writer, &download->lock);
+    if (download->written > download->checkpoint)
+        make_checkpoint(download);
 }
 
 /* Needs the lock. */
@@ -82,10 +147,14 @@ static bool write_chunk(struct download *download, struct chunk *chunk, struct e
     uint64_t mark = enter_store(download);
     bool ok = (reserved ? blob_writer_write : blob_writer_append)(
         download->blob_writer, chunk->bytes, chunk->length, chunk->offset, err);
-    if (ok && written)
-        blob_writer_checkpoint(download->blob_writer, written);
     download->engine->bytes_written += chunk->length;
     leave_store(download, mark);
+
+    if (ok)
+        download->written = MAX(download->written, written);
+    if (!download->checkpointing && is_checkpoint_due(download))
+        download->checkpointing =
+            download_spawn(download, "checkpoint", checkpoint_main, download, &(struct error){ 0 });
 
     /* The window may have slid past the chunk meanwhile, and then it is ours. */
     bool in_window = TAKE(download->writing);
@@ -130,6 +199,7 @@ static bool publish(struct download *download, struct error *err)
     const struct repo *repo = &download->first_origin->repo;
 
     download_free_window(download);
+    finish_checkpoints(download);
     pthread_mutex_unlock(&download->lock);
     bool ok =
         blob_writer_publish(download->blob_writer, repo, &download->digest, download->size, err);
@@ -162,6 +232,7 @@ static bool is_file_in_use(const struct download *download)
 /* Needs the lock. Keeping a partial file takes an fsync, which no client should have to make. */
 static void close_unpublished(struct download *download)
 {
+    finish_checkpoints(download);
     while (is_file_in_use(download))
         pthread_cond_wait(&download->for_writer, &download->lock);
 

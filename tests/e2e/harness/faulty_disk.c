@@ -24,6 +24,7 @@ struct orders {
     int32_t filesystem; /* what statfs reports, unless it is 0 */
     int32_t hurry;      /* waits of many minutes, such as the scrub's, end after a moment */
     _Atomic int32_t sync_ms, write_ms; /* how long each sync, and each other change, takes */
+    _Atomic int32_t unlink_ms;         /* unless it is 0, this replaces write_ms for an unlink */
     _Atomic int32_t delayed;           /* how many calls are being delayed */
     char call[20];
 };
@@ -56,6 +57,8 @@ static void delay(const char *call, int fd)
 {
     _Atomic int32_t *duration = strstr(call, "sync") ? &orders->sync_ms : &orders->write_ms;
 
+    if (orders->unlink_ms && strcmp(call, "unlink") == 0)
+        duration = &orders->unlink_ms;
     if (!*duration || !is_in_folder(fd))
         return;
     orders->delayed++;

@@ -110,7 +110,24 @@ def test_clients_do_not_wait_for_the_disk_and_the_blob_is_stored_later(origin, m
         stowage.pull(origin.add_blob("team/app"))
 
     stowage.wait_until_stored(blob)
-    assert size == LARGE or origin.bytes_sent(blob) == size
+    assert (slow, size) == ("write", LARGE) or origin.bytes_sent(blob) == size
+
+
+def test_download_that_waits_for_a_moving_queue_of_evictions_is_fetched_once(origin, make_stowage):
+    stowage = make_stowage(origin, max_size=LARGE + 8 * MIB, start=False)
+    disk = FaultyDisk(stowage)
+    stowage.serve()
+    for seed in range(12):
+        old = origin.add("team/app", GeneratedBlob(4 * MIB, seed))
+        stowage.pull(old)
+        stowage.wait_until_stored(old)
+    blob = origin.add("team/app", GeneratedBlob(LARGE, 12))
+
+    with disk.slow(unlink=0.25):
+        stowage.pull(blob)
+
+    stowage.wait_until_stored(blob)
+    assert origin.bytes_sent(blob) == LARGE
 
 
 def test_layer_that_hundreds_of_manifests_share_is_served_in_an_outage(origin, stowage):
