@@ -17,7 +17,7 @@ from ..content import KIB, MIB, Blob, Image, digest_of
 from ..lab import Lab
 from ..network import inside, link, new_namespace
 from ..process import Failure, require, run
-from ..servers import UPSTREAM, Stowage
+from ..servers import UPSTREAM, Nginx, Stowage
 
 MEGABITS = 400  # low enough that the uplink sets the pace, and not this machine's cores
 CLIENTS = 500
@@ -26,6 +26,7 @@ BASE_SIZES = [2 * MIB, 8 * MIB, 16 * MIB, 24 * MIB, 32 * MIB]
 OWN_LAYERS = 2
 SMALLEST, LARGEST = KIB, 256 * MIB
 LAYERS_AT_ONCE = 3  # as containerd fetches them
+FORKING = multiprocessing.get_context("fork")
 
 
 class Content:
@@ -114,6 +115,16 @@ def time_manifests(repository: Repository, image: Image, done: Event, results: C
     results.send(milliseconds)
 
 
+def start_timer(lab: Lab, repository: Repository, image: Image, done: Event) -> Connection:
+    """The samples arrive on the connection once `done` is set."""
+    latencies, results = FORKING.Pipe(duplex=False)
+    timer = FORKING.Process(target=time_manifests, args=(repository, image, done, results))
+    timer.start()
+    lab.callback(timer.join)
+    results.close()
+    return latencies
+
+
 def measure(lab: Lab) -> None:
     content = Content(lab)
     images = content.rollout()
@@ -136,13 +147,11 @@ def measure(lab: Lab) -> None:
     rate = largest.size / pull(origin.repository, largest)
     origin.take_count()
 
-    forking = multiprocessing.get_context("fork")
-    done, (latencies, results) = forking.Event(), forking.Pipe(duplex=False)
-    timer = forking.Process(target=time_manifests,
-                            args=(repository_of(stowage, cached), cached, done, results))
-    timer.start()
-    lab.callback(timer.join)
-    results.close()
+    # nginx has no other client, so its times are the delay that the busy cores add to any request.
+    idle = Nginx(lab, cached)
+    done = FORKING.Event()
+    timers = {stowage.name: start_timer(lab, repository_of(stowage, cached), cached, done),
+              "an idle nginx": start_timer(lab, idle.repository, cached, done)}
     with ThreadPoolExecutor(2) as pool:
         start = time.perf_counter()
         warm = pool.submit(run, lab.settings.binary, "warm", "--server", stowage.repository.url,
@@ -159,6 +168,7 @@ def measure(lab: Lab) -> None:
     lab.record("Rollout: upstream traffic", "copies", stowage.name, origin.take_count() / needed)
     lab.record("Rollout: time", "s", stowage.name, seconds)
     lab.record("Rollout: time", "s", "the uplink alone", needed / rate)
-    lab.record("Rollout: cached manifest p99", "ms", stowage.name,
-               statistics.quantiles(latencies.recv(), n=100)[98])
+    for name, latencies in timers.items():
+        lab.record("Rollout: cached manifest p99", "ms", name,
+                   statistics.quantiles(latencies.recv(), n=100)[98])
     lab.record("Rollout: peak memory", "MiB", stowage.name, stowage.process.peak_mib())
