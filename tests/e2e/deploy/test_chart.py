@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 import yaml
@@ -268,6 +270,20 @@ def test_node_caches_have_their_defaults_after_an_upgrade_that_reuses_values(ren
     bare, usual = (render(nodeCache=values | {"enabled": True}).pods()["stowage-node-cache"]
                    for values in (dict.fromkeys(defaults), {}))
     assert bare == usual
+
+
+@pytest.mark.parametrize("values", [{}, EVERYTHING], ids=["defaults", "everything"])
+def test_upgrade_that_reuses_the_first_releases_values_gives_the_same_pods(helm, tmp_path, values):
+    """With --reuse-values, Helm puts the installed chart's defaults in place of the new ones."""
+    old = Path(__file__).parent / "fixtures/values-0.1.0.yaml"
+    reusing = shutil.copytree(CHART, tmp_path / "chart")
+    shutil.copy(old, reusing / "values.yaml")
+
+    reused, fresh = (Manifests(helm("template", "stowage", chart, "-f", old, "-f", "-",
+                                    input=json.dumps(values)).stdout) for chart in (reusing, CHART))
+
+    assert config_of(reused) == config_of(fresh)
+    assert reused.pods() == fresh.pods()
 
 
 def test_logins_and_the_central_keys_stay_off_the_nodes(render):
