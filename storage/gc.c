@@ -67,6 +67,18 @@ bool is_being_collected(struct store *store, const struct repo *repo, const stru
     return store->collecting.count && table_get(&store->collecting, link_name(repo, digest).text);
 }
 
+bool is_held_for_push(struct store *store, const struct repo *repo, const struct digest *digest)
+{
+    int64_t grace = MIN(store->options.upload_timeout, PUSH_GRACE);
+
+    LOCKED(&store->lock);
+    int64_t until = store->holds.count ? hold_until(store, repo, digest) : 0;
+    const struct activity *activity = until ? table_get(&store->activity, repo->name) : NULL;
+
+    return clock_wall_ms() < until - PUSH_GRACE + grace ||
+           (activity && is_pushed_to(store, activity));
+}
+
 /* Needs `lock`. An urgent run does not wait for pulls, but respects a push's grace period. */
 static bool may_collect(struct store *store, const struct repo *repo, const struct digest *digest,
                         const struct orphan_record *orphan, bool urgent)
@@ -94,16 +106,13 @@ static void remove_orphan(struct change *change, const struct repo *repo,
     struct link_record link;
 
     txn_delete(txn, T_ORPHANS, key);
-    if (!link_get(txn, repo, digest, &link) || link.uses > 0 || txn_any(txn, T_TAGGED, key))
+    if (!link_get(txn, repo, digest, &link) || link.uses > 0 || txn_any(txn, T_TAGGED, key) ||
+        subject_is_stored(txn, repo, digest))
         return;
-
-    /* A manifest is kept while it has a referrer, such as a signature. Check again later. */
-    if (txn_any(txn, T_REFERRERS, key) && (link.flags & LINK_MANIFEST)) {
-        orphan_put(change, repo, digest, false);
-        return;
-    }
-    if (link.flags & LINK_MANIFEST)
+    if (link.flags & LINK_MANIFEST) {
         manifest_remove(change, repo, digest);
+        attachments_remove(change, repo, digest);
+    }
     derived_remove(change, repo, digest);
     link_put(change, repo, digest, &(struct link_record){ 0 });
 }
@@ -121,8 +130,8 @@ static bool is_garbage(struct store *store, struct txn *txn, const struct key *k
         return false;
     key_read_digest(key, key_read_repo(key, 0, &repo), &digest);
 
-    /* A manifest that has a tag or a referrer is kept, so it must not be hidden. */
-    claim = claim && !txn_any(txn, T_TAGGED, *key) && !txn_any(txn, T_REFERRERS, *key);
+    /* A manifest that has a tag or a subject is kept, so it must not be hidden. */
+    claim = claim && !txn_any(txn, T_TAGGED, *key) && !subject_is_stored(txn, &repo, &digest);
 
     LOCKED(&store->lock);
     if (!may_collect(store, &repo, &digest, &orphan, urgent)) {

@@ -11,6 +11,8 @@ void activity_end(struct store *store, struct activity *activity);
 /* Records that bytes of an upload have just arrived. */
 void activity_note_upload(struct store *store, const struct repo *repo);
 bool is_being_collected(struct store *store, const struct repo *repo, const struct digest *digest);
+/* Whether a client may be about to name this manifest in an index. */
+bool is_held_for_push(struct store *store, const struct repo *repo, const struct digest *digest);
 
 /* Runs one collection; true if it found garbage. `urgent` skips the grace period of a delete. */
 bool gc_run(struct store *store, bool urgent);

@@ -38,6 +38,40 @@ void children_put(struct txn *txn, const struct repo *repo, const struct digest 
     }
     if (row.length)
         txn_put(txn, T_CHILDREN, link_key(repo, digest), row.data, row.length);
+    if (manifest->subject.algorithm) {
+        const struct digest *subject = &manifest->subject;
+
+        txn_put(txn, T_BACKLINKS, backlink_key(repo, subject, BACKLINK_REFERRER, digest), NULL, 0);
+        txn_put(txn, T_BACKLINKS, backlink_key(repo, digest, BACKLINK_SUBJECT, subject), NULL, 0);
+    }
+}
+
+bool subject_get(struct txn *txn, const struct repo *repo, const struct digest *digest,
+                 struct digest *out)
+{
+    struct key prefix = backlink_prefix(repo, digest, BACKLINK_SUBJECT), at = { 0 };
+
+    *out = (struct digest){ 0 };
+    if (repo_is_local(repo))
+        txn_get_record(txn, T_NEEDS, link_key(repo, digest), out, sizeof *out);
+    else if (txn_next(txn, T_BACKLINKS, prefix, &at, NULL))
+        key_read_digest(&at, prefix.length, out);
+    return out->algorithm;
+}
+
+void referrers_gather(struct txn *txn, const struct repo *repo, const struct digest *subject,
+                      struct buf *out)
+{
+    bool pushed = repo_is_local(repo);
+    struct key prefix =
+        pushed ? link_key(repo, subject) : backlink_prefix(repo, subject, BACKLINK_REFERRER);
+    struct digest digest;
+
+    for (struct key at = { 0 };
+         txn_next(txn, pushed ? T_REFERRERS : T_BACKLINKS, prefix, &at, NULL);) {
+        key_read_digest(&at, prefix.length, &digest);
+        buf_add(out, &digest, sizeof digest);
+    }
 }
 
 void children_forget(struct txn *txn, const struct repo *repo, const struct digest *digest)
@@ -51,6 +85,12 @@ void children_forget(struct txn *txn, const struct repo *repo, const struct dige
         txn_delete(txn, T_BACKLINKS, backlink_key(repo, &row[i], BACKLINK_OTHER, digest));
     }
     txn_delete(txn, T_CHILDREN, link_key(repo, digest));
+
+    struct digest subject;
+    if (!repo_is_local(repo) && subject_get(txn, repo, digest, &subject)) {
+        txn_delete(txn, T_BACKLINKS, backlink_key(repo, &subject, BACKLINK_REFERRER, digest));
+        txn_delete(txn, T_BACKLINKS, backlink_key(repo, digest, BACKLINK_SUBJECT, &subject));
+    }
 }
 
 bool variant_get(struct txn *txn, const struct repo *repo, const struct digest *source,

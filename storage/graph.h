@@ -11,6 +11,8 @@ enum backlink {
     BACKLINK_OTHER = 2,   /* the same from a manifest, or from a layer that is hosted elsewhere */
     BACKLINK_VARIANT = 3, /* from a source to what was derived from it */
     BACKLINK_PART = 4,    /* from a derived part to a derived manifest that names it */
+    BACKLINK_REFERRER = 5, /* from a subject to a cached manifest that has that subject */
+    BACKLINK_SUBJECT = 6,  /* the other way */
 };
 
 struct key backlink_prefix(const struct repo *repo, const struct digest *from, enum backlink kind);
@@ -21,6 +23,14 @@ bool backlink_exists(struct txn *txn, const struct repo *repo, const struct dige
 void children_put(struct txn *txn, const struct repo *repo, const struct digest *digest,
                   const struct manifest *manifest);
 void children_forget(struct txn *txn, const struct repo *repo, const struct digest *digest);
+
+/* The subject of a pushed or cached manifest. False if it has none. */
+bool subject_get(struct txn *txn, const struct repo *repo, const struct digest *digest,
+                 struct digest *out);
+
+/* Appends the manifests that have this subject to an array of digests. */
+void referrers_gather(struct txn *txn, const struct repo *repo, const struct digest *subject,
+                      struct buf *out);
 
 /* Records that `digest` was derived from `source`, with an array of digests as its `parts`. */
 void derivation_put(struct txn *txn, const struct repo *repo, const struct digest *digest,

@@ -23,7 +23,7 @@
 const char *const index_table_names[T_COUNT] = {
     "meta",     "blobs",     "lru",       "links",        "holders", "repos",    "tags",
     "tagged",   "needs",     "referrers", "orphans",      "pins",    "variants", "sources",
-    "children", "backlinks", "answers",   "answer_order", "holds",   "splits",
+    "children", "backlinks", "answers",   "answer_order", "holds",   "splits",   "history",
 };
 
 bool index_fail(const struct index *index, struct error *err, const char *doing, int code)

@@ -37,6 +37,7 @@ enum index_table {
     T_ANSWER_ORDER, /* position, key in T_ANSWERS -> nothing */
     T_HOLDS,        /* repo, digest         -> hold, as of the last orderly stop */
     T_SPLITS,       /* source, repo         -> its diff ID, then each part's digest and diff ID */
+    T_HISTORY,      /* repo, digest         -> history_record; repo alone -> when it was adopted */
     T_COUNT,
 };
 
@@ -135,6 +136,12 @@ bool txn_get_record(struct txn *txn, enum index_table table, struct key key, voi
  * written and deleted between calls. `out` may be NULL. */
 bool txn_next(struct txn *txn, enum index_table table, struct key prefix, struct key *at,
               struct value *out);
+
+/* Visits each entry whose key starts with `prefix`. This is several times faster than txn_next, but
+ * nothing may be written meanwhile. */
+typedef void txn_visitor(void *arg, const struct key *key, struct value value);
+void txn_each(struct txn *txn, enum index_table table, struct key prefix, txn_visitor *visit,
+              void *arg);
 
 /* Whether any key starts with `prefix`. */
 bool txn_any(struct txn *txn, enum index_table table, struct key prefix);

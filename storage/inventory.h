@@ -1,4 +1,4 @@
-/* Lists what is stored and why, and removes an image in one step, for the operator's commands.
+/* Lists what is stored and why, for the operator's commands.
  *
  * Nothing here counts as a use. Ownership: arrays are the caller's to free. Threads: any. */
 #pragma once
@@ -8,7 +8,6 @@
 struct stored_manifest {
     struct digest digest;
     bool tagged;
-    bool may_be_index; /* false if its type says that it is an image */
 };
 
 /* All of a repository's manifests in the order of their digests, except variants and garbage. */
@@ -30,17 +29,6 @@ bool inventory_in_use(struct store *store, const struct repo *repo, const struct
 bool inventory_has(struct store *store, const struct repo *repo, const struct digest *digest,
                    struct blob_info *out);
 
-struct purge {
-    const char *tag; /* NULL removes the manifest with all its tags */
-    struct digest manifest;
-};
-
-struct purge_result {
-    bool removed;   /* false if only the tag was removed, since the manifest is in use */
-    uint64_t freed; /* without pushed layers, which are garbage collected later */
-};
-
-/* A cached image is removed with the parts that nothing else in its repository needs. ERR_IN_USE if
- * there is no tag and the manifest has to stay. */
-bool inventory_purge(struct store *store, const struct repo *repo, const struct purge *purge,
-                     struct purge_result *out, struct error *err);
+/* Appends the stored manifests that have this subject to an array of digests. */
+bool inventory_referrers(struct store *store, const struct repo *repo, const struct digest *subject,
+                         struct buf *out, struct error *err);

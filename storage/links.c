@@ -111,10 +111,12 @@ static void count_manifest(struct txn *txn, const struct repo *repo, bool added)
 
     txn_get_record(txn, T_REPOS, key_repo(NULL, repo), &count, sizeof count);
     count = added ? count + 1 : count - 1;
-    if (count)
+    if (count) {
         txn_put(txn, T_REPOS, key_repo(NULL, repo), &count, sizeof count);
-    else
+    } else {
         txn_delete(txn, T_REPOS, key_repo(NULL, repo));
+        txn_delete(txn, T_HISTORY, key_repo(NULL, repo));
+    }
 }
 
 static void remove_tags(struct change *change, const struct repo *repo, const struct digest *digest)
@@ -155,6 +157,7 @@ void link_put(struct change *change, const struct repo *repo, const struct diges
     if (old.flags & ~link->flags & LINK_MANIFEST) {
         remove_tags(change, repo, digest);
         children_forget(txn, repo, digest);
+        txn_delete(txn, T_HISTORY, link_key(repo, digest));
     }
 
     after = before;
@@ -197,6 +200,21 @@ void link_add_blob(struct change *change, const struct repo *repo, const struct 
         orphan_put(change, repo, digest, false);
 }
 
+struct history_record history_get(struct txn *txn, const struct repo *repo,
+                                  const struct digest *digest)
+{
+    struct history_record history = { 0 };
+
+    txn_get_record(txn, T_HISTORY, link_key(repo, digest), &history, sizeof history);
+    return history;
+}
+
+void history_put(struct txn *txn, const struct repo *repo, const struct digest *digest,
+                 struct history_record history)
+{
+    txn_put(txn, T_HISTORY, link_key(repo, digest), &history, sizeof history);
+}
+
 void tag_put(struct change *change, const struct repo *repo, const char *name,
              const struct digest *digest)
 {
@@ -213,6 +231,12 @@ bool tag_remove(struct change *change, const struct repo *repo, const char *name
 
     if (!txn_get_record(&change->txn, T_TAGS, name_key(repo, name), &record, sizeof record))
         return false;
+    if (repo_is_local(repo)) {
+        struct history_record history = history_get(&change->txn, repo, &record.digest);
+
+        history.untagged = clock_wall_ms();
+        history_put(&change->txn, repo, &record.digest, history);
+    }
     txn_delete(&change->txn, T_TAGGED, tagged_key(repo, &record.digest, name));
     return txn_delete(&change->txn, T_TAGS, name_key(repo, name));
 }

@@ -26,6 +26,13 @@ struct tag_record {
     struct digest digest;
 } __attribute__((packed));
 
+/* Of a manifest. The times are clock_wall_ms(), and are kept only for pushed ones. */
+struct history_record {
+    uint64_t pulls;
+    int64_t pushed;
+    int64_t untagged; /* when a tag last left it */
+};
+
 struct orphan_record {
     int64_t due;      /* clock_wall_ms() */
     uint64_t deleted; /* 1 if its manifest was deleted, 0 if it still waits for one */
@@ -65,6 +72,12 @@ bool link_get(struct txn *txn, const struct repo *repo, const struct digest *dig
 void link_put(struct change *change, const struct repo *repo, const struct digest *digest,
               const struct link_record *link);
 void link_add_blob(struct change *change, const struct repo *repo, const struct digest *digest);
+
+/* All zero if there is none. */
+struct history_record history_get(struct txn *txn, const struct repo *repo,
+                                  const struct digest *digest);
+void history_put(struct txn *txn, const struct repo *repo, const struct digest *digest,
+                 struct history_record history);
 
 void tag_put(struct change *change, const struct repo *repo, const char *name,
              const struct digest *digest);

@@ -7,13 +7,13 @@ storage_sources = [
   # The index
   'guard.c', 'keys.c', 'index.c', 'txn.c', 'index_check.c', 'graph.c', 'folder.c',
   # Links and changes
-  'holds.c', 'links.c', 'change.c', 'delete.c', 'last_use.c',
+  'holds.c', 'links.c', 'change.c', 'delete.c', 'last_use.c', 'history.c',
   # Eviction, garbage collection and space
   'evict.c', 'quarantine.c', 'gc.c', 'space.c', 'deferred.c',
   # Readers and writers of blobs
   'blob.c', 'blob_writer.c', 'resume.c', 'adopt.c',
   # Repositories
-  'repository.c', 'pins.c', 'variants.c', 'answers.c', 'inventory.c',
+  'repository.c', 'pins.c', 'variants.c', 'answers.c', 'inventory.c', 'scan.c', 'purge.c',
   # Opening, checking and closing the store
   'migrate.c', 'recover.c', 'scrub.c', 'probe.c', 'store.c',
 ]

@@ -20,13 +20,17 @@ static void add_children(struct store *store, struct txn *txn, const struct repo
         children_put(txn, repo, digest, &manifest);
 }
 
-/* Version 2 records what cached manifests name, and the reverse of that and of T_SOURCES. */
+/* Version 2 records what cached manifests name, and the reverse of that and of T_SOURCES. It also
+ * has push times, and what was pushed before counts as pushed now. */
 static void to_version_2(struct store *store, struct txn *txn)
 {
     struct digest digest, source;
     struct link_record link;
+    int64_t now = clock_wall_ms();
     struct repo repo;
 
+    for (struct key at = { 0 }; txn_next(txn, T_REPOS, key_text(NULL, "/"), &at, NULL);)
+        txn_put(txn, T_HISTORY, at, &now, sizeof now);
     for (struct key at = { 0 }; txn_next(txn, T_LINKS, (struct key){ 0 }, &at, NULL);) {
         key_read_digest(&at, key_read_repo(&at, 0, &repo), &digest);
         if (!repo_is_local(&repo) && link_get(txn, &repo, &digest, &link) &&

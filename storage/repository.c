@@ -315,6 +315,10 @@ static bool index_manifest(struct change *change, const void *arg, struct error 
         txn_delete(&change->txn, T_ORPHANS, link_key(new->repo, digest));
         release_holds(change, new, fresh);
 
+        struct history_record history = history_get(&change->txn, new->repo, digest);
+        history.pushed = clock_wall_ms();
+        history_put(&change->txn, new->repo, digest, history);
+
         /* Without a tag, it may be one platform of an index that will be pushed next. */
         if (!new->tag_count)
             hold_add(change->store, new->repo, digest, PUSH_GRACE, true);
@@ -374,7 +378,7 @@ static bool find_unused(struct change *change, const struct repo *repo, const st
 {
     const char *what = kind == LINK_BLOB ? "blob" : "manifest";
     const char *user = kind == LINK_BLOB ? "a manifest names it; delete that first"
-                                         : "an index names it; delete that first";
+                                         : "an index or a pin names it; delete that first";
 
     if (!link_get(&change->txn, repo, digest, link) || !(link->flags & kind))
         return fail_missing(&change->txn, repo, what, digest_text(digest).text, err);
@@ -409,6 +413,8 @@ bool repository_delete_manifest(struct store *store, const struct repo *repo,
     if (!find_unused(&change, repo, digest, LINK_MANIFEST, &link, err))
         return false;
     manifest_remove(&change, repo, digest);
+    if (repo_is_local(repo))
+        attachments_remove(&change, repo, digest);
     return change_commit(&change, err);
 }
 

@@ -66,7 +66,8 @@ bool repository_referrers(struct store *store, const struct repo *repo,
                           struct error *err);
 
 /* ERR_IN_USE while a manifest, an index or a pin needs it. Garbage collection removes a deleted
- * manifest's unreferenced layers a few seconds later, once the repository is idle. */
+ * manifest's unreferenced layers a few seconds later, once the repository is idle. A pushed
+ * manifest's attachments are deleted with it. */
 bool repository_delete_blob(struct store *store, const struct repo *repo,
                             const struct digest *digest, struct error *err);
 bool repository_delete_manifest(struct store *store, const struct repo *repo,
@@ -74,7 +75,7 @@ bool repository_delete_manifest(struct store *store, const struct repo *repo,
 bool repository_delete_tag(struct store *store, const struct repo *repo, const char *name,
                            struct error *err);
 
-/* Keeps `digests` of an upstream's repository from eviction, under the name of a tag or a digest.
+/* Keeps `digests` from eviction and from deletion, under the name of a tag or a digest.
  * The first is the image's own manifest. Replaces an earlier pin of that name.
  * ERR_INCOMPLETE if one is not stored. */
 bool repository_pin(struct store *store, const struct repo *repo, const char *name,

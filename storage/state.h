@@ -41,18 +41,19 @@ struct store {
 
     pthread_mutex_t lock;
     struct totals totals;
-    uint64_t reserved;         /* for files in tmp/, and deleted blobs that are still open */
-    uint64_t promised;         /* to pushes, and still to be freed by eviction */
-    uint64_t claimed;          /* by the request that holds `evicting` */
-    uint64_t quarantined;      /* the files in aside/ */
-    struct error fault;        /* why the folder is unusable, or { 0 } */
-    uint64_t overhead;         /* folders, keys and other small files */
-    int64_t disk_headroom;     /* the usable free space at the last measurement */
-    struct table readers;      /* digest -> struct readers */
-    struct table unsaved_uses; /* digest -> struct blob_use */
-    struct table evicted;      /* digest -> struct evicted_blob */
-    struct table changing;     /* digest -> anything: blobs that the current change works on */
-    uint64_t evicted_charge;   /* still part of `totals` */
+    uint64_t reserved;          /* for files in tmp/, and deleted blobs that are still open */
+    uint64_t promised;          /* to pushes, and still to be freed by eviction */
+    uint64_t claimed;           /* by the request that holds `evicting` */
+    uint64_t quarantined;       /* the files in aside/ */
+    struct error fault;         /* why the folder is unusable, or { 0 } */
+    uint64_t overhead;          /* folders, keys and other small files */
+    int64_t disk_headroom;      /* the usable free space at the last measurement */
+    struct table readers;       /* digest -> struct readers */
+    struct table unsaved_uses;  /* digest -> struct blob_use */
+    struct table unsaved_pulls; /* link_name -> struct pull_count */
+    struct table evicted;       /* digest -> struct evicted_blob */
+    struct table changing;      /* digest -> anything: blobs that the current change works on */
+    uint64_t evicted_charge;    /* still part of `totals` */
     pthread_cond_t eviction_ended;
     struct table activity;      /* local repository -> struct activity */
     struct table partial_files; /* file name -> struct partial_file */

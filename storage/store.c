@@ -9,6 +9,7 @@
 #include "storage/evict.h"
 #include "storage/folder.h"
 #include "storage/gc.h"
+#include "storage/history.h"
 #include "storage/holds.h"
 #include "storage/manifest_cache.h"
 #include "storage/migrate.h"
@@ -23,7 +24,7 @@
 static bool has_many_unsaved_uses(struct store *store)
 {
     LOCKED(&store->lock);
-    return store->unsaved_uses.count > MAX_USES_IN_MEMORY ||
+    return store->unsaved_uses.count + store->unsaved_pulls.count > MAX_USES_IN_MEMORY ||
            atomic_exchange(&store->use_flush_wanted, false);
 }
 
@@ -48,6 +49,7 @@ static void maintenance_main(void *arg)
             recover_measure_quarantine(store);
         if (clock_ms() - flushed > USE_FLUSH_INTERVAL || has_many_unsaved_uses(store)) {
             last_use_flush(store);
+            history_flush(store);
             index_release_stale_readers(store->index);
             gc_expire(store);
             flushed = clock_ms();
@@ -169,6 +171,7 @@ void store_drop(struct store **pointer)
         folder_repair(store, &logged); /* the last chance to write back a deleted index */
         deferred_flush(store);
         last_use_flush(store);
+        history_flush(store);
         evictions_commit(store);
         if (store->holds.count || store->holds_saved)
             save_holds(store);
@@ -180,6 +183,7 @@ void store_drop(struct store **pointer)
     table_clear(&store->partial_files, free);
     table_clear(&store->holds, free);
     table_clear(&store->unsaved_uses, free);
+    table_clear(&store->unsaved_pulls, free);
     table_clear(&store->evicted, free);
     drop_fd(&store->folder_fd);
     drop_fd(&store->lock_fd);

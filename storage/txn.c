@@ -236,22 +236,31 @@ bool txn_delete(struct txn *txn, enum index_table table, struct key key)
                    &(struct txn_operation){ txn, table, .key = { key.length, key.bytes } });
 }
 
+/* Goes to the operation's key, and from then on to the next. */
 static int run_seek(void *arg)
 {
     struct txn_operation *op = arg;
-    int code = mdb_cursor_open(op->txn->handle, op->txn->index->tables[op->table], &op->cursor);
+    MDB_cursor_op step = op->cursor ? MDB_NEXT : op->key.mv_size ? MDB_SET_RANGE : MDB_FIRST;
+    int code = op->cursor ? 0
+                          : mdb_cursor_open(op->txn->handle, op->txn->index->tables[op->table],
+                                            &op->cursor);
 
     if (!code)
-        code = mdb_cursor_get(op->cursor, &op->key, &op->value,
-                              op->key.mv_size ? MDB_SET_RANGE : MDB_FIRST);
+        code = mdb_cursor_get(op->cursor, &op->key, &op->value, step);
     if (code)
         return code;
     if (op->key.mv_size >= sizeof op->found_key->bytes)
         return MDB_CORRUPTED;
-    *op->found_key = key_bytes(NULL, op->key.mv_data, op->key.mv_size);
+    op->found_key->length = op->key.mv_size;
+    memcpy(op->found_key->bytes, op->key.mv_data, op->key.mv_size);
     if (op->found_value)
         copy_value(op);
     return 0;
+}
+
+static bool starts_with(const struct key *key, const struct key *prefix)
+{
+    return key->length >= prefix->length && memcmp(key->bytes, prefix->bytes, prefix->length) == 0;
 }
 
 bool txn_next(struct txn *txn, enum index_table table, struct key prefix, struct key *at,
@@ -265,11 +274,24 @@ bool txn_next(struct txn *txn, enum index_table table, struct key prefix, struct
 
     if (op.cursor)
         mdb_cursor_close(op.cursor);
-    if (!any || found.length < prefix.length ||
-        memcmp(found.bytes, prefix.bytes, prefix.length) != 0)
+    if (!any || !starts_with(&found, &prefix))
         return false;
     *at = found;
     return true;
+}
+
+void txn_each(struct txn *txn, enum index_table table, struct key prefix, txn_visitor *visit,
+              void *arg)
+{
+    struct key key = { 0 };
+    struct value value = { "", 0 };
+    struct txn_operation op = { txn, table, .key = { prefix.length, prefix.bytes },
+                                .found_key = &key, .found_value = &value };
+
+    while (perform(run_seek, &op) && starts_with(&key, &prefix))
+        visit(arg, &key, value);
+    if (op.cursor)
+        mdb_cursor_close(op.cursor);
 }
 
 bool txn_any(struct txn *txn, enum index_table table, struct key prefix)

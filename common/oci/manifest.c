@@ -67,6 +67,11 @@ static bool parse_children(struct manifest *manifest, struct error *err)
     return true;
 }
 
+bool media_type_is_index(const char *type)
+{
+    return text_equal(type, MEDIA_OCI_INDEX) || text_equal(type, MEDIA_DOCKER_LIST);
+}
+
 static bool parse_kind(struct manifest *manifest, struct error *err)
 {
     const json_t *root = manifest->root;
@@ -78,8 +83,7 @@ static bool parse_kind(struct manifest *manifest, struct error *err)
         return fail(err, ERR_INVALID,
                     "schemaVersion must be 2" FIX "rebuild the image with a current tool");
 
-    manifest->is_index = json_object_get(root, "manifests") || text_equal(type, MEDIA_OCI_INDEX) ||
-                         text_equal(type, MEDIA_DOCKER_LIST);
+    manifest->is_index = json_object_get(root, "manifests") || media_type_is_index(type);
     /* Clients would disagree on which half of such a document counts. */
     if (manifest->is_index == has_config)
         return fail(err, ERR_INVALID, "it needs either \"config\" or \"manifests\", and not both");

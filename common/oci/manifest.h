@@ -47,5 +47,7 @@ void manifest_drop(struct manifest *manifest);
  * image that was exported with some of its platforms keeps its digest only with its whole index. */
 void manifest_allow_missing_entries(const struct manifest *manifest);
 
+bool media_type_is_index(const char *type);
+
 /* The type in a Content-Type header, without parameters. False unless it is type/subtype. */
 bool media_type_parse(const char *header, char out[MEDIA_TYPE_MAX_LENGTH + 1]);

@@ -220,14 +220,15 @@ handler serve_manifest, serve_blob, serve_blob_head; /* pull.c */
 handler serve_tags, serve_referrers, serve_catalog;  /* lists.c */
 handler begin_upload, begin_chunk, serve_chunk;      /* push.c */
 handler serve_upload_status, serve_upload_cancel, serve_manifest_put, serve_delete;
-handler serve_health, serve_ready, serve_ca;     /* health.c */
-handler serve_doctor;                            /* doctor.c */
-handler serve_info;                              /* info.c */
-handler serve_images, serve_remove, serve_unpin; /* images.c */
-handler serve_warm, serve_pin, serve_verify;     /* jobs.c */
-handler serve_move;                              /* jobs.c */
-handler serve_page;                              /* page.c */
-handler serve_setup;                             /* setup.c */
-handler serve_status;                            /* status.c */
-handler serve_peer;                              /* peers.c */
-handler serve_metrics;                           /* metrics.c */
+handler serve_health, serve_ready, serve_ca; /* health.c */
+handler serve_doctor;                        /* doctor.c */
+handler serve_info;                          /* info.c */
+handler serve_images, serve_image;           /* image_list.c */
+handler serve_remove, serve_unpin;           /* images.c */
+handler serve_warm, serve_pin, serve_verify; /* jobs.c */
+handler serve_move;                          /* jobs.c */
+handler serve_page;                          /* page.c */
+handler serve_setup;                         /* setup.c */
+handler serve_status;                        /* status.c */
+handler serve_peer;                          /* peers.c */
+handler serve_metrics;                       /* metrics.c */

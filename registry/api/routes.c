@@ -43,6 +43,7 @@ static const struct route routes[] = {
     { GET,         PATH_OTHER, "/api/v1/setup",  ACCESS_VIEW,  serve_setup },
     { GET,         PATH_OTHER, "/api/v1/status", ACCESS_VIEW,  serve_status },
     { GET,         PATH_OTHER, "/api/v1/images", ACCESS_VIEW,  serve_images },
+    { GET,         PATH_OTHER, "/api/v1/image",  ACCESS_VIEW,  serve_image },
     { POST,        PATH_OTHER, "/api/v1/warm",   ACCESS_ADMIN, serve_warm,   MAX_FORM_SIZE },
     { POST,        PATH_OTHER, "/api/v1/pin",    ACCESS_ADMIN, serve_pin,    MAX_FORM_SIZE },
     { POST,        PATH_OTHER, "/api/v1/unpin",  ACCESS_ADMIN, serve_unpin,  MAX_FORM_SIZE },

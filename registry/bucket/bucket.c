@@ -27,6 +27,7 @@ void bucket_drop(struct bucket **pointer)
 
     if (!bucket)
         return;
+    uses_drop(bucket);
     table_clear(&bucket->images, NULL);
     s3_drop(&bucket->s3);
     config_drop(&bucket->config);

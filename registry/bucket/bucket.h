@@ -122,6 +122,9 @@ struct deletion {
     const struct reference *references;
     size_t count;
     bool only_untagged; /* ERR_IN_USE if a tag that is not listed points to one of the manifests */
+    /* Unless it is NULL, it is called once no push can interfere, and may still refuse. */
+    bool (*confirm)(void *arg, struct error *err);
+    void *arg;
 };
 
 /* ERR_IN_USE, and nothing is deleted, while another manifest of the repository names one. The

@@ -299,8 +299,11 @@ static bool add_variant_keys(struct removal *removal, struct error *err)
 
 static bool delete_keys(struct removal *removal, struct notice *notice, struct error *err)
 {
+    const struct deletion *deletion = removal->deletion;
+
     if (!run_parallel(removal->tags.count, add_tag_keys, removal, err) ||
-        !add_variant_keys(removal, err))
+        !add_variant_keys(removal, err) ||
+        (deletion && deletion->confirm && !deletion->confirm(deletion->arg, err)))
         return false;
     for (size_t i = 0; i < STEP_COUNT; i++)
         if (!notice_delete_keys(notice, &removal->keys[i], err))

@@ -181,7 +181,7 @@ bool bucket_resolve_tags(struct bucket *bucket, const struct repo *repo, struct 
 
 static bool add_manifest(void *arg, const struct s3_entry *entry, UNUSED struct error *err)
 {
-    struct manifest_entry manifest = { .pushed = entry->written };
+    struct manifest_entry manifest = { .pushed = entry->written_exactly };
 
     if (digest_from_path(entry->name, "/link", &manifest.digest))
         buf_add(arg, &manifest, sizeof manifest);

@@ -177,7 +177,11 @@ bool bucket_put_manifest(struct bucket *bucket, const struct repo *repo,
                          const struct document *document, const struct manifest *manifest,
                          const struct strings *tags, struct error *err)
 {
-    return write_manifest(bucket, repo, document, manifest, tags, err) &&
-           (!manifest->subject.algorithm ||
-            referrers_update_index(bucket, repo, &manifest->subject, err));
+    if (!write_manifest(bucket, repo, document, manifest, tags, err))
+        return false;
+    for (size_t i = 0; i < tags->count; i++)
+        if (!referrers_delete_generated(bucket, repo, tags->items[i], err))
+            return false;
+    return !manifest->subject.algorithm ||
+           referrers_update_index(bucket, repo, &manifest->subject, err);
 }

@@ -3,6 +3,7 @@
 
 #include "common/table.h"
 #include "registry/bucket/bucket.h"
+#include "registry/bucket/parallel.h"
 
 /* Stowage's own objects. distribution looks only under blobs/ and repositories/. */
 #define OWN "_stowage/"
@@ -23,14 +24,21 @@ struct bucket {
 
     pthread_mutex_t lock;
     struct table images; /* digests of manifests that are known not to be indexes */
+    struct {
+        pthread_mutex_t saving; /* taken before `lock`, which guards the rest */
+        struct table recent;
+        pthread_t thread;
+        bool running, joinable;
+    } uses;
 };
 
 /* probe.c: bucket_check, unless that has passed before. */
 bool bucket_check_once(struct bucket *bucket, struct error *err);
 
-/* parallel.c: calls `work` for each index on a few threads, and stops at the first failure. */
-typedef bool parallel_work(void *arg, size_t index, struct error *err);
-bool run_parallel(size_t count, parallel_work *work, void *arg, struct error *err);
+/* marks.c: when an object was written, on the store's clock; 0 if there is none. */
+bool object_time(struct bucket *bucket, const char *key, int64_t *out, struct error *err);
+
+void uses_drop(struct bucket *bucket); /* uses.c; once `stop` is raised */
 
 /* layout.c. Keys are by value, so that a call can be an argument: blob_key(&digest).text. */
 
@@ -159,6 +167,10 @@ bool is_generated_index(const struct manifest *manifest);
 /* Brings the index under referrers_tag() up to date, for clients of distribution. */
 bool referrers_update_index(struct bucket *bucket, const struct repo *repo,
                             const struct digest *subject, struct error *err);
+
+/* After a client has pushed `tag`: deletes an index of Stowage's own that it has replaced. */
+bool referrers_delete_generated(struct bucket *bucket, const struct repo *repo, const char *tag,
+                                struct error *err);
 
 /* multipart.c. `folder` is that of an upload. */
 

@@ -2,6 +2,7 @@
  * the latest write, and signed requests that expire. */
 #include <string.h>
 
+#include "registry/bucket/marks.h"
 #include "registry/bucket/private.h"
 
 /* The probe of a store whose clock runs at all is long over by then. */
@@ -74,6 +75,8 @@ bool bucket_check(struct bucket *bucket, struct error *err)
         s3_discard(bucket->s3, probe.key.text);
         return false;
     }
+    if (!bucket->checked && !bucket_adopt(bucket, err))
+        return false;
     bucket->checked = true;
     return true;
 }

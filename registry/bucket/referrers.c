@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "common/encoding.h"
+#include "common/oci/attachment.h"
 #include "registry/bucket/private.h"
 
 #define GENERATED "dev.stowage.referrers-of"
@@ -13,11 +14,7 @@
 
 struct reference referrers_tag(const struct digest *subject)
 {
-    struct reference reference = { 0 };
-
-    text_copy(reference.tag, sizeof "sha256:" + 64, digest_text(subject).text);
-    *strchr(reference.tag, ':') = '-';
-    return reference;
+    return attachment_tag(subject, TAG_REFERRERS);
 }
 
 bool is_generated_index(const struct manifest *manifest)
@@ -180,6 +177,40 @@ static bool write_index(const struct referrer_list *list, struct digest *out, st
                           &(struct strings){ (char *[]){ tag.tag }, 1 }, err);
 }
 
+/* It would otherwise stay as an untagged image, and keep the referrers that it lists. */
+static bool delete_replaced(struct bucket *bucket, const struct repo *repo,
+                            const struct digest *index, struct error *err)
+{
+    struct deletion deletion = { &(struct reference){ .digest = *index }, 1, true };
+
+    return bucket_delete(bucket, repo, &deletion, err) || err->kind == ERR_IN_USE ||
+           err->kind == ERR_NOT_FOUND;
+}
+
+bool referrers_delete_generated(struct bucket *bucket, const struct repo *repo, const char *tag,
+                                struct error *err)
+{
+    struct object_key history = tag_history_key(repo, tag, NULL);
+    AUTO(strings_drop) struct strings keys = { 0 };
+    enum attachment_tag kind;
+    struct digest digest;
+
+    if (!attachment_tag_parse(tag, &digest, &kind) || kind != TAG_REFERRERS)
+        return true;
+    if (!list_keys(bucket, history.text, &keys, err))
+        return false;
+    for (size_t i = 0; i < keys.count; i++) {
+        AUTO(document_drop) struct document document = { 0 };
+        AUTO(manifest_drop) struct manifest index = { 0 };
+
+        if (digest_from_path(keys.items[i] + strlen(history.text), "/link", &digest) &&
+            load_and_parse(bucket, &digest, &document, &index, err) && is_generated_index(&index) &&
+            !delete_replaced(bucket, repo, &digest, err))
+            return false;
+    }
+    return true;
+}
+
 static bool replace_index(const struct referrer_list *list, struct error *err)
 {
     struct reference tag = referrers_tag(list->subject);
@@ -190,10 +221,15 @@ static bool replace_index(const struct referrer_list *list, struct error *err)
             ? !write_index(list, &written, err)
             : !bucket_delete(list->bucket, list->repo, &(struct deletion){ &tag, 1 }, err))
         return false;
+    if (!list->index.algorithm || digest_equal(&written, &list->index))
+        return true;
+
+    if (!list->index_is_generated)
+        return delete_replaced(list->bucket, list->repo, &list->index, err);
+
     /* If another server has just gone back to the old one, the next round finds that out. */
-    return !list->index_is_generated || digest_equal(&written, &list->index) ||
-           (s3_delete(s3, revision_key(list->repo, &list->index).text, err) &&
-            s3_delete(s3, tag_history_key(list->repo, tag.tag, &list->index).text, err));
+    return s3_delete(s3, revision_key(list->repo, &list->index).text, err) &&
+           s3_delete(s3, tag_history_key(list->repo, tag.tag, &list->index).text, err);
 }
 
 /* Every server looks again after it has written. Whichever writes last therefore sees any link

@@ -1,4 +1,6 @@
+#include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
@@ -6,7 +8,7 @@
 #include "registry/cli/output.h"
 
 #define MAX_IMAGES 1000000
-#define ROW "%-*s  %-*s  %9s  %-11s  %-16s  %s\n"
+#define ROW "%-*s  %-*s  %9s  %-11s  %5s  %-16s  %s\n"
 
 /* Appends every page of the images that `name` means, or with NULL of all. */
 static bool fetch_images(struct client *client, const char *name, json_t *images, struct error *err)
@@ -63,13 +65,18 @@ static void print_row(const json_t *image, int name_width, int origin_width)
     AUTO(drop_str)
     char *state = xformat("%s%s", member_flag(image, "complete") ? "complete" : "partial",
                           member_flag(image, "pinned") ? ", pinned" : "");
+    AUTO(drop_str) char *pulls = xformat("%" PRIu64, member_count(image, "pulls"));
     AUTO(buf_drop) struct buf platforms = { 0 };
+    uint64_t attachments = member_count(image, "attachments");
 
     join_strings(&platforms, json_object_get(image, "platforms"), "");
     join_strings(&platforms, json_object_get(image, "partial_platforms"), " (partial)");
+    if (!platforms.length)
+        buf_add_str(&platforms, "-");
+    if (attachments)
+        buf_printf(&platforms, "  +%" PRIu64 " attached", attachments);
     printf(ROW, name_width, member_text(image, "image"), origin_width, origin_of(image),
-           human_size(member_count(image, "size")).text, age, state,
-           platforms.length ? platforms.data : "-");
+           human_size(member_count(image, "size")).text, age, pulls, state, platforms.data);
 }
 
 static void print_table(const json_t *images)
@@ -82,13 +89,60 @@ static void print_table(const json_t *images)
         name_width = MAX(name_width, (int)strlen(member_text(image, "image")));
         origin_width = MAX(origin_width, (int)strlen(origin_of(image)));
     }
-    printf(ROW, name_width, "IMAGE", origin_width, "ORIGIN", "SIZE", "LAST USED", "STATE",
+    printf(ROW, name_width, "IMAGE", origin_width, "ORIGIN", "SIZE", "LAST USED", "PULLS", "STATE",
            "PLATFORMS");
     for (size_t i = 0; i < json_array_size(images); i++)
         print_row(json_array_get(images, i), name_width, origin_width);
 }
 
-static int list(struct client *client, char **names, bool as_json)
+struct row {
+    json_t *image;
+    size_t position;
+};
+
+/* The largest or latest first. `field` is a number or a time. */
+static int compare_rows(const void *a, const void *b, void *field)
+{
+    const struct row *first = a, *second = b;
+    uint64_t left = member_count(first->image, field), right = member_count(second->image, field);
+
+    return (left < right) - (left > right)
+               ?: strcmp(member_text(second->image, field), member_text(first->image, field))
+               ?: first->position < second->position ? -1 : 1;
+}
+
+/* The server can sort too, but its pages would overlap if an image were pulled between two. */
+static void sort_images(json_t *images, const char *field)
+{
+    size_t count = json_array_size(images);
+    AUTO(drop_mem) struct row *rows = xresize(NULL, count, sizeof *rows);
+
+    for (size_t i = 0; i < count; i++)
+        rows[i] = (struct row){ json_incref(json_array_get(images, i)), i };
+    qsort_r(rows, count, sizeof *rows, compare_rows, (void *)field);
+    for (size_t i = 0; i < count; i++)
+        json_array_set_new(images, i, rows[i].image);
+}
+
+/* NULL if there is no such order. */
+static const char *field_to_sort_by(const char *order)
+{
+    static const char *const fields[][2] = {
+        { "name", "" },
+        { "size", "size" },
+        { "used", "last_used" },
+        { "last_used", "last_used" },
+        { "last-used", "last_used" },
+        { "pulls", "pulls" },
+    };
+
+    for (size_t i = 0; i < LENGTH(fields); i++)
+        if (text_equal(order, fields[i][0]))
+            return fields[i][1];
+    return NULL;
+}
+
+static int list(struct client *client, char **names, const char *field, bool as_json)
 {
     json_auto_t *images = json_array();
     int status = EXIT_DONE;
@@ -106,6 +160,8 @@ static int list(struct client *client, char **names, bool as_json)
             status = EXIT_FAILED;
         }
     }
+    if (*field)
+        sort_images(images, field);
     if (as_json)
         print_json_line(images);
     else if (json_array_size(images) || status == EXIT_DONE)
@@ -117,7 +173,9 @@ static int run(const struct command *command, int argc, char **argv)
 {
     AUTO(client_drop) struct client client = { 0 };
     bool as_json = false;
+    const char *order = NULL;
     const struct flag flags[] = {
+        { "sort", "ORDER", "name (the default), size, used or pulls", &order },
         { "json", NULL, "print a JSON array", .given = &as_json },
         CLIENT_FLAGS(&client),
         { 0 },
@@ -127,21 +185,25 @@ static int run(const struct command *command, int argc, char **argv)
     struct error err;
     struct repo repo;
 
+    const char *field = field_to_sort_by(order ?: "name");
+    if (!field)
+        return usage_error(command, "--sort takes name, size, used or pulls");
     for (int i = first; i < argc; i++)
         if (!image_parse(argv[i], &repo, &reference, &err))
             return usage_error(command, "%s", make_printable(error_message(&err).text));
     if (!client_open(&client, &err))
         return usage_error(command, "%s", error_message(&err).text);
-    return list(&client, argv + first, as_json);
+    return list(&client, argv + first, field, as_json);
 }
 
 const struct command ls_command = {
     .name = "ls",
     .summary = "list the stored images",
-    .arguments = "[--json] [IMAGE...]",
+    .arguments = "[--sort ORDER] [--json] [IMAGE...]",
     .help = "Lists the images that you may pull, or those named; a name without a tag means all\n"
             "its tags. SIZE is what is stored, shared layers included. An image with several\n"
-            "platforms is complete when those that were fetched are.\n" CLIENT_LOGIN_HELP "\n\n"
+            "platforms is complete when those that were fetched are. Signatures and other\n"
+            "attachments are counted with their image.\n" CLIENT_LOGIN_HELP "\n\n"
             "Example: stowage ls nvcr.io/nvidia/cuda",
     .run = run,
 };

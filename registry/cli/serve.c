@@ -186,6 +186,7 @@ static bool serve(const struct config_source *source, struct config *config, str
     pthread_sigmask(SIG_UNBLOCK, &signals, NULL);
 
     unsigned cut = net_drain(net);
+    images_save_requests(cache);
     cache_stop(cache);
     log_event(LOG_INFO, "stopping", LOG_NUM("connections_cut", cut));
     return true;

@@ -48,7 +48,9 @@ static void print_result(const char *verb, const json_t *result)
     uint64_t attachments = member_count(result, "attachments");
 
     if (member_flag(result, "local")) {
-        printf("%s was pushed here, and is never evicted\n", member_text(result, "image"));
+        printf(text_equal(verb, "pinned") ? "pinned %s, which cannot be deleted now\n"
+                                          : "%s was pushed here, and is never evicted\n",
+               member_text(result, "image"));
         return;
     }
     buf_add_str(&details, human_size(member_count(result, "size")).text);

@@ -67,6 +67,7 @@ static const struct {
     { "upload", .with_fleet = answer_upload },
     { "images", .with_fleet = answer_images },
     { "warm", .with_fleet = answer_warm },
+    { "pin_pushed", .with_fleet = answer_pin_pushed },
     { "unpin", .with_fleet = answer_unpin },
     { "remove", .with_fleet = answer_remove },
 };

@@ -29,12 +29,14 @@ bool fleet_answer(const struct fleet *fleet, const json_t *request, struct fleet
 void fleet_answer_drop(struct fleet_answer *answer);
 
 /* As images_list, with the images of every member that answers. */
-bool fleet_list(struct cache *cache, const struct image_query *query, char **next,
+bool fleet_list(struct cache *cache, const struct image_query *query, struct image_page *out,
                 struct error *err);
 
-/* As images_remove and images_unpin, on every member that answers. */
+/* As images_remove, images_pin_pushed and images_unpin, on every member that answers. */
 bool fleet_remove(struct cache *cache, const struct repo *repo, const struct reference *reference,
                   struct purge_result *out, struct error *err);
+bool fleet_pin_pushed(struct cache *cache, const struct repo *repo,
+                      const struct reference *reference, struct error *err);
 bool fleet_unpin(struct cache *cache, const struct repo *repo, const struct reference *reference,
                  struct error *err);
 

@@ -9,6 +9,7 @@ typedef bool fleet_handler(const struct fleet *fleet, const json_t *request,
 
 fleet_handler answer_images;               /* listing.c */
 fleet_handler answer_remove, answer_unpin; /* removal.c */
+fleet_handler answer_pin_pushed;           /* removal.c */
 fleet_handler answer_upload;               /* takeover.c */
 fleet_handler answer_variant;              /* variants.c */
 fleet_handler answer_warm;                 /* warm.c */

@@ -1,4 +1,4 @@
-/* `rm` and `unpin` on every member. */
+/* `rm`, `unpin`, and `pin` of a pushed image, on every member. */
 #include "registry/fleet/private.h"
 #include "registry/pull/peers/pushed.h"
 
@@ -50,6 +50,14 @@ bool fleet_remove(struct cache *cache, const struct repo *repo, const struct ref
     return ok;
 }
 
+bool fleet_pin_pushed(struct cache *cache, const struct repo *repo,
+                      const struct reference *reference, struct error *err)
+{
+    struct removal_result total = { .result.done = images_pin_pushed(cache, repo, reference, err) };
+
+    return change_elsewhere(cache, "pin_pushed", repo, reference, &total, err);
+}
+
 bool fleet_unpin(struct cache *cache, const struct repo *repo, const struct reference *reference,
                  struct error *err)
 {
@@ -73,6 +81,16 @@ bool answer_remove(const struct fleet *fleet, const json_t *request, struct flee
     message_set_flag(out->fields, "removed", purged.removed);
     message_set_number(out->fields, "freed", purged.freed);
     return true;
+}
+
+bool answer_pin_pushed(const struct fleet *fleet, const json_t *request,
+                       UNUSED struct fleet_answer *out, struct error *err)
+{
+    struct reference reference;
+    struct repo repo;
+
+    return message_image(request, &repo, &reference, err) &&
+           images_pin_pushed(fleet->cache, &repo, &reference, err);
 }
 
 bool answer_unpin(const struct fleet *fleet, const json_t *request, UNUSED struct fleet_answer *out,

@@ -1,24 +1,140 @@
 #include "registry/images/attachments.h"
 
-#include <stdio.h>
-#include <string.h>
-
 #include "common/encoding.h"
+#include "common/oci/attachment.h"
+#include "common/table.h"
+#include "registry/pull/pushed.h"
+#include "storage/inventory.h"
 
-/* "sha256-HEX" and a suffix. The distribution specification cuts a longer digest to 64 digits. */
-static struct reference tag_for(const struct digest *subject, const char *suffix)
+/* Those that are stored. */
+
+void attachment_list_drop(struct attachment_list *list)
 {
-    struct reference reference = { 0 };
-
-    snprintf(reference.tag, sizeof reference.tag, "%.71s%s", digest_text(subject).text, suffix);
-    *strchr(reference.tag, ':') = '-';
-    return reference;
+    drop_mem(&list->items);
+    list->count = 0;
 }
 
-bool attachments_use_tag(const char *tag)
+static void add(struct attachment_list *list, const struct digest *digest,
+                const struct digest *subject, const char *tag)
 {
-    return text_after(tag, "sha256-") || text_after(tag, "sha512-");
+    if (powerof2(list->count))
+        list->items = xresize(list->items, 2 * list->count, sizeof *list->items);
+    list->items[list->count] = (struct attachment){ *digest, *subject };
+    TEXT_COPY(list->items[list->count].tag, tag);
+    list->count++;
 }
+
+static struct bucket *bucket_of(struct cache *cache, const struct repo *repo)
+{
+    return repo_is_local(repo) ? cache_bucket(cache) : NULL;
+}
+
+bool stored_manifest_peek(struct cache *cache, const struct repo *repo, const struct digest *digest,
+                          struct document *out, struct error *err)
+{
+    return bucket_of(cache, repo) ? pushed_peek(cache, repo, digest, out, err)
+                                  : document_peek(cache_store(cache), repo, digest, out, err);
+}
+
+static bool list_tagged(struct cache *cache, const struct repo *repo, const struct digest *subject,
+                        enum attachment_tag kind, struct attachment_list *out, struct error *err)
+{
+    struct reference name = attachment_tag(subject, kind);
+    struct bucket *bucket = bucket_of(cache, repo);
+    AUTO(document_drop) struct document document = { 0 };
+    struct tag tag;
+
+    if (!(bucket ? bucket_resolve(bucket, repo, &name, S3_PATIENT, &tag.digest, err)
+                 : repository_tag(cache_store(cache), repo, name.tag, &tag, err)) ||
+        !stored_manifest_peek(cache, repo, &tag.digest, &document, err))
+        return err->kind == ERR_NOT_FOUND;
+    if (!digest_equal(&tag.digest, subject) &&
+        attachment_tag_fits(kind, media_type_is_index(document.media_type)))
+        add(out, &tag.digest, subject, name.tag);
+    return true;
+}
+
+static bool list_referrers(struct cache *cache, const struct repo *repo,
+                           const struct digest *subject, struct buf *out, struct error *err)
+{
+    if (!bucket_of(cache, repo))
+        return inventory_referrers(cache_store(cache), repo, subject, out, err);
+
+    json_auto_t *list = pushed_referrers(cache, repo, subject, err);
+    struct digest digest;
+
+    for (size_t i = 0; i < json_array_size(list); i++)
+        if (digest_parse(json_member(json_array_get(list, i), "digest") ?: "", &digest, err))
+            buf_add(out, &digest, sizeof digest);
+    return list;
+}
+
+bool attachments_list(struct cache *cache, const struct repo *repo, const struct digest *subject,
+                      struct attachment_list *out, struct error *err)
+{
+    AUTO(buf_drop) struct buf referrers = { 0 };
+
+    for (enum attachment_tag kind = 0; kind < ATTACHMENT_TAG_COUNT; kind++)
+        if (!list_tagged(cache, repo, subject, kind, out, err))
+            return false;
+    if (!list_referrers(cache, repo, subject, &referrers, err))
+        return false;
+    for (size_t i = 0; digest_at(&referrers, i); i++)
+        add(out, digest_at(&referrers, i), subject, "");
+    return true;
+}
+
+/* The manifests whose attachments are wanted, each once. */
+struct subjects {
+    struct buf digests;
+    struct table known;
+};
+
+static void subjects_drop(struct subjects *subjects)
+{
+    buf_drop(&subjects->digests);
+    table_clear(&subjects->known, NULL);
+}
+
+static void add_subject(struct subjects *subjects, const struct digest *digest)
+{
+    if (!table_put(&subjects->known, digest_text(digest).text, subjects))
+        buf_add(&subjects->digests, digest, sizeof *digest);
+}
+
+bool attachments_list_all(struct cache *cache, const struct repo *repo, const struct digest *image,
+                          struct attachment_list *out, struct error *err)
+{
+    AUTO(subjects_drop) struct subjects subjects = { 0 };
+
+    add_subject(&subjects, image);
+    for (size_t i = 0; digest_at(&subjects.digests, i); i++) {
+        struct digest subject = *digest_at(&subjects.digests, i);
+        AUTO(document_drop) struct document document = { 0 };
+        AUTO(manifest_drop) struct manifest manifest = { 0 };
+        size_t first = out->count;
+
+        if (i == ATTACHMENTS_MAX_SUBJECTS)
+            return fail(err, ERR_TOO_LARGE, "the image has more than %d manifests and attachments",
+                        ATTACHMENTS_MAX_SUBJECTS);
+        if (!stored_manifest_peek(cache, repo, &subject, &document, err) ||
+            !manifest_parse(document.body.data, document.body.length, &manifest, err)) {
+            if (err->kind == ERR_UNAVAILABLE)
+                return false;
+            continue;
+        }
+        for (size_t j = 0; j < manifest.child_count; j++)
+            if (manifest.children[j].is_manifest)
+                add_subject(&subjects, &manifest.children[j].digest);
+        if (!attachments_list(cache, repo, &subject, out, err))
+            return false;
+        for (size_t j = first; j < out->count; j++)
+            add_subject(&subjects, &out->items[j].digest);
+    }
+    return true;
+}
+
+/* Those at the upstream. */
 
 static bool find_tagged(struct cache *cache, const struct target *target, struct reference tag,
                         struct buf *found, struct error *err)
@@ -66,15 +182,15 @@ bool attachments_find(struct cache *cache, const struct target *target,
                       const struct digest *subject, enum attachment_source source,
                       struct buf *found, struct error *err)
 {
-    static const char *const cosign_suffixes[ATTACHMENT_SOURCE_COUNT] = {
-        [ATTACHMENT_SIGNATURE_TAG] = ".sig",
-        [ATTACHMENT_ATTESTATION_TAG] = ".att",
-        [ATTACHMENT_SBOM_TAG] = ".sbom",
+    static const enum attachment_tag tags[ATTACHMENT_SOURCE_COUNT] = {
+        [ATTACHMENT_SIGNATURE_TAG] = TAG_SIGNATURE,
+        [ATTACHMENT_ATTESTATION_TAG] = TAG_ATTESTATION,
+        [ATTACHMENT_SBOM_TAG] = TAG_SBOM,
     };
 
     if (source == ATTACHMENT_REFERRERS)
         return find_referrers(cache, target, subject, found, err);
-    return find_tagged(cache, target, tag_for(subject, cosign_suffixes[source]), found, err);
+    return find_tagged(cache, target, attachment_tag(subject, tags[source]), found, err);
 }
 
 bool attachments_stored_list(struct store *store, const struct repo *repo,
@@ -83,7 +199,7 @@ bool attachments_stored_list(struct store *store, const struct repo *repo,
     struct error ignored;
     struct tag tag;
 
-    if (!repository_tag(store, repo, tag_for(subject, "").tag, &tag, &ignored))
+    if (!repository_tag(store, repo, attachment_tag(subject, TAG_REFERRERS).tag, &tag, &ignored))
         return false;
     *out = tag.digest;
     return true;

@@ -1,5 +1,4 @@
-/* Finds what is attached to a manifest at its upstream: signatures, attestations, SBOMs and other
- * referrers. The cache keeps each answer, so a client that asks in an outage gets it too.
+/* What is attached to a manifest: signatures, attestations, SBOMs and other referrers.
  *
  * Threads: any function, any thread. */
 #pragma once
@@ -7,6 +6,39 @@
 #include "registry/pull/cache.h"
 
 #define ATTACHMENTS_MAX_COUNT 256 /* of one image */
+
+/* Those that are stored. */
+
+struct attachment {
+    struct digest digest, subject;
+    char tag[TAG_MAX_LENGTH + 1]; /* that attaches it, or "" if it names its subject itself */
+};
+
+/* Start from { 0 }; attachment_list_drop suits AUTO. */
+struct attachment_list {
+    struct attachment *items;
+    size_t count;
+};
+
+void attachment_list_drop(struct attachment_list *list);
+
+/* Appends those of one manifest, be it pushed or cached. Tagged ones come first. It asks no
+ * upstream and no other member, and does not count as a use. */
+bool attachments_list(struct cache *cache, const struct repo *repo, const struct digest *subject,
+                      struct attachment_list *out, struct error *err);
+
+/* The same for a whole image: also those of its platforms, and those of its attachments.
+ * ERR_TOO_LARGE, with what has been found, past ATTACHMENTS_MAX_SUBJECTS manifests. */
+#define ATTACHMENTS_MAX_SUBJECTS 4096
+bool attachments_list_all(struct cache *cache, const struct repo *repo, const struct digest *image,
+                          struct attachment_list *out, struct error *err);
+
+/* Reads a pushed or cached manifest in the same way. */
+bool stored_manifest_peek(struct cache *cache, const struct repo *repo, const struct digest *digest,
+                          struct document *out, struct error *err);
+
+/* Those at the upstream. The cache keeps each answer, so a client that asks in an outage gets it.
+ */
 
 /* Where to look. Signatures come first, since they matter most if the search is cut short. */
 enum attachment_source {
@@ -25,6 +57,3 @@ bool attachments_find(struct cache *cache, const struct target *target,
 /* The stored index that lists the subject's referrers, at an upstream that lacks their API. */
 bool attachments_stored_list(struct store *store, const struct repo *repo,
                              const struct digest *subject, struct digest *out);
-
-/* Whether attachments are kept under tags of this form. */
-bool attachments_use_tag(const char *tag);

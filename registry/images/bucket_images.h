@@ -1,16 +1,20 @@
-/* images_list and images_remove for repositories in the bucket. Private to images/.
+/* The functions of images.h for repositories in the bucket. Private to images/.
  * Threads: any function, any thread. */
 #pragma once
 
 #include "registry/images/images.h"
 
-/* Visits the repository's images that follow `after`, in the order of images_list, until `visit`
- * returns false. `only` may be NULL. */
-bool bucket_images_list(struct cache *cache, const struct repo *repo, const struct reference *after,
-                        const struct reference *only,
-                        bool (*visit)(void *arg, const struct image *image), void *arg,
-                        struct error *err);
+bool bucket_images_describe(struct cache *cache, const struct repo *repo,
+                            const struct digest *digest, bool *complete, struct strings *platforms,
+                            struct error *err);
 
 bool bucket_images_remove(struct cache *cache, const struct repo *repo,
                           const struct reference *reference, struct purge_result *out,
                           struct error *err);
+bool bucket_images_delete(struct cache *cache, const struct repo *repo,
+                          const struct reference *reference, struct error *err);
+
+/* With a NULL `manifest`, it only releases the pins that `reference` names. */
+bool bucket_images_pin(struct cache *cache, const struct repo *repo,
+                       const struct reference *reference, const struct digest *manifest,
+                       struct error *err);

@@ -1,302 +1,332 @@
-/* The list of images: by repository, and in each its tags and then its other manifests.
+/* The list of images.
  *
- * A page ends with a cursor, "host/name:tag" or "host/name@digest", that names its last image. */
+ * A page in the order of names ends with a cursor, "host/name:tag" or "host/name@digest", that
+ * names its last image. */
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
-#include "registry/images/attachments.h"
 #include "registry/images/bucket_images.h"
+#include "registry/images/catalog.h"
 #include "registry/images/stored_image.h"
 #include "registry/pull/pins.h"
 #include "registry/pull/pushed.h"
 
-#define BATCH 256
+#define SHORT_DIGEST_LENGTH 12
+#define MAX_SURPLUS 4096 /* images beyond the page that are collected before some are dropped */
+
+struct repo image_repo(const struct image *image)
+{
+    return repo_from_path(image->path);
+}
+
+void image_drop(struct image *image)
+{
+    drop_str(&image->path);
+    drop_str(&image->tag);
+    strings_drop(&image->platforms);
+    strings_drop(&image->partial_platforms);
+}
+
+void image_page_add(struct image_page *page, struct image image)
+{
+    if (page->count == page->capacity) {
+        page->capacity = MAX(2 * page->capacity, 16);
+        page->images = xresize(page->images, page->capacity, sizeof image);
+    }
+    page->images[page->count++] = image;
+    page->total++;
+}
+
+static void keep_first(struct image_page *page, size_t count)
+{
+    while (page->count > count)
+        image_drop(&page->images[--page->count]);
+}
+
+void image_page_drop(struct image_page *page)
+{
+    keep_first(page, 0);
+    drop_mem(&page->images);
+    drop_str(&page->next);
+}
+
+/* Order. */
+
+int image_compare_names(const void *a, const void *b)
+{
+    const struct image *first = a, *second = b;
+
+    return strcmp(first->path, second->path) ?: !first->tag - !second->tag
+           ?: first->tag ? strcmp(first->tag, second->tag)
+                         : memcmp(&first->digest, &second->digest, sizeof first->digest);
+}
+
+static uint64_t sort_value(const struct image *image, enum image_order order)
+{
+    return order == BY_SIZE       ? image->size
+           : order == BY_LAST_USE ? (uint64_t)image->last_use
+                                  : image->pulls;
+}
+
+/* Images with equal values are in the order of their names, so that pages do not overlap. */
+static int compare_images(const void *a, const void *b, void *arg)
+{
+    const struct image_query *query = arg;
+    int sign = query->descending ? -1 : 1;
+
+    if (query->order == BY_NAME)
+        return sign * image_compare_names(a, b);
+
+    uint64_t first = sort_value(a, query->order), second = sort_value(b, query->order);
+    return first == second ? image_compare_names(a, b) : first < second ? -sign : sign;
+}
+
+static void sort_and_cut(const struct image_query *query, struct image_page *page)
+{
+    if (page->count > 1)
+        qsort_r(page->images, page->count, sizeof *page->images, compare_images, (void *)query);
+    keep_first(page, query->offset + query->limit);
+}
+
+void images_arrange(const struct image_query *query, struct image_page *page)
+{
+    sort_and_cut(query, page);
+
+    size_t skipped = MIN(query->offset, page->count);
+    for (size_t i = 0; i < skipped; i++)
+        image_drop(&page->images[i]);
+    page->count -= skipped;
+    if (skipped)
+        memmove(page->images, page->images + skipped, page->count * sizeof *page->images);
+    if (query->sorted || page->count < query->limit)
+        return;
+
+    const struct image *last = &page->images[page->count - 1];
+    page->next = last->tag ? xformat("%s:%s", last->path, last->tag)
+                           : xformat("%s@%s", last->path, digest_text(&last->digest).text);
+}
+
+/* Gathering. */
 
 struct listing {
-    struct cache *cache;
-    struct store *store;
     const struct image_query *query;
-    size_t count;
-    char *cursor;
-    struct repo repo;
+    struct image_page *page;
+    bool all;
+    bool is_cut;        /* the page's last possible image is at offset + limit - 1 */
+    struct image after; /* its path is NULL for none */
+    struct repo_graph *graph;
+    struct repo_text path, shown; /* of the graph */
 };
 
 static bool is_full(const struct listing *listing)
 {
-    return listing->count == listing->query->limit;
+    return !listing->query->sorted && listing->page->count >= listing->query->limit;
 }
 
-static bool is_wanted(const struct reference *only, const struct reference *reference)
+/* Tools show the first 12 digits of a digest, without its algorithm. */
+static bool starts_digest(const char *text, const struct digest *digest)
 {
-    return !only || (only->digest.algorithm ? digest_equal(&only->digest, &reference->digest)
-                                            : text_equal(only->tag, reference->tag));
+    return strspn(text, "0123456789abcdef") >= SHORT_DIGEST_LENGTH &&
+           text_after(strchr(digest_text(digest).text, ':') + 1, text);
 }
 
-char *image_cursor(const struct repo *repo, const struct reference *reference)
+static bool matches(const struct listing *listing, const struct image *image)
 {
-    return *reference->tag
-               ? xformat("%s/%s:%s", repo->host, repo->name, reference->tag)
-               : xformat("%s/%s@%s", repo->host, repo->name, digest_text(&reference->digest).text);
+    const struct image_query *query = listing->query;
+    const struct reference *only = query->only;
+    char name[sizeof listing->path + TAG_MAX_LENGTH + 1];
+
+    if (query->name_part)
+        snprintf(name, sizeof name, "%s:%s", listing->shown.text, image->tag ?: "");
+    return (!only || (only->digest.algorithm ? digest_equal(&only->digest, &image->digest)
+                                             : text_equal(only->tag, image->tag))) &&
+           (!query->name_part || strcasestr(name, query->name_part) ||
+            starts_digest(query->name_part, &image->digest)) &&
+           (!query->digest_part ||
+            strcasestr(digest_text(&image->digest).text, query->digest_part)) &&
+           (!listing->after.path || image_compare_names(image, &listing->after) > 0);
 }
 
-static bool is_listed(const struct image_query *query, const struct repo *repo)
+static void offer(struct listing *listing, const struct graph_node *node,
+                  const struct graph_tag *tag, bool pinned)
 {
-    return (!query->repositories->count ||
-            strings_contain(query->repositories, repo_text(repo).text)) &&
-           (!query->visible || query->visible(repo, query->arg));
-}
+    const struct image_query *query = listing->query;
+    size_t wanted = query->offset + query->limit;
+    struct repo_graph *graph = listing->graph;
+    struct image_page *page = listing->page;
+    struct image image = { listing->path.text, tag ? (char *)graph_text(graph, tag->name) : NULL,
+                           node->content.digest, pinned, .is_here = true };
 
-/* Returns whether the page has room for more. */
-static bool add_image(void *arg, const struct image *image)
-{
-    struct listing *listing = arg;
-
-    listing->query->visit(image, listing->query->arg);
-    listing->count++;
-    drop_str(&listing->cursor);
-    listing->cursor = image_cursor(image->repo, &image->reference);
-    return !is_full(listing);
-}
-
-static void list_image(struct listing *listing, const struct reference *reference, bool pinned)
-{
-    const struct repo *repo = &listing->repo;
-    AUTO(stored_image_drop) struct stored_image stored = { listing->store, repo };
-    struct blob_info info;
-
-    if (!is_wanted(listing->query->only, reference) ||
-        !blob_info(listing->store, repo, &reference->digest, &info))
+    if (is_full(listing) || !matches(listing, &image))
         return;
 
-    bool complete = stored_image_add(&stored, &reference->digest);
-    add_image(listing, &(struct image){ repo, *reference, stored.size, info.last_use, complete,
-                                        pinned, &stored.platforms, &stored.partial_platforms });
-}
-
-/* An attachment has no pin of its own, and is held by its image's. */
-static bool is_held(const struct listing *listing, const struct digest *digest)
-{
-    return !repo_is_local(&listing->repo) &&
-           inventory_in_use(listing->store, &listing->repo, digest);
-}
-
-static bool is_tag_pinned(const struct listing *listing, const char *tag,
-                          const struct digest *digest)
-{
-    struct reference reference = { 0 };
-    struct digest pinned;
-
-    TEXT_COPY(reference.tag, tag);
-    for (enum pin_owner owner = PIN_OPERATOR; owner < PIN_OWNER_COUNT; owner++)
-        if (repository_pinned(listing->store, &listing->repo, pin_name(owner, &reference).text,
-                              &pinned) &&
-            digest_equal(&pinned, digest))
-            return true;
-    return attachments_use_tag(tag) && is_held(listing, digest);
-}
-
-static void list_tag(struct listing *listing, const char *name)
-{
-    struct reference reference = { 0 };
-    struct error ignored; /* it was deleted since it was listed */
-    struct tag tag;
-
-    if (!repository_tag(listing->store, &listing->repo, name, &tag, &ignored))
+    struct image_figures figures = graph_measure(graph, node);
+    int64_t pushed = tag ? tag->written : node->content.pushed;
+    image.size = figures.size;
+    image.last_use = figures.last_use;
+    image.pulls = node->content.pulls;
+    image.pushed = repo_is_local(&graph->repo) && pushed > graph->adopted ? pushed : 0;
+    if (listing->is_cut && compare_images(&image, &page->images[wanted - 1], (void *)query) > 0) {
+        page->total++;
         return;
-    TEXT_COPY(reference.tag, name);
-    reference.digest = tag.digest;
-    list_image(listing, &reference, is_tag_pinned(listing, name, &tag.digest));
-}
-
-static bool list_tags(struct listing *listing, const char *after, struct error *err)
-{
-    char last[TAG_MAX_LENGTH + 1];
-
-    for (TEXT_COPY(last, after); !is_full(listing);) {
-        AUTO(strings_drop) struct strings tags = { 0 };
-
-        if (!repository_tags(listing->store, &listing->repo, *last ? last : NULL, BATCH, &tags,
-                             err))
-            return false;
-        for (size_t i = 0; i < tags.count && !is_full(listing); i++)
-            list_tag(listing, tags.items[i]);
-        if (tags.count < BATCH)
-            break;
-        TEXT_COPY(last, tags.items[BATCH - 1]);
     }
-    return true;
-}
-
-static void set_drop(struct table *set)
-{
-    table_clear(set, NULL);
-}
-
-static bool is_shown_by_tag(const struct listing *listing, const struct stored_pin *pin)
-{
-    struct error ignored;
-    struct tag tag;
-
-    return repository_tag(listing->store, &listing->repo, pin_reference(pin), &tag, &ignored) &&
-           digest_equal(&tag.digest, &pin->manifest);
-}
-
-/* Finds the pinned manifests that no tag shows: the pin is by digest, or its tag has moved. */
-static bool find_pinned_without_tag(struct listing *listing, struct table *set, struct error *err)
-{
-    AUTO(drop_mem) struct stored_pin *pins = NULL;
-    AUTO(set_drop) struct table shown = { 0 };
-    size_t count;
-
-    if (!inventory_pins(listing->store, &listing->repo, &pins, &count, err))
-        return false;
-    for (size_t i = 0; i < count; i++)
-        if (is_shown_by_tag(listing, &pins[i]))
-            table_put(&shown, digest_text(&pins[i].manifest).text, &shown);
-    for (size_t i = 0; i < count; i++) {
-        struct digest_text key = digest_text(&pins[i].manifest);
-
-        /* A pod pins its image by both tag and digest, and one line is enough for that. */
-        if (pin_owner_of(&pins[i]) == PIN_PODS ? !table_get(&shown, key.text)
-                                               : !is_shown_by_tag(listing, &pins[i]))
-            table_put(set, key.text, set);
+    image.attachments = graph_count_attachments(graph, node);
+    image.path = xstrdup(image.path);
+    image.tag = xstrdup(image.tag);
+    image_page_add(page, image);
+    if (!listing->all && page->count > 2 * wanted + MAX_SURPLUS) {
+        sort_and_cut(query, page);
+        listing->is_cut = true;
     }
-    return true;
 }
 
-static void find_entries(struct listing *listing, const struct digest *digest, struct table *set)
-{
-    AUTO(manifest_drop) struct manifest index = { 0 };
+/* Which tags show a pin, and which manifests have a pin that needs a line of its own. */
+struct shown_pins {
+    bool *tags, *nodes;
+};
 
-    if (manifest_peek(listing->store, &listing->repo, digest, &index) && index.is_index)
-        for (size_t i = 0; i < index.child_count; i++)
-            table_put(set, digest_text(&index.children[i].digest).text, set);
+static void shown_pins_drop(struct shown_pins *shown)
+{
+    free(shown->tags);
+    free(shown->nodes);
 }
 
-static bool list_untagged(struct listing *listing, const struct digest *after, struct error *err)
+static struct shown_pins find_pins(const struct repo_graph *graph)
 {
-    AUTO(drop_mem) struct stored_manifest *manifests = NULL;
-    AUTO(set_drop) struct table pinned = { 0 };
-    AUTO(set_drop) struct table entries = { 0 };
-    size_t count;
+    struct shown_pins shown = { xalloc(graph->tag_count + 1), xalloc(graph->node_count + 1) };
+    AUTO(drop_mem) bool *by_tag = xalloc(graph->node_count + 1);
+    AUTO(drop_mem) bool *by_pod = xalloc(graph->node_count + 1);
 
-    if (!inventory_manifests(listing->store, &listing->repo, &manifests, &count, err) ||
-        !find_pinned_without_tag(listing, &pinned, err))
-        return false;
-    for (size_t i = 0; i < count; i++)
-        if (manifests[i].may_be_index)
-            find_entries(listing, &manifests[i].digest, &entries);
+    for (const struct graph_pin *pin = graph->pins; pin < graph->pins + graph->pin_count; pin++) {
+        struct stored_pin stored = { 0 };
 
-    for (size_t i = 0; i < count && !is_full(listing); i++) {
-        struct reference reference = { .digest = manifests[i].digest };
-        struct digest_text key = digest_text(&reference.digest);
-        bool is_pinned = table_get(&pinned, key.text);
+        TEXT_COPY(stored.name.text, graph_text(graph, pin->name));
 
-        if (memcmp(&reference.digest, after, sizeof *after) > 0 &&
-            (is_pinned || !(manifests[i].tagged || table_get(&entries, key.text))))
-            list_image(listing, &reference, is_pinned || is_held(listing, &reference.digest));
+        const struct graph_tag *tag = graph_find_tag(graph, pin_reference(&stored));
+        if (tag && tag->node == pin->node)
+            shown.tags[tag - graph->tags] = by_tag[pin->node] = true;
+        else
+            (pin_owner_of(&stored) == PIN_PODS ? by_pod : shown.nodes)[pin->node] = true;
     }
-    return true;
+    /* A pod pins its image by both tag and digest, and one line is enough for that. */
+    for (const struct graph_pin *pin = graph->pins; pin < graph->pins + graph->pin_count; pin++)
+        shown.nodes[pin->node] |= by_pod[pin->node] && !by_tag[pin->node];
+    return shown;
 }
 
-/* `name` is "host/name", as repository_list gives it. */
-static bool list_repository(struct listing *listing, const char *name,
-                            const struct reference *after, struct error *err)
+/* A cached attachment has no pin of its own, and is held by its image's. */
+static bool is_held(const struct repo_graph *graph, const struct graph_node *node)
 {
-    size_t host_length = strcspn(name, "/");
-
-    text_copy(listing->repo.host, host_length + 1, name);
-    TEXT_COPY(listing->repo.name, name + host_length + 1);
-    if (text_equal(listing->repo.host, BUCKET_HOST) || !is_listed(listing->query, &listing->repo))
-        return true;
-    if (repo_is_local(&listing->repo) && cache_bucket(listing->cache))
-        return listing->query->skips_bucket ||
-               bucket_images_list(listing->cache, &listing->repo, after, listing->query->only,
-                                  add_image, listing, err);
-    return (after->digest.algorithm || list_tags(listing, after->tag, err)) &&
-           (is_full(listing) || list_untagged(listing, &after->digest, err));
+    return node->has_subject && node->content.kept && !repo_is_local(&graph->repo);
 }
 
-/* Leaves the repository's name in `cursor`. */
-static bool split_cursor(char *cursor, struct reference *after, struct error *err)
+static void list_repository(struct listing *listing, struct repo_graph *graph)
+{
+    AUTO(shown_pins_drop) struct shown_pins pins = find_pins(graph);
+    const struct reference *only = listing->query->only;
+
+    listing->graph = graph;
+    listing->shown = repo_text(&graph->repo);
+    snprintf(listing->path.text, sizeof listing->path.text, "%s/%s", graph->repo.host,
+             graph->repo.name);
+    for (uint32_t i = 0; i < graph->tag_count; i++) {
+        const struct graph_tag *tag = &graph->tags[i];
+        const struct graph_node *node = &graph->nodes[tag->node];
+
+        if (tag->role != ROLE_ATTACHMENT || (only && !only->digest.algorithm))
+            offer(listing, node, tag, pins.tags[i] || is_held(graph, node));
+    }
+    for (uint32_t i = 0; i < graph->node_count; i++) {
+        const struct graph_node *node = &graph->nodes[i];
+
+        if (pins.nodes[i] || (!node->tags && (node_is_image(node) || (only && node->attached))))
+            offer(listing, node, NULL, pins.nodes[i] || is_held(graph, node));
+    }
+}
+
+/* The image borrows from `cursor`. */
+static bool parse_cursor(char *cursor, struct image *out, struct error *err)
 {
     char *slash = strchr(cursor, '/'), *mark = slash ? strpbrk(slash, ":@") : NULL;
+    struct reference reference;
 
-    if (!mark || mark - cursor > NAME_MAX_LENGTH + 1 || !reference_parse(mark + 1, after, err))
+    if (!mark || mark - cursor > NAME_MAX_LENGTH + 1 || !reference_parse(mark + 1, &reference, err))
         return fail(err, ERR_INVALID, "`after` must be the `next` of an earlier page");
     *mark = '\0';
+    *out = (struct image){ cursor, reference.digest.algorithm ? NULL : mark + 1, reference.digest };
     return true;
 }
 
-/* The names in the bucket that repo_text gives as `text`. */
-static void add_stored_names(const char *text, struct strings *names)
+bool images_gather(struct cache *cache, const struct image_query *query, bool all,
+                   struct image_page *page, struct error *err)
 {
-    struct repo upstream, imported;
-    struct error ignored;
+    AUTO(drop_str) char *cursor = xstrdup(query->after);
+    struct listing listing = { query, page, all };
 
-    if (name_check(text, &ignored))
-        strings_add(names, text);
-    if (image_parse(text, &upstream, &(struct reference){ 0 }, &ignored) &&
-        text_equal(repo_text(&upstream).text, text) &&
-        repo_imported(&upstream, &imported, &ignored))
-        strings_add(names, imported.name);
-}
-
-/* Lists those after `*last`, and moves that past all pushed repositories of the data folder. */
-static bool list_bucket(struct listing *listing, char **last, struct error *err)
-{
-    const struct strings *wanted = listing->query->repositories;
-    AUTO(strings_drop) struct strings names = { 0 };
-
-    for (size_t i = 0; i < wanted->count; i++)
-        add_stored_names(wanted->items[i], &names);
-    if (!wanted->count && !listing->query->skips_bucket &&
-        !pushed_repositories(listing->cache, &names, err))
+    if (cursor && !parse_cursor(cursor, &listing.after, err))
         return false;
-    for (size_t i = 0; i < names.count && !is_full(listing); i++) {
-        AUTO(drop_str) char *name = xformat("/%s", names.items[i]);
 
-        if (strcmp(name, *last ?: "") > 0 &&
-            !list_repository(listing, name, &(struct reference){ 0 }, err))
-            return false;
-    }
-    drop_str(last);
-    *last = xstrdup("/~");
-    return true;
-}
-
-static bool list_all(struct listing *listing, struct error *err)
-{
-    AUTO(drop_str) char *last = xstrdup(listing->query->after);
-    struct reference after = { 0 };
-
-    if (last && (!split_cursor(last, &after, err) || !list_repository(listing, last, &after, err)))
+    AUTO(catalog_drop)
+    struct catalog catalog = { cache,
+                               { query->repositories, listing.after.path, false,
+                                 query->skips_bucket, query->visible, query->arg } };
+    if (!catalog_await_turn(&catalog, err))
         return false;
-    if (cache_bucket(listing->cache) && (!last || *last == '/') &&
-        !list_bucket(listing, &last, err))
-        return false;
-    while (!is_full(listing)) {
-        AUTO(strings_drop) struct strings names = { 0 };
-
-        if (!repository_list(listing->store, NULL, last, BATCH, &names, err))
-            return false;
-        for (size_t i = 0; i < names.count && !is_full(listing); i++)
-            if (!list_repository(listing, names.items[i], &(struct reference){ 0 }, err))
-                return false;
-        if (names.count < BATCH)
-            break;
-        drop_str(&last);
-        last = xstrdup(names.items[BATCH - 1]);
+    while (!is_full(&listing)) {
+        if (!catalog_next(&catalog, err))
+            return !err->kind;
+        list_repository(&listing, &catalog.graph);
     }
     return true;
 }
 
-bool images_list(struct cache *cache, const struct image_query *query, char **next,
+/* Describing. */
+
+static void add_missing(struct strings *list, const struct strings *more,
+                        const struct strings *unless)
+{
+    for (size_t i = 0; i < more->count; i++)
+        if (!strings_contain(list, more->items[i]) && !strings_contain(unless, more->items[i]))
+            strings_add(list, more->items[i]);
+}
+
+/* It adds to what other members have said. */
+static bool describe(struct cache *cache, struct image *image, struct error *err)
+{
+    struct repo repo = image_repo(image);
+    AUTO(stored_image_drop) struct stored_image stored = { cache_store(cache), &repo };
+    AUTO(strings_drop) struct strings partial = image->partial_platforms;
+    bool complete = false;
+
+    image->partial_platforms = (struct strings){ 0 };
+    if (image->is_here && repo_is_local(&repo) && cache_bucket(cache)) {
+        if (!bucket_images_describe(cache, &repo, &image->digest, &complete, &stored.platforms,
+                                    err))
+            return false;
+    } else if (image->is_here) {
+        complete = stored_image_add(&stored, &image->digest);
+    }
+    image->complete |= complete;
+    add_missing(&image->platforms, &stored.platforms, &image->platforms);
+    add_missing(&image->partial_platforms, &stored.partial_platforms, &image->platforms);
+    add_missing(&image->partial_platforms, &partial, &image->platforms);
+    return true;
+}
+
+bool images_describe(struct cache *cache, struct image_page *page, struct error *err)
+{
+    for (size_t i = 0; i < page->count; i++)
+        if (!describe(cache, &page->images[i], err))
+            return false;
+    return true;
+}
+
+bool images_list(struct cache *cache, const struct image_query *query, struct image_page *out,
                  struct error *err)
 {
-    struct listing listing = { cache, cache_store(cache), query };
-    bool ok = list_all(&listing, err);
-
-    *next = ok && is_full(&listing) ? TAKE(listing.cursor) : NULL;
-    drop_str(&listing.cursor);
-    return ok;
+    if (!images_gather(cache, query, false, out, err))
+        return false;
+    images_arrange(query, out);
+    return images_describe(cache, out, err);
 }

@@ -2,6 +2,9 @@
 
 #include "common/oci/image_walk.h"
 #include "registry/bucket/upload.h"
+#include "registry/images/adoption.h"
+#include "registry/images/bucket_images.h"
+#include "registry/pull/pins.h"
 #include "registry/pull/pushed.h"
 #include "storage/inventory.h"
 
@@ -124,6 +127,22 @@ static bool copy_tag(struct move_job *job, const struct repo *repo, char *name, 
     return true;
 }
 
+static bool move_pins(struct move_job *job, const struct repo *repo, struct error *err)
+{
+    AUTO(drop_mem) struct stored_pin *pins = NULL;
+    struct reference reference;
+    size_t length;
+
+    if (!inventory_pins(job->store, repo, &pins, &length, err))
+        return false;
+    for (const struct stored_pin *pin = pins; pin < pins + length; pin++)
+        if (!reference_parse(pin_reference(pin), &reference, err) ||
+            !bucket_images_pin(job->cache, repo, &reference, &pin->manifest, err) ||
+            !repository_unpin(job->store, repo, pin->name.text, err))
+            return false;
+    return true;
+}
+
 /* Each pass frees the entries of the indexes that it deletes. */
 static bool delete_originals(struct store *store, const struct repo *repo,
                              const struct stored_manifest *manifests, size_t length,
@@ -146,13 +165,16 @@ static bool move_repository(struct move_job *job, const struct repo *repo, struc
     if (!inventory_manifests(job->store, repo, &manifests, &length, err) ||
         !repository_tags(job->store, repo, NULL, SIZE_MAX, &tags, err))
         return false;
+    if (!adoption_begin(job->cache, repo, err))
+        return false;
     for (size_t i = 0; i < length; i++)
         if (!copy_image(job, repo, &manifests[i].digest, err))
             return fail_context(err, "%s", digest_text(&manifests[i].digest).text);
     for (size_t i = 0; i < tags.count; i++)
         if (!copy_tag(job, repo, tags.items[i], err))
             return false;
-    return delete_originals(job->store, repo, manifests, length, err);
+    return move_pins(job, repo, err) && adoption_end(job->cache, repo, err) &&
+           delete_originals(job->store, repo, manifests, length, err);
 }
 
 /* A damaged image keeps only its own repository back. */

@@ -1,4 +1,4 @@
-/* Removes and unpins images. */
+/* Removes, pins and unpins images. */
 #include "registry/images/bucket_images.h"
 #include "registry/pull/pins.h"
 #include "registry/pull/pushed.h"
@@ -40,11 +40,50 @@ bool images_remove(struct cache *cache, const struct repo *repo, const struct re
     if (may_be_pinned(store, repo, reference) && !pins_check_unpinned(store, repo, reference, err))
         return false;
     return find_manifest(store, repo, reference, &purge.manifest, err) &&
-           inventory_purge(store, repo, &purge, out, err);
+           purge_image(store, repo, &purge, out, err);
+}
+
+bool images_delete(struct cache *cache, const struct repo *repo, const struct reference *reference,
+                   struct error *err)
+{
+    return cache_bucket(cache)
+               ? bucket_images_delete(cache, repo, reference, err)
+               : pushed_delete(cache, repo, &(struct deletion){ reference, 1 }, err);
+}
+
+/* The digest of a variant stands for its source, which is what retention could remove. */
+static struct reference source_of(struct cache *cache, const struct repo *repo,
+                                  const struct reference *reference)
+{
+    struct reference source = { 0 };
+
+    return repo_is_local(repo) && reference->digest.algorithm &&
+                   pushed_variant_source(cache, repo, &reference->digest, &source.digest)
+               ? source
+               : *reference;
+}
+
+/* The manifest keeps its parts, so the pin holds nothing else. */
+bool images_pin_pushed(struct cache *cache, const struct repo *repo,
+                       const struct reference *reference, struct error *err)
+{
+    struct reference source = source_of(cache, repo, reference);
+    struct store *store = cache_store(cache);
+    struct digest manifest;
+
+    if (cache_bucket(cache))
+        return bucket_resolve(cache_bucket(cache), repo, &source, S3_PATIENT, &manifest, err) &&
+               bucket_images_pin(cache, repo, &source, &manifest, err);
+    return find_manifest(store, repo, &source, &manifest, err) &&
+           repository_pin(store, repo, pin_name(PIN_OPERATOR, &source).text, &manifest, 1, err);
 }
 
 bool images_unpin(struct cache *cache, const struct repo *repo, const struct reference *reference,
                   struct error *err)
 {
-    return pins_release(cache_store(cache), repo, reference, err);
+    struct reference source = source_of(cache, repo, reference);
+
+    if (repo_is_local(repo) && cache_bucket(cache))
+        return bucket_images_pin(cache, repo, &source, NULL, err);
+    return pins_release(cache_store(cache), repo, &source, err);
 }

@@ -16,7 +16,13 @@ struct named_image {
 json_t *admin_read_order(const struct request *request, struct named_image *image,
                          struct error *err);
 
-/* The image's unambiguous name, as a JSON string. */
+/* For a list: adds the repositories that a name may mean, as repo_text gives them. `reference` is
+ * left { 0 } if the name has no tag or digest. */
+bool admin_read_name(const struct request *request, const char *text, struct strings *repositories,
+                     struct reference *reference, struct error *err);
+
+/* Unambiguous names, as JSON strings. */
+json_t *admin_repo_name(const struct request *request, const struct repo *repo);
 json_t *admin_image_name(const struct request *request, const struct repo *repo,
                          const struct reference *reference);
 
@@ -24,6 +30,12 @@ json_t *admin_image_name(const struct request *request, const struct repo *repo,
 bool admin_may_see(const struct request *request, const struct repo *repo);
 
 json_t *json_time(int64_t wall_ms); /* RFC 3339, or null for 0 */
+
+/* image_list.c */
+
+bool admin_is_visible(const struct repo *repo, const void *request); /* admin_may_see as a filter */
+bool admin_read_page(const struct request *request, size_t *limit, size_t *offset,
+                     struct error *err);
 
 /* metrics.c */
 

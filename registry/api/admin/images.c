@@ -1,4 +1,4 @@
-/* /api/v1/: naming, listing and removing images. */
+/* /api/v1/: naming and removing images. */
 #include "registry/images/images.h"
 
 #include <string.h>
@@ -8,8 +8,6 @@
 #include "registry/api/admin/admin.h"
 #include "registry/pull/imported.h"
 #include "registry/pull/pushed.h"
-
-#define MAX_PAGE 1000
 
 json_t *json_time(int64_t wall_ms)
 {
@@ -31,6 +29,14 @@ static const char *own_host(const struct request *request)
 
     return host && strpbrk(host, ".:") && host_normalize(host, checked, &ignored) ? host
                                                                                   : "localhost";
+}
+
+json_t *admin_repo_name(const struct request *request, const struct repo *repo)
+{
+    struct repo shown = repo_shown(repo);
+
+    return json_sprintf("%s/%s", repo_is_local(&shown) ? own_host(request) : shown.host,
+                        shown.name);
 }
 
 json_t *admin_image_name(const struct request *request, const struct repo *repo,
@@ -126,76 +132,19 @@ json_t *admin_read_order(const struct request *request, struct named_image *imag
     return TAKE(order);
 }
 
-struct list {
-    const struct request *request;
-    json_t *images;
-};
-
-static bool is_listed(const struct repo *repo, const void *list)
+bool admin_read_name(const struct request *request, const char *text, struct strings *repositories,
+                     struct reference *reference, struct error *err)
 {
-    return admin_may_see(((const struct list *)list)->request, repo);
-}
-
-static void add_image(const struct image *image, void *arg)
-{
-    const char *tag = *image->reference.tag ? image->reference.tag : NULL;
-    struct reference shown = image->reference;
-    struct repo repo = repo_shown(image->repo);
-    struct list *list = arg;
-
-    if (tag)
-        shown.digest = (struct digest){ 0 };
-    /* clang-format off */
-    json_array_append_new(list->images, json_pack("{so ss? ss ss? ss sI so sb sb so so so* so*}",
-        "image", admin_image_name(list->request, image->repo, &shown),
-        "upstream", repo_is_local(&repo) ? NULL : repo.host,
-        "repository", repo.name,
-        "tag", tag,
-        "digest", digest_text(&image->reference.digest).text,
-        "size", (json_int_t)image->size,
-        "last_used", json_time(image->last_use),
-        "complete", image->complete,
-        "pinned", image->pinned,
-        "platforms", json_strings(image->platforms),
-        "partial_platforms", json_strings(image->partial_platforms),
-        "imported", repo_is_imported(image->repo) ? json_true() : NULL,
-        "members", image->members ? json_integer(image->members) : NULL));
-    /* clang-format on */
-}
-
-bool serve_images(struct request *request, struct error *err)
-{
-    const char *only = request_param(request, "image"), *limit = request_param(request, "limit");
-    json_auto_t *images = json_array();
-    struct list list = { request, images };
-    AUTO(strings_drop) struct strings repositories = { 0 };
     struct named_image named;
     struct repo pushed;
-    AUTO(drop_str) char *next = NULL;
-    uint64_t count = MAX_PAGE;
 
-    if (limit && (!text_to_number(limit, &count) || count < 1 || count > MAX_PAGE))
-        return fail(err, ERR_INVALID, "`limit` must be from 1 to %d", MAX_PAGE);
-    if (only && !parse_image(request, only, &named, err))
+    if (!parse_image(request, text, &named, err))
         return false;
-    if (only)
-        strings_add(&repositories, repo_text(&named.repo).text);
-    if (only && has_pushed_repo_of_same_name(request, only, &pushed))
-        strings_add(&repositories, repo_text(&pushed).text);
-
-    struct image_query query = {
-        .after = request_param(request, "after"),
-        .limit = count,
-        .only = only && only[name_length(only)] ? &named.reference : NULL,
-        .repositories = &repositories,
-        .visible = is_listed,
-        .visit = add_image,
-        .arg = &list,
-    };
-    reply_header(request, "Cache-Control", "no-store");
-    return fleet_list(request->api->cache, &query, &next, err) &&
-           reply_json(request, MHD_HTTP_OK, TYPE_JSON,
-                      json_pack("{sO ss?}", "images", images, "next", next));
+    strings_add(repositories, repo_text(&named.repo).text);
+    if (has_pushed_repo_of_same_name(request, text, &pushed))
+        strings_add(repositories, repo_text(&pushed).text);
+    *reference = text[name_length(text)] ? named.reference : (struct reference){ 0 };
+    return true;
 }
 
 /* Under /v2/ the distribution spec requires a 405 for this error. */

@@ -121,11 +121,16 @@ static enum progress advance_warm_job(struct admin_job *job, json_t **line, stru
     enum progress progress = advance_fleet(job, &fleet, err);
     const struct image_fetch_status *status = warm_job_status(job->warm_job);
     const struct warm_job_attachments *attachments = warm_job_attachments(job->warm_job);
+    const struct named_image *image = &job->image;
+
+    if (progress == PROGRESS_STORED && job->wanted.pin && repo_is_local(&image->repo) &&
+        !fleet_pin_pushed(job->request->api->cache, &image->repo, &image->reference, err))
+        progress = PROGRESS_FAILED;
 
     /* clang-format off */
     *line = json_pack("{so sb ss? so sb sI sI sI sI so*}",
-        "image", admin_image_name(job->request, &job->image.repo, &job->image.reference),
-        "local", repo_is_local(&job->image.repo),
+        "image", admin_image_name(job->request, &image->repo, &image->reference),
+        "local", repo_is_local(&image->repo),
         "digest", status->digest.algorithm ? digest_text(&status->digest).text : NULL,
         "platforms", json_strings(&status->platforms),
         "stale", status->stale,

@@ -5,6 +5,7 @@
 #include "common/encoding.h"
 #include "registry/api/request.h"
 #include "registry/derive/variant.h"
+#include "storage/variants.h"
 
 #define TYPE_BLOB "application/octet-stream"
 
@@ -45,6 +46,21 @@ static void consider_variant(struct request *request, struct document *document)
                         document);
 }
 
+static void note_request(const struct request *request, struct digest manifest, bool has_variants)
+{
+    const struct repo *repo = &request->target.repo;
+    bool by_digest = request->path.reference.digest.algorithm;
+    struct digest source;
+
+    bool as_variant = has_variants && by_digest &&
+                      derived_source(request_store(request), repo, &manifest, &source);
+
+    images_note_request(request->api->cache, request->config,
+                        &(struct manifest_request){ repo, as_variant ? &source : &manifest,
+                                                    request->method == HEAD, by_digest,
+                                                    as_variant });
+}
+
 bool serve_manifest(struct request *request, struct error *err)
 {
     const struct reference *reference = &request->path.reference;
@@ -64,6 +80,7 @@ bool serve_manifest(struct request *request, struct error *err)
             : !cache_manifest_head(cache, &request->target, reference, &document, &size,
                                    &request->outcome, err))
         return false;
+    note_request(request, document.digest, has_variants);
     if (has_variants)
         consider_variant(request, &document);
     describe_content(request, &document.digest);

@@ -263,6 +263,6 @@ bool serve_delete(struct request *request, struct error *err)
 
     return (request->path.kind == PATH_BLOB
                 ? pushed_delete_blob(cache, repo, &reference->digest, err)
-                : pushed_delete(cache, repo, &(struct deletion){ reference, 1 }, err)) &&
+                : images_delete(cache, repo, reference, err)) &&
            reply_empty(request, MHD_HTTP_ACCEPTED);
 }

@@ -127,6 +127,7 @@ static bool visit_page(struct s3 *s3, const struct s3_listing *listing, const ch
             return s3_fail_malformed(s3, err);
         /* Both times are cut to whole seconds. */
         entry.age = now - entry.written - SECOND;
+        entry.written_exactly = entry.written + milliseconds_of(xml_text(item, "LastModified"));
         if (!listing->visit(listing->arg, &entry, err))
             return false;
     }

@@ -52,8 +52,9 @@ bool s3_delete_within(struct s3 *s3, const char *key, int64_t from, int64_t life
 struct s3_entry {
     const char *name; /* what follows the listing's prefix; a folder's ends in a slash */
     uint64_t size;
-    int64_t written; /* on the store's clock, in whole seconds, as clock_wall_ms() */
-    int64_t age;     /* on the store's clock; never more than the true age */
+    int64_t written;         /* on the store's clock, in whole seconds, as clock_wall_ms() */
+    int64_t written_exactly; /* with its milliseconds, if the store gives them */
+    int64_t age;             /* on the store's clock; never more than the true age */
 };
 
 struct s3_listing {

@@ -107,3 +107,13 @@ int64_t time_from_iso8601(const char *text)
 
     return text && strptime(text, "%Y-%m-%dT%H:%M:%S", &utc) ? timegm(&utc) * SECOND : 0;
 }
+
+int64_t milliseconds_of(const char *text)
+{
+    const char *point = text ? strchr(text, '.') : NULL;
+    int64_t milliseconds = 0;
+
+    for (int unit = 100; point && unit > 0 && *++point >= '0' && *point <= '9'; unit /= 10)
+        milliseconds += (int64_t)unit * (*point - '0');
+    return milliseconds;
+}

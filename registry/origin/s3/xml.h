@@ -23,3 +23,4 @@ void xml_escape(struct buf *out, const char *text);
 /* Such as 2013-05-24T00:00:00.000Z, as clock_wall_ms() in whole seconds; 0 for NULL or other text.
  */
 int64_t time_from_iso8601(const char *text);
+int64_t milliseconds_of(const char *text); /* which that leaves out */

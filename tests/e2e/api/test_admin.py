@@ -264,11 +264,11 @@ def test_ls_shows_each_kind_of_image(stowage, origin):
         "image": ref(tagged), "upstream": "origin.test", "repository": "app", "tag": "v1",
         "digest": tagged.digest, "size": sum(part.size for part in tagged.walk()),
         "last_used": None, "complete": True, "pinned": False, "platforms": [],
-        "partial_platforms": [],
+        "partial_platforms": [], "pulls": 1, "pushed": None, "attachments": 0,
     }
     table = done(stowage, "ls")
-    assert re.search(rf"{local} +pushed +[\d.]+ KiB +just now +complete +linux/amd64, linux/arm64",
-                     table)
+    assert re.search(rf"{local} +pushed +[\d.]+ KiB +just now +0 +complete +"
+                     "linux/amd64, linux/arm64", table)
     assert re.search(r"multi:v1 .* partial +linux/amd64, linux/arm64 \(partial\)$", table)
     assert list(listed(stowage, "origin.test/app")) == [ref(tagged), ref(by_digest)]
     assert list(listed(stowage, ref(tagged))) == [ref(tagged)]

@@ -4,17 +4,12 @@ import json
 
 import pytest
 
+from attached import SBOM, cosign_tag
 from harness import KIB, MIB, OCI, make_image, make_index, run
-
-SBOM = "application/spdx+json"
 
 
 def attach(origin, subject, **options):
     return origin.add("app", make_image(subject=subject.descriptor(), artifactType=SBOM, **options))
-
-
-def cosign_tag(subject, suffix=""):
-    return subject.digest.replace(":", "-") + suffix
 
 
 def is_stored(server, content):
@@ -78,7 +73,7 @@ def test_a_pin_holds_the_attachments_of_its_platforms(make_stowage, origin):
     assert result["attachments"] == len(wanted) and not origin.requests(unwanted)
     flood(server, origin)
     listed = json.loads(server.command("ls", "--json", "origin.test/app").stdout)
-    assert [entry["pinned"] for entry in listed] == [True] * (1 + len(wanted))
+    assert [(entry["pinned"], entry["attachments"]) for entry in listed] == [(True, len(wanted))]
 
     outage = origin.fail(503)
     assert warm(server, "origin.test/app:v1", command="pin")["attachments"] == len(wanted)

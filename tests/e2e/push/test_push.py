@@ -317,7 +317,7 @@ def test_delete_reclaims_what_only_it_needed(stowage):
     kept = [
         tagged,
         stowage.push("team/other", make_image([elsewhere]), "v1"),
-        stowage.push("team/app", make_image([in_referrer], subject=index.descriptor())),
+        stowage.push("team/app", make_image([in_referrer], subject=tagged.descriptor())),
     ]
 
     stowage.delete(index).expect(202)
