@@ -25,6 +25,11 @@ config: {}
 #    - {image: ubuntu:24.04, platforms: [linux/amd64, linux/arm64]}
 #  # Keeps the images of running pods from eviction. The chart then lets Stowage list all pods.
 #  kubernetes: {keep_pod_images: true}
+#  # Lets the service accounts of the namespace ci push with their tokens. See docs/security.md.
+#  auth:
+#    anonymous: pull
+#    oidc: [{name: cluster, issuer: kubernetes, audience: stowage}]
+#    rules: [{issuer: cluster, claims: {sub: "system:serviceaccount:ci:*"}, allow: [push]}]
 #  # Keeps pushed images in a bucket, so that any replica can be lost. See s3Secret below.
 #  s3: {bucket: images, endpoint: "http://minio.lan:9000"}
 
@@ -51,7 +56,7 @@ serviceAccount:
   name: ""
   annotations: {}
 
-# A Secret with the key htpasswd. Without users, anyone pulls, and pushes and admin commands work
+# A Secret with the key htpasswd. Without logins, anyone pulls, and pushes and admin commands work
 # only through `kubectl exec` and `kubectl port-forward`.
 htpasswdSecret: ""
 

@@ -24,14 +24,26 @@ static unsigned anonymous_rights(const struct request *request)
     return auth->anonymous == ANONYMOUS_PULL ? rights | RIGHT_ADMIN : ALL_RIGHTS;
 }
 
-static unsigned user_rights(const struct config_auth *auth, const char *user,
-                            const struct repo *repo)
+/* Each kind of login has its own key in a rule, so that one cannot pose as another. */
+static bool is_rule_for_caller(const struct request *request, const struct config_rule *rule)
 {
+    const struct claims *caller = &request->caller;
+
+    if (caller->matches)
+        return oidc_meets_rule(caller, rule);
+    if (request->by_certificate)
+        return text_matches_any(&rule->certificates, net_conn_peer(request->conn)->certificate);
+    return strings_contain(&rule->users, caller->user) || strings_contain(&rule->users, "*");
+}
+
+static unsigned user_rights(const struct request *request, const struct repo *repo)
+{
+    const struct config_auth *auth = &request->config->auth;
     unsigned rights = auth->rule_count ? 0 : ALL_RIGHTS;
 
     for (const struct config_rule *rule = auth->rules; rule < auth->rules + auth->rule_count;
          rule++)
-        if ((strings_contain(&rule->users, user) || strings_contain(&rule->users, "*")) &&
+        if (is_rule_for_caller(request, rule) &&
             (repo ? text_matches_any(&rule->repositories, repo_text(repo).text)
                   : strings_contain(&rule->repositories, "*")))
             rights |= rule->allow;
@@ -45,7 +57,7 @@ bool access_is_granted(const struct request *request, const struct repo *repo, e
     const char *user = request->caller.user;
 
     return request->is_local_admin || (anonymous_rights(request) & right) ||
-           (user && (user_rights(&request->config->auth, user, repo) & right));
+           (user && (user_rights(request, repo) & right));
 }
 
 bool access_is_in_scope(const struct request *request, const struct repo *repo, enum right right)

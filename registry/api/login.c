@@ -1,5 +1,5 @@
-/* Who the caller is: Basic logins, and the tokens that docker and podman need in order to pull
- * anonymously from a registry that also has users. */
+/* Who the caller is: passwords, OIDC tokens and client certificates, and the tokens that docker and
+ * podman need in order to pull anonymously from a registry that also has users. */
 #include <string.h>
 
 #include "common/encoding.h"
@@ -20,6 +20,43 @@ static bool has_passthrough(const struct config *config)
 bool logins_enabled(const struct config *config)
 {
     return config_has_logins(config) || has_passthrough(config);
+}
+
+static bool takes_passwords(const struct config *config)
+{
+    return config->auth.htpasswd || config->auth.issuer_count;
+}
+
+/* NULL without one, and once it has expired on a connection that is still open. */
+static const char *certificate_of(const struct request *request)
+{
+    const struct net_peer *peer = net_conn_peer(request->conn);
+
+    return peer->certificate && clock_wall_ms() < peer->certificate_expires ? peer->certificate
+                                                                            : NULL;
+}
+
+static bool has_certificate_login(const struct request *request)
+{
+    return config_has_certificate_logins(request->config) && certificate_of(request);
+}
+
+bool login_require_certificate(const struct request *request, struct error *err)
+{
+    return request->config->tls.client_auth == CLIENT_AUTH_OPTIONAL || request->is_local_admin ||
+           certificate_of(request) ||
+           fail(err, ERR_DENIED,
+                "this registry takes only clients with a certificate (tls.client_auth)" FIX
+                "use https://, with a current one from a CA in tls.client_cas");
+}
+
+/* Another login in the request comes first. */
+static void log_in_by_certificate(struct request *request)
+{
+    if (request->caller.user || !has_certificate_login(request))
+        return;
+    request->by_certificate = true;
+    request->caller.user = xformat("certificate:%s", net_conn_peer(request->conn)->certificate);
 }
 
 static struct seal_key token_key(struct api *api)
@@ -65,6 +102,11 @@ static bool check_password(struct request *request, const char *user, const char
     char *key = xformat("%s %.*s", net_conn_peer(request->conn)->text, USER_MAX_LENGTH, user);
     struct api *api = request->api;
 
+    if (!request->config->auth.htpasswd)
+        return fail(err, ERR_UNAUTHORIZED, "this registry has no passwords" FIX "%s",
+                    request->config->auth.issuer_count
+                        ? "give a token from an issuer in auth.oidc as the password"
+                        : "use a client certificate");
     if (!throttle_enter(&api->guesses, key))
         return fail(err, ERR_BUSY,
                     "too many failed logins" FIX "wait a few seconds, and check the password");
@@ -76,23 +118,29 @@ static bool check_password(struct request *request, const char *user, const char
 
 /* With `allow_unknown_user`, a login with an unknown name may be meant for an upstream, and the
  * client continues as anonymous. A known user's password is never forwarded, even if it is
- * wrong. */
+ * wrong, and neither is a token of a configured issuer. */
 static bool log_in(struct request *request, const char *user, const char *password,
                    bool allow_unknown_user, struct error *err)
 {
     const struct config *config = request->config;
     struct claims *caller = &request->caller;
+    AUTO(jwt_drop) struct jwt jwt = { 0 };
 
     if (!*user && !*password)
         return true;
+    if (oidc_recognize(config, password, &jwt))
+        return oidc_log_in(&request->api->issuer_keys, config, &jwt, caller, err);
 
-    bool may_pass = allow_unknown_user && config->auth.anonymous != ANONYMOUS_NONE;
+    bool has_certificate = has_certificate_login(request);
+    bool may_pass =
+        allow_unknown_user && (config->auth.anonymous != ANONYMOUS_NONE || has_certificate);
     uint64_t version;
 
     /* Without the file, this may be a user's own password, so it is not kept for an upstream. */
     if (!user_version(request, user, &version, err))
         return may_pass;
-    if (!config_has_logins(config) || (!version && may_pass)) {
+    if (!config_has_logins(config) || (has_certificate && !takes_passwords(config)) ||
+        (!version && may_pass)) {
         caller->login = has_passthrough(config) ? xformat("%s:%s", user, password) : NULL;
         return true;
     }
@@ -122,7 +170,14 @@ static bool log_in_basic(struct request *request, const char *encoded, bool allo
 static bool log_in_bearer(struct request *request, const char *token, struct error *err)
 {
     AUTO(claims_drop) struct claims claims = { 0 };
+    AUTO(jwt_drop) struct jwt jwt = { 0 };
     struct seal_key key = token_key(request->api);
+
+    if (oidc_recognize(request->config, token, &jwt)) {
+        request->bad_token =
+            !oidc_log_in(&request->api->issuer_keys, request->config, &jwt, &request->caller, err);
+        return !request->bad_token;
+    }
 
     /* An upload may outlive the token that began it. Only its owner knows its id, and the user's
      * password and rights are still checked. */
@@ -131,9 +186,11 @@ static bool log_in_bearer(struct request *request, const char *token, struct err
     uint64_t version = 0;
 
     request->bad_token = true;
-    if (valid && claims.user && !user_version(request, claims.user, &version, err))
+    if (valid && claims.user && !claims.matches &&
+        !user_version(request, claims.user, &version, err))
         return false;
-    valid = valid && version == claims.version;
+    valid = valid && (claims.matches ? oidc_is_current(request->config, &claims)
+                                     : version == claims.version);
     request->bad_token = !valid;
     if (!valid)
         return fail(err, ERR_UNAUTHORIZED,
@@ -146,17 +203,10 @@ static bool log_in_bearer(struct request *request, const char *token, struct err
     return true;
 }
 
-bool login_identify(struct request *request, struct error *err)
+static bool log_in_header(struct request *request, const char *header, struct error *err)
 {
-    const char *header = request_header(request, "Authorization"), *rest;
+    const char *rest;
 
-    if (request->is_local_admin) {
-        request->caller.user = xstrdup(LOCAL_ADMIN);
-        request->has_credentials = true;
-        return true;
-    }
-    if (!header || !logins_enabled(request->config))
-        return true;
     request->has_credentials = true;
     if ((rest = text_after_nocase(header, "Bearer ")))
         return log_in_bearer(request, rest, err);
@@ -165,6 +215,21 @@ bool login_identify(struct request *request, struct error *err)
             request, rest,
             request->route->access == ACCESS_PULL && has_passthrough(request->config), err);
     return fail(err, ERR_UNAUTHORIZED, "Authorization must be Basic or Bearer");
+}
+
+bool login_identify(struct request *request, struct error *err)
+{
+    const char *header = request_header(request, "Authorization");
+
+    if (request->is_local_admin) {
+        request->caller.user = xstrdup(LOCAL_ADMIN);
+        request->has_credentials = true;
+        return true;
+    }
+    if (header && logins_enabled(request->config) && !log_in_header(request, header, err))
+        return false;
+    log_in_by_certificate(request);
+    return true;
 }
 
 void login_challenge(struct request *request)
@@ -198,7 +263,11 @@ void login_challenge(struct request *request)
 /* docker and podman send credentials only if this very request was challenged. */
 bool serve_ping(struct request *request, struct error *err)
 {
-    if (logins_enabled(request->config) && !request->has_credentials)
+    const struct config *config = request->config;
+    bool has_only_login =
+        request->by_certificate && !takes_passwords(config) && !has_passthrough(config);
+
+    if (logins_enabled(config) && !request->has_credentials && !has_only_login)
         return fail(err, ERR_UNAUTHORIZED, "get a token at /token, with a login or without");
     return reply_json(request, MHD_HTTP_OK, TYPE_JSON, json_object());
 }
@@ -253,11 +322,21 @@ bool serve_token(struct request *request, struct error *err)
     if (bearer && request->method == GET && text_equal(request->caller.scopes, VIEW_SCOPE) &&
         !renew_view_token(request, bearer, err))
         return false;
+    log_in_by_certificate(request);
     if (!access_require_viewer(request, err))
         return false;
 
-    request->caller.expires = clock_wall_ms() + lifetime;
-    AUTO(drop_str) char *token = token_seal(&key, &request->caller);
+    /* A certificate counts only on its own connection, so a token does not carry that login. */
+    struct claims claims = request->caller;
+    int64_t now = clock_wall_ms();
+
+    if (request->by_certificate)
+        claims.user = NULL;
+    if (claims.matches)
+        lifetime = MAX(MIN(lifetime, claims.login_expires - now), SECOND);
+    claims.expires = now + lifetime;
+
+    AUTO(drop_str) char *token = token_seal(&key, &claims);
     reply_header(request, "Cache-Control", "no-store");
     return reply_json(request, MHD_HTTP_OK, TYPE_JSON,
                       json_pack("{ss ss sI}", "token", token, "access_token", token, "expires_in",

@@ -48,12 +48,27 @@ bool operator_require(const struct request *request, struct error *err)
     if (is_from_page(request))
         return fail(err, ERR_DENIED,
                     "web pages may not use this route" FIX "use the stowage command");
-    if (!access_require(request, NULL, RIGHT_ADMIN, err))
+    if ((request->route->access == ACCESS_ADMIN || !request->caller.user) &&
+        !access_require(request, NULL, RIGHT_ADMIN, err))
         return false;
-    if (!operator_is_caller(request))
+    if (!request->caller.user && !is_called_by_own_name(request))
         return fail(err, ERR_DENIED,
                     "without a login the Host must be one of this server's own names" FIX
                     "use 127.0.0.1, or add the name to tls.names");
     return (request->method & (GET | HEAD)) || has_json_body(request) ||
            fail(err, ERR_INVALID, "the Content-Type must be " TYPE_JSON);
+}
+
+bool operator_require_removal(const struct request *request, const struct repo *repo,
+                              struct error *err)
+{
+    /* A cached image is everyone's. */
+    if (!repo_is_local(repo))
+        return access_require(request, NULL, RIGHT_ADMIN, err);
+    /* A pushed image cannot be fetched again, so the admin right alone does not remove it. */
+    if (!access_require(request, repo, RIGHT_DELETE, err))
+        return false;
+    return !(request->config->disabled_rights & RIGHT_DELETE) || operator_is_caller(request) ||
+           fail(err, ERR_DENIED,
+                "deleting is turned off by a REGISTRY_STORAGE_ variable" FIX "ask an admin");
 }

@@ -12,6 +12,7 @@
 #include "registry/api/forwarded.h"
 #include "registry/api/path.h"
 #include "registry/auth/htpasswd.h"
+#include "registry/auth/oidc.h"
 #include "registry/auth/throttle.h"
 #include "registry/auth/token.h"
 #include "registry/pull/blob_reader.h"
@@ -25,6 +26,7 @@ struct api {
     int64_t started; /* clock_wall_ms() */
     struct htpasswd users;
     struct throttle guesses;
+    struct key_cache issuer_keys;
 
     pthread_mutex_t lock; /* guards the rest */
     struct config *config;
@@ -46,6 +48,7 @@ enum access {
     ACCESS_PULL,
     ACCESS_PUSH,
     ACCESS_DELETE,
+    ACCESS_COMMAND, /* a user or an admin, but no web page; the handler checks the right */
     ACCESS_ADMIN,
 };
 
@@ -80,6 +83,7 @@ struct request {
     struct claims caller;
     bool has_credentials; /* even an anonymous token */
     bool bad_token;
+    bool by_certificate; /* the caller's login is the connection's client certificate */
     bool is_local_admin; /* the caller has shown that it can read the data folder */
     bool is_import;      /* an admin has sent it with `import` in the query */
     struct target target;
@@ -158,6 +162,8 @@ bool imports_require(const struct request *request, enum right right, struct err
 
 bool logins_enabled(const struct config *config);
 bool login_is_local_admin(const struct request *request);
+bool login_require_certificate(const struct request *request,
+                               struct error *err); /* if configured */
 bool login_identify(struct request *request, struct error *err);
 void login_challenge(struct request *request);
 
@@ -181,7 +187,10 @@ bool access_may_see(const struct repo *repo, const void *request);
 
 /* operator.c: requires the admin right, and refuses web pages in the operator's browser. */
 
-bool operator_require(const struct request *request, struct error *err); /* for ACCESS_ADMIN */
+bool operator_require(const struct request *request,
+                      struct error *err); /* for ACCESS_ADMIN and _COMMAND */
+bool operator_require_removal(const struct request *request, const struct repo *repo,
+                              struct error *err);
 bool operator_is_caller(const struct request *request); /* for what a reply may reveal */
 
 /* admin/page.c */

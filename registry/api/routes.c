@@ -47,7 +47,7 @@ static const struct route routes[] = {
     { POST,        PATH_OTHER, "/api/v1/warm",   ACCESS_ADMIN, serve_warm,   MAX_FORM_SIZE },
     { POST,        PATH_OTHER, "/api/v1/pin",    ACCESS_ADMIN, serve_pin,    MAX_FORM_SIZE },
     { POST,        PATH_OTHER, "/api/v1/unpin",  ACCESS_ADMIN, serve_unpin,  MAX_FORM_SIZE },
-    { POST,        PATH_OTHER, "/api/v1/remove", ACCESS_ADMIN, serve_remove, MAX_FORM_SIZE },
+    { POST,        PATH_OTHER, "/api/v1/remove", ACCESS_COMMAND, serve_remove, MAX_FORM_SIZE },
     { POST,        PATH_OTHER, "/api/v1/verify", ACCESS_ADMIN, serve_verify, MAX_FORM_SIZE },
     { POST,        PATH_OTHER, "/api/v1/move-to-s3", ACCESS_ADMIN, serve_move, MAX_FORM_SIZE },
     { POST,        PATH_OTHER, "/api/v1/doctor", ACCESS_ADMIN, serve_doctor, MAX_FORM_SIZE },
@@ -257,11 +257,13 @@ static bool admit(struct request *request, struct error *err)
             err, ERR_DENIED,
             "this registry takes only TLS (tls.required)" FIX
             "use https:// on the same port, and trust its certificate or the CA at /ca.crt");
+    if (!login_require_certificate(request, err))
+        return false;
     if (access == ACCESS_ANYONE)
         return true;
     if (!login_identify(request, err))
         return false;
-    if (access == ACCESS_ADMIN)
+    if (access == ACCESS_ADMIN || access == ACCESS_COMMAND)
         return operator_require(request, err);
 
     /* An unauthenticated client must not learn which upstreams are configured. */

@@ -130,6 +130,8 @@ bool api_reconfigure(struct api *api, struct config *config, struct error *err)
         return false;
     if (config_has_logins(config) && !admin_key_load(config, true, &admin_key, err))
         return false;
+    if (!oidc_check_config(config, err))
+        return false;
     if (config->auth.htpasswd && !htpasswd_refresh(&api->users, config->auth.htpasswd, err))
         return false;
 
@@ -171,5 +173,6 @@ void api_drop(struct api **pointer)
     net_stop(api->net);
     htpasswd_drop(&api->users);
     throttle_drop(&api->guesses);
+    key_cache_drop(&api->issuer_keys);
     config_drop(&api->config);
 }

@@ -7,8 +7,8 @@
 #include "common/file.h"
 #include "common/log.h"
 
-/* A token seals: expiry, version, user, NUL, login, NUL, scopes, NUL. Those of release 0.1.0 end
- * after the login. */
+/* A token seals: expiry, version, user, NUL, login, NUL, scopes, NUL, matches, NUL. Those of
+ * release 0.1.0 end after the login. */
 #define NUMBERS_SIZE (sizeof(int64_t) + sizeof(uint64_t))
 
 /* If a new key cannot be saved, tokens still work until the next restart. */
@@ -71,6 +71,7 @@ char *token_seal(const struct seal_key *key, const struct claims *claims)
     add_text(&token, claims->user);
     add_text(&token, claims->login);
     add_text(&token, claims->scopes);
+    add_text(&token, claims->matches);
 
     char *text = seal(key, token.data, token.length);
     explicit_bzero(token.data, token.length);
@@ -84,14 +85,13 @@ bool token_open(const struct seal_key *key, const char *text, struct claims *out
     if (!unseal(key, text, &token) || token.length < NUMBERS_SIZE + 2)
         return false;
 
-    const char *numbers = token.data, *user = numbers + NUMBERS_SIZE;
-    const char *login = user + strlen(user) + 1, *scopes = login + strlen(login) + 1;
+    const char *at = token.data + NUMBERS_SIZE, *end = token.data + token.length;
+    char **texts[] = { &out->user, &out->login, &out->scopes, &out->matches };
 
-    memcpy(&out->expires, numbers, sizeof out->expires);
-    memcpy(&out->version, numbers + sizeof out->expires, sizeof out->version);
-    out->user = *user ? xstrdup(user) : NULL;
-    out->login = *login ? xstrdup(login) : NULL;
-    out->scopes = scopes < token.data + token.length && *scopes ? xstrdup(scopes) : NULL;
+    memcpy(&out->expires, token.data, sizeof out->expires);
+    memcpy(&out->version, token.data + sizeof out->expires, sizeof out->version);
+    for (size_t i = 0; i < LENGTH(texts) && at < end; i++, at += strlen(at) + 1)
+        *texts[i] = *at ? xstrdup(at) : NULL;
     explicit_bzero(token.data, token.length);
     return true;
 }
@@ -101,4 +101,5 @@ void claims_drop(struct claims *claims)
     drop_str(&claims->user);
     drop_secret(&claims->login);
     drop_str(&claims->scopes);
+    drop_str(&claims->matches);
 }

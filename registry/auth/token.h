@@ -23,11 +23,15 @@ bool admin_token_check(const struct seal_key *key, uint16_t port, const char *to
 
 /* Start from { 0 }; claims_drop wipes the login, and suits AUTO. */
 struct claims {
-    int64_t expires;  /* clock_wall_ms() */
-    uint64_t version; /* of the user's password, so that changing it ends the token */
-    char *user;       /* NULL for an anonymous client */
-    char *login;      /* "user:password" for a passthrough upstream, or NULL */
-    char *scopes;     /* that it is limited to; NULL if it was asked for without any */
+    int64_t expires; /* clock_wall_ms() */
+    union {
+        uint64_t version;      /* of the user's password, so that changing it ends the token */
+        int64_t login_expires; /* with `matches`: when the OIDC token stops being accepted */
+    };
+    char *user;    /* NULL for an anonymous client */
+    char *login;   /* "user:password" for a passthrough upstream, or NULL */
+    char *scopes;  /* that it is limited to; NULL if it was asked for without any */
+    char *matches; /* NULL unless the login was an OIDC token; see oidc.h */
 };
 
 char *token_seal(const struct seal_key *key, const struct claims *claims); /* the caller frees it */

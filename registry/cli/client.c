@@ -56,7 +56,8 @@ static json_t *parse_object(const char *bytes, size_t length)
 static bool parse_server(struct client *client, struct error *err)
 {
     const char *server = client->server;
-    AUTO(drop_str) char *prefixed = xformat("%s://%s", client->ca_file ? "https" : "http", server);
+    bool wants_tls = client->ca_file || variable("STOWAGE_CLIENT_CERT");
+    AUTO(drop_str) char *prefixed = xformat("%s://%s", wants_tls ? "https" : "http", server);
     const char *text = strstr(server, "://") ? server : prefixed;
 
     if (strchr(server, '@'))
@@ -109,9 +110,13 @@ bool client_open(struct client *client, struct error *err)
         return fail_errno(err, "reading the CA file %s", client->ca_file);
     if (!variable("STOWAGE_USER") != !variable("STOWAGE_PASSWORD"))
         return fail(err, ERR_INVALID, "set both STOWAGE_USER and STOWAGE_PASSWORD, or neither");
+    if (!variable("STOWAGE_CLIENT_CERT") != !variable("STOWAGE_CLIENT_KEY"))
+        return fail(err, ERR_INVALID,
+                    "set both STOWAGE_CLIENT_CERT and STOWAGE_CLIENT_KEY, or neither");
     if (!parse_server(client, err))
         return false;
-    client->is_local_admin = own && !variable("STOWAGE_USER") && is_on_this_machine(client, own) &&
+    client->is_local_admin = own && !variable("STOWAGE_USER") && !variable("STOWAGE_CLIENT_CERT") &&
+                             is_on_this_machine(client, own) &&
                              admin_key_load(own, false, &client->admin_key, &ignored);
     return true;
 }
@@ -160,6 +165,8 @@ static bool explain_no_reply(const struct client *client, struct error *err)
     if (http_fault_is_certificate(client->fault))
         fix = "pass its CA with --ca FILE (tls/ca.crt in its data folder), and call it by a name "
               "that its certificate has (tls.names)";
+    else if (client->fault == HTTP_FAULT_CLIENT_CERT)
+        fix = "check STOWAGE_CLIENT_CERT and STOWAGE_CLIENT_KEY";
     else if (client->fault == HTTP_FAULT_NOT_TLS)
         fix = "Stowage takes both on one port, so check the port, or write http://";
     else if (client->fault == HTTP_FAULT_NOT_HTTP && !client->url.secure)
@@ -197,6 +204,11 @@ static bool explain_refusal(const struct client *client, struct http_stream *str
                                        "or STOWAGE_DATA_DIR and the right to read its data folder");
     if (!message)
         return not_stowage(client, err);
+    if (client->status == 403 && strstr(message, "tls.client_auth"))
+        return fail(err, ERR_UNAUTHORIZED,
+                    "the server takes only clients with a certificate (tls.client_auth)" FIX
+                    "set STOWAGE_CLIENT_CERT and STOWAGE_CLIENT_KEY, and use --server https://%s",
+                    url_endpoint(client->url.host, client->url.port).text);
     if (client->status == 403 && !client->url.secure && strstr(message, "tls.required"))
         return fail(err, ERR_DENIED,
                     "the server takes only TLS (tls.required)" FIX
@@ -234,7 +246,10 @@ static struct http_stream *send_request(struct client *client, const char *path,
         .url = &url,
         .headers = headers,
         .body = text,
-        .route = { .ca_file = client->ca_file, .skip_verify = client->skip_verify },
+        .route = { .ca_file = client->ca_file,
+                   .client_cert = variable("STOWAGE_CLIENT_CERT"),
+                   .client_key = variable("STOWAGE_CLIENT_KEY"),
+                   .skip_verify = client->skip_verify },
         .deadline = max_wait(client),
     };
     AUTO(http_close)

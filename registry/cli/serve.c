@@ -78,6 +78,7 @@ static const char *needs_restart(const struct config *running, const struct conf
         !text_equal(running->tls.key, next->tls.key) ||
         !text_equal(running->tls.ca_cert, next->tls.ca_cert) ||
         !text_equal(running->tls.ca_key, next->tls.ca_key) ||
+        !strings_equal(&running->tls.client_cas, &next->tls.client_cas) ||
         !strings_equal(&running->tls.names, &next->tls.names))
         return "tls";
     if (a->connections != b->connections || a->header_timeout != b->header_timeout ||

@@ -81,7 +81,29 @@ void config_drop(struct config **config)
 
 bool config_has_logins(const struct config *config)
 {
-    return config->auth.htpasswd;
+    return config->auth.htpasswd || config->auth.issuer_count || config->tls.client_cas.count;
+}
+
+bool config_has_certificate_logins(const struct config *config)
+{
+    return config->tls.client_cas.count && config->tls.client_auth != CLIENT_AUTH_WITH_PASSWORD;
+}
+
+/* cosign, and clients without the referrers API, rewrite such a tag to add a signature. */
+static bool is_attachment_tag(const char *tag)
+{
+    const char *hex = text_after(tag, "sha256-");
+
+    return hex && strspn(hex, "0123456789abcdef") == 64;
+}
+
+bool config_tag_is_immutable(const struct config *config, const struct repo *repo, const char *tag)
+{
+    for (size_t i = 0; repo_is_local(repo) && i < config->immutable_count; i++)
+        if (text_matches_any(&config->immutable_tags[i].repositories, repo_text(repo).text) &&
+            (!tag || text_matches_any(&config->immutable_tags[i].tags, tag)))
+            return !tag || !is_attachment_tag(tag);
+    return false;
 }
 
 const struct config_upstream *config_find_upstream(const struct config *config, const char *host)

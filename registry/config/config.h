@@ -6,6 +6,7 @@
 
 #include "common/error.h"
 #include "common/log.h"
+#include "common/oci/reference.h"
 #include "common/text.h"
 
 /* These are bit flags, combined in an unsigned. */
@@ -18,10 +19,46 @@ enum anonymous {
     ANONYMOUS_PUSH,
 };
 
+enum client_auth {
+    CLIENT_AUTH_OPTIONAL,      /* a certificate is one way to log in */
+    CLIENT_AUTH_REQUIRED,      /* every client needs one, and it is a login */
+    CLIENT_AUTH_WITH_PASSWORD, /* every client needs one, but it is not a login */
+};
+
+/* As `issuer`, this means that of the Kubernetes cluster in which the server runs. */
+#define OWN_CLUSTER "kubernetes"
+
+struct config_issuer {
+    char *name;
+    char *issuer; /* a token's `iss`, or OWN_CLUSTER */
+    char *audience;
+    char *jwks_url, *jwks_file; /* at most one; with neither, the issuer says where its keys are */
+    char *ca_file;
+    char *proxy; /* a URL, "none", or NULL to follow the environment */
+    int64_t keys_ttl;
+    int64_t leeway; /* how long a token is still accepted after it has expired */
+};
+
+struct config_claim {
+    struct strings path;     /* the claim's name, after those of the objects that hold it */
+    struct strings patterns; /* one of which must match */
+};
+
+#define MATCH_ID_LENGTH 16
+
 struct config_rule {
-    struct strings users;        /* names, or "*" for anyone who has logged in */
-    struct strings repositories; /* patterns over "name" and "host/name"; "*" by default */
-    unsigned allow;              /* rights */
+    struct strings users;        /* names, or "*" for every user of htpasswd */
+    struct strings certificates; /* patterns over the names in client certificates */
+    char *issuer;                /* the name of one, whose tokens must have all of `claims` */
+    struct config_claim *claims;
+    size_t claim_count;
+    char match_id[MATCH_ID_LENGTH + 1]; /* a hash of the issuer and the claims, or "" */
+    struct strings repositories;        /* patterns over "name" and "host/name"; "*" by default */
+    unsigned allow;                     /* rights */
+};
+
+struct config_immutable {
+    struct strings repositories, tags; /* patterns */
 };
 
 struct config_upstream {
@@ -50,10 +87,14 @@ struct config_tls {
     char *ca_cert, *ca_key; /* a CA to issue from, shared by replicas; both or neither */
     struct strings names;   /* lowercase host names, and IP addresses without brackets */
     bool required;
+    struct strings client_cas; /* paths; empty if clients are not asked for certificates */
+    enum client_auth client_auth;
 };
 
 struct config_auth {
     char *htpasswd;
+    struct config_issuer *issuers;
+    size_t issuer_count;
     enum anonymous anonymous;
     char *token_key_file; /* shared by replicas; otherwise a key is kept in the data folder */
     int64_t token_ttl;
@@ -127,6 +168,8 @@ struct config {
     enum log_level log_level;
     struct config_tls tls;
     struct config_auth auth;
+    struct config_immutable *immutable_tags;
+    size_t immutable_count;
     struct config_limits limits;
     bool zstd_pushed; /* also set by split_layers_pushed */
     bool split_layers_pushed;
@@ -157,6 +200,10 @@ void config_drop(struct config **config); /* accepts NULL; suits AUTO */
 
 /* Whether any kind of login is configured. Loopback clients then have no rights of their own. */
 bool config_has_logins(const struct config *config);
+bool config_has_certificate_logins(const struct config *config);
+
+/* Whether immutable_tags covers this tag of a pushed repository; with NULL, any of its tags. */
+bool config_tag_is_immutable(const struct config *config, const struct repo *repo, const char *tag);
 
 bool config_s3_equal(const struct config_s3 *a, const struct config_s3 *b);
 

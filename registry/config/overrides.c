@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "registry/config/client_cas.h"
 #include "registry/config/s3.h"
 #include "registry/config/values.h"
 
@@ -15,6 +16,9 @@ static const struct variable {
     { "REGISTRY_STORAGE_FILESYSTEM_ROOTDIRECTORY", "data_dir" },
     { "REGISTRY_HTTP_TLS_CERTIFICATE", "cert", "tls" },
     { "REGISTRY_HTTP_TLS_KEY", "key", "tls" },
+    { "REGISTRY_HTTP_TLS_CLIENTCAS" },
+    { "REGISTRY_HTTP_TLS_CLIENTCAS_[0-9]" },
+    { "REGISTRY_HTTP_TLS_CLIENTAUTH" },
     { "REGISTRY_AUTH_HTPASSWD_PATH", "htpasswd", "auth" },
     { "REGISTRY_LOG_FORMATTER", "format", "log" },
     { "REGISTRY_LOG_LEVEL", "level", "log" },
@@ -62,10 +66,12 @@ static const struct variable {
     { "STOWAGE_CA" },
     { "STOWAGE_USER" },
     { "STOWAGE_PASSWORD" },
+    { "STOWAGE_CLIENT_CERT" },
+    { "STOWAGE_CLIENT_KEY" },
 };
 
 #define NO_LOGINS \
-    "Stowage checks logins only against an htpasswd file; set REGISTRY_AUTH_HTPASSWD_PATH"
+    "Stowage takes only htpasswd logins from these variables; set REGISTRY_AUTH_HTPASSWD_PATH"
 #define NO_STORAGE                                         \
     "Stowage keeps images only in a folder or in S3; set " \
     "REGISTRY_STORAGE_FILESYSTEM_ROOTDIRECTORY or REGISTRY_STORAGE_S3_BUCKET"
@@ -87,8 +93,8 @@ static const struct guard {
     { "REGISTRY_HTTP_TLS", NO_SECTIONS },
     { "REGISTRY_HTTP_NET", "Stowage listens only on TCP; set REGISTRY_HTTP_ADDR to a port",
       "|tcp|" },
-    { "REGISTRY_HTTP_TLS_CLIENT*", "Stowage does not check client certificates; check them in a "
-                                   "proxy, or set REGISTRY_AUTH_HTPASSWD_PATH" },
+    { "REGISTRY_HTTP_TLS_CLIENT*",
+      "Stowage has no such variable; list the CA files in REGISTRY_HTTP_TLS_CLIENTCAS" },
     { "REGISTRY_HTTP_TLS_LETSENCRYPT*", "Stowage does not use Let's Encrypt; set "
                                         "REGISTRY_HTTP_TLS_CERTIFICATE and REGISTRY_HTTP_TLS_KEY" },
     { "REGISTRY_HTTP_TLS_MINIMUMTLS", "Stowage always takes TLS 1.2 and 1.3; end TLS in a proxy",
@@ -122,6 +128,9 @@ static const struct guard {
 
     { "STOWAGE_AUTH*", "Stowage has no such variable; set STOWAGE_HTPASSWD or STOWAGE_ANONYMOUS" },
     { "STOWAGE_HTPASSWD*", "Stowage has no such variable; set STOWAGE_HTPASSWD" },
+    { "STOWAGE_OIDC*", "Stowage has no such variable; set auth.oidc in the config file" },
+    { "STOWAGE_TLS_CLIENT*",
+      "Stowage has no such variable; set tls.client_cas in the config file" },
     { "STOWAGE_TLS_REQUIRED", "Stowage has no such variable; set tls.required in the config file" },
 };
 
@@ -278,7 +287,7 @@ static bool is_service_link(const char *name, const char *value)
 static bool is_known(const char *name)
 {
     for (size_t i = 0; i < LENGTH(variables); i++)
-        if (text_equal(variables[i].name, name))
+        if (text_matches(variables[i].name, name))
             return true;
     return false;
 }
@@ -352,5 +361,5 @@ bool overrides_apply(struct config_reader *reader, const struct config_source *s
     apply_flag(reader, "--listen", "listen", source->listen);
     apply_flag(reader, "--data-dir", "data_dir", source->data_dir);
     return check_others(reader) && check_registry_auth(reader) && apply_switches(reader) &&
-           s3_check_variables(reader);
+           client_cas_apply_variables(reader) && s3_check_variables(reader);
 }

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/buf.h"
+#include "registry/config/logins.h"
 #include "registry/config/paths.h"
 #include "registry/config/suggest.h"
 #include "registry/config/values.h"
@@ -58,10 +59,9 @@ static bool parse_choice(const struct choice *choices, const char *text, unsigne
                 value_shown(text).text, words.data);
 }
 
-static bool parse_item(const struct setting *setting, const char *text, struct strings *list,
-                       struct error *err)
+static bool add_item(struct strings *list, char *parsed)
 {
-    AUTO(drop_str) char *item = setting->parse(text, err);
+    AUTO(drop_str) char *item = parsed;
 
     if (item && !strings_contain(list, item))
         strings_add(list, item);
@@ -77,7 +77,10 @@ static bool parse_text(struct config_reader *reader, const struct setting *setti
 
     switch (setting->type) {
     case SETTING_LIST:
-        return parse_item(setting, text, field, err);
+        return add_item(field, setting->parse(text, err));
+    case SETTING_PATHS:
+        return add_item(field,
+                        path_resolve(node->line ? reader->folder : NULL, text, setting->path, err));
     case SETTING_PATH:
         *(char **)field =
             path_resolve(node->line ? reader->folder : NULL, text, setting->path, err);
@@ -163,20 +166,23 @@ static size_t count_children(const struct node *node)
     return count;
 }
 
-static bool read_rules(struct config_reader *reader, const struct section *section,
-                       struct node *node, struct config_auth *auth)
+static bool read_items(struct config_reader *reader, const struct setting *setting,
+                       struct node *node, char *field)
 {
-    if (node->kind != NODE_LIST)
-        return fail_at(reader->err, node,
-                       "rules takes a list" FIX "start each rule with \"- users:\"");
-    if (count_children(node) > CONFIG_MAX_RULES)
-        return fail_at(reader->err, node,
-                       "there are more than the limit of %d rules" FIX "use patterns",
-                       CONFIG_MAX_RULES);
+    size_t *count = (size_t *)(field - setting->offset + setting->count_offset);
 
-    auth->rules = xalloc(count_children(node) * sizeof *auth->rules);
+    if (node->kind != NODE_LIST)
+        return fail_at(reader->err, node, "%s takes a list" FIX "start each item with \"- %s:\"",
+                       setting->key, setting->section->settings->key);
+    if (count_children(node) > setting->max_items)
+        return fail_at(reader->err, node,
+                       "%s has more than the limit of %zu items" FIX "use patterns", setting->key,
+                       setting->max_items);
+
+    char *items = xalloc(count_children(node) * setting->item_size);
+    memcpy(field, &items, sizeof items);
     for (struct node *item = node->first; item; item = item->next)
-        if (!read_section(reader, section, item, &auth->rules[auth->rule_count++]))
+        if (!read_section(reader, setting->section, item, items + (*count)++ * setting->item_size))
             return false;
     return true;
 }
@@ -342,8 +348,11 @@ static bool read_setting(struct config_reader *reader, const struct setting *set
         return true;
     case SETTING_PRELOAD:
         return read_preload(reader, setting->section, node, field);
-    case SETTING_RULES:
-        return read_rules(reader, setting->section, node, field);
+    case SETTING_ITEMS:
+        return read_items(reader, setting, node, field);
+    case SETTING_CLAIMS:
+        return logins_read_claims(reader, node, field);
+    case SETTING_PATHS:
     case SETTING_LIST:
     case SETTING_CHOICES:
         return read_list(reader, setting, node, field);

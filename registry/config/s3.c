@@ -123,25 +123,25 @@ static bool finish_s3(struct config_reader *reader, const struct node *node, voi
     return true;
 }
 
-#define KEY(field, type) #field, SETTING_##type, offsetof(struct config_s3, field)
-
 static const struct setting settings[] = {
-    { KEY(bucket, TEXT), .parse = value_bucket },
-    { KEY(endpoint, TEXT), .parse = value_url, .known_as = "|regionendpoint|url|" },
-    { KEY(region, TEXT), .parse = value_word },
-    { KEY(prefix, TEXT), .parse = value_key_prefix, .known_as = "|rootdirectory|" },
-    { KEY(path_style, BOOL), .known_as = "|forcepathstyle|" },
-    { KEY(access_key, TEXT), .parse = value_key, .known_as = "|accesskey|access_key_id|" },
-    { KEY(secret_key, TEXT), .parse = value_key, .known_as = "|secretkey|secret_access_key|" },
-    { KEY(session_token, TEXT), .parse = value_key },
-    { KEY(instance_role, BOOL) },
-    { KEY(ca_file, PATH), .known_as = "|ca|" },
-    { KEY(skip_verify, BOOL), .known_as = "|skipverify|insecure|" },
-    { KEY(encrypt, BOOL) },
-    { KEY(kms_key, TEXT), .parse = value_key, .known_as = "|keyid|" },
-    { KEY(storage_class, TEXT), .parse = value_word },
-    { KEY(tag_ttl, DURATION), "0s", "0s", "24h" },
-    { KEY(gc_interval, DURATION), "24h", "0s", "365d" },
+    { KEY(config_s3, bucket, TEXT), .parse = value_bucket },
+    { KEY(config_s3, endpoint, TEXT), .parse = value_url, .known_as = "|regionendpoint|url|" },
+    { KEY(config_s3, region, TEXT), .parse = value_word },
+    { KEY(config_s3, prefix, TEXT), .parse = value_key_prefix, .known_as = "|rootdirectory|" },
+    { KEY(config_s3, path_style, BOOL), .known_as = "|forcepathstyle|" },
+    { KEY(config_s3, access_key, TEXT), .parse = value_key,
+      .known_as = "|accesskey|access_key_id|" },
+    { KEY(config_s3, secret_key, TEXT), .parse = value_key,
+      .known_as = "|secretkey|secret_access_key|" },
+    { KEY(config_s3, session_token, TEXT), .parse = value_key },
+    { KEY(config_s3, instance_role, BOOL) },
+    { KEY(config_s3, ca_file, PATH), .known_as = "|ca|" },
+    { KEY(config_s3, skip_verify, BOOL), .known_as = "|skipverify|insecure|" },
+    { KEY(config_s3, encrypt, BOOL) },
+    { KEY(config_s3, kms_key, TEXT), .parse = value_key, .known_as = "|keyid|" },
+    { KEY(config_s3, storage_class, TEXT), .parse = value_word },
+    { KEY(config_s3, tag_ttl, DURATION), "0s", "0s", "24h" },
+    { KEY(config_s3, gc_interval, DURATION), "24h", "0s", "365d" },
     { 0 },
 };
 

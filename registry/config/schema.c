@@ -1,12 +1,12 @@
 #include "registry/config/schema.h"
 
+#include <string.h>
+
 #include "common/oci/reference.h"
+#include "registry/config/logins.h"
 #include "registry/config/s3.h"
 #include "registry/config/sections.h"
 #include "registry/config/values.h"
-
-/* Most keys are named as their fields. */
-#define KEY(owner, field, type) #field, SETTING_##type, offsetof(struct owner, field)
 
 static const struct choice log_formats[] = { { "text", LOG_TEXT }, { "json", LOG_JSON }, { 0 } };
 
@@ -16,16 +16,11 @@ static const struct choice log_levels[] = {
     { "error", LOG_ERROR }, { 0 },
 };
 
-static const struct choice anonymous_rights[] = {
-    { "none", ANONYMOUS_NONE },
-    { "pull", ANONYMOUS_PULL },
-    { "push", ANONYMOUS_PUSH },
+static const struct choice client_auth_modes[] = {
+    { "optional", CLIENT_AUTH_OPTIONAL },
+    { "required", CLIENT_AUTH_REQUIRED },
+    { "with_password", CLIENT_AUTH_WITH_PASSWORD },
     { 0 },
-};
-
-static const struct choice rights[] = {
-    { "pull", RIGHT_PULL },     { "push", RIGHT_PUSH },   { "delete", RIGHT_DELETE },
-    { "import", RIGHT_IMPORT }, { "admin", RIGHT_ADMIN }, { 0 },
 };
 
 static const struct setting log_settings[] = {
@@ -42,24 +37,15 @@ static const struct setting tls_settings[] = {
     { KEY(config_tls, ca_key, PATH) },
     { KEY(config_tls, names, LIST), .parse = value_server_name, .known_as = "|sans|hosts|" },
     { KEY(config_tls, required, BOOL) },
+    { KEY(config_tls, client_cas, PATHS), .known_as = "|clientcas|client_ca|" },
+    { KEY(config_tls, client_auth, CHOICE), .choices = client_auth_modes },
     { 0 },
 };
 
-static const struct setting rule_settings[] = {
-    { KEY(config_rule, users, LIST), .parse = value_user },
-    { KEY(config_rule, repositories, LIST), "*", .parse = value_repositories, .needs_items = true },
-    { KEY(config_rule, allow, CHOICES), .choices = rights, .known_as = "|actions|" },
-    { 0 },
-};
-
-static const struct section rule = { "in an item of auth.rules", rule_settings, finish_rule };
-
-static const struct setting auth_settings[] = {
-    { KEY(config_auth, htpasswd, PATH) },
-    { KEY(config_auth, anonymous, CHOICE), .choices = anonymous_rights },
-    { KEY(config_auth, token_key_file, PATH) },
-    { KEY(config_auth, token_ttl, DURATION), "1h", "1s", "24h" },
-    { "rules", SETTING_RULES, .section = &rule },
+static const struct setting immutable_settings[] = {
+    { KEY(config_immutable, repositories, LIST), "*", .parse = value_repositories,
+      .needs_items = true },
+    { KEY(config_immutable, tags, LIST), "*", .parse = value_tag_pattern, .needs_items = true },
     { 0 },
 };
 
@@ -134,7 +120,8 @@ static const struct section preload = { "in an item of preload", preload_setting
 static const struct section kubernetes = { "under kubernetes", kubernetes_settings };
 static const struct section logging = { "under log", log_settings };
 static const struct section tls = { "under tls", tls_settings, finish_tls };
-static const struct section auth = { "under auth", auth_settings, finish_auth };
+static const struct section immutable = { "in an item of immutable_tags", immutable_settings,
+                                          finish_immutable };
 static const struct section limits = { "under limits", limit_settings };
 const struct section schema_upstream = { "under a host in upstreams", upstream_settings,
                                          finish_upstream };
@@ -149,7 +136,9 @@ static const struct setting root_settings[] = {
     { KEY(config, max_size, SIZE), NULL, "4MiB", "1024PiB", .known_as = "|quota|cache_size|" },
     { "log", SETTING_SECTION, .section = &logging },
     { KEY(config, tls, SECTION), .section = &tls, .known_as = "|ssl|https|" },
-    { KEY(config, auth, SECTION), .section = &auth },
+    { KEY(config, auth, SECTION), .section = &schema_auth },
+    { "immutable_tags", ITEMS(config, immutable_tags, immutable_count, CONFIG_MAX_RULES),
+      .section = &immutable },
     { KEY(config, limits, SECTION), .section = &limits },
     { KEY(config, zstd_pushed, BOOL) },
     { KEY(config, split_layers_pushed, BOOL) },
@@ -186,11 +175,16 @@ static void release_upstreams(struct config *config)
     drop_mem(&config->upstreams);
 }
 
-static void release_rules(struct config_auth *owner)
+static void release_items(const struct setting *setting, char *target)
 {
-    for (size_t i = 0; i < owner->rule_count; i++)
-        schema_release(&rule, &owner->rules[i]);
-    drop_mem(&owner->rules);
+    char *items;
+    size_t count;
+
+    memcpy(&items, target + setting->offset, sizeof items);
+    memcpy(&count, target + setting->count_offset, sizeof count);
+    for (size_t i = 0; i < count; i++)
+        schema_release(setting->section, items + i * setting->item_size);
+    drop_mem(&items);
 }
 
 static void release_preload(struct config *config)
@@ -212,6 +206,7 @@ void schema_release(const struct section *section, void *target)
             drop_secret(field);
             break;
         case SETTING_LIST:
+        case SETTING_PATHS:
             strings_drop(field);
             break;
         case SETTING_LISTEN:
@@ -226,8 +221,11 @@ void schema_release(const struct section *section, void *target)
         case SETTING_PRELOAD:
             release_preload(field);
             break;
-        case SETTING_RULES:
-            release_rules(field);
+        case SETTING_ITEMS:
+            release_items(setting, target);
+            break;
+        case SETTING_CLAIMS:
+            logins_release_claims(field);
             break;
         default:
             break;

@@ -13,6 +13,7 @@ enum setting_type {
     SETTING_SECRET,         /* the same, with its spaces kept */
     SETTING_LIST,           /* struct strings, each through `parse` */
     SETTING_PATH,           /* char *, made absolute; see `path` */
+    SETTING_PATHS,          /* struct strings, each like SETTING_PATH */
     SETTING_BOOL,           /* bool */
     SETTING_COUNT,          /* unsigned */
     SETTING_SIZE,           /* uint64_t */
@@ -24,7 +25,8 @@ enum setting_type {
     SETTING_UPSTREAMS,      /* upstreams and upstream_count, each a `section` */
     SETTING_MORE_UPSTREAMS, /* nothing: the reader merges it into SETTING_UPSTREAMS */
     SETTING_PRELOAD,        /* preload and preload_count, each a name or a `section` */
-    SETTING_RULES,          /* rules and rule_count, each a `section` */
+    SETTING_ITEMS,          /* an array and its count, each a `section`; see ITEMS */
+    SETTING_CLAIMS,         /* claims and claim_count of a rule */
 };
 
 enum path_type {
@@ -53,7 +55,16 @@ struct setting {
     const struct section *section;
     bool needs_items;     /* an empty list would be read as "all", the opposite of what it says */
     const char *known_as; /* its names in other registries, as "|a|b|" */
+    size_t count_offset, item_size, max_items;
 };
+
+/* Most keys are named as their fields. */
+#define KEY(owner, field, type) #field, SETTING_##type, offsetof(struct owner, field)
+
+#define ITEMS(owner, array, count, limit)                                                          \
+    SETTING_ITEMS, offsetof(struct owner, array), .count_offset = offsetof(struct owner, count),   \
+                                                  .item_size = sizeof *((struct owner *)0)->array, \
+                                                  .max_items = (limit)
 
 struct config_reader;
 struct node;

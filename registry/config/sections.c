@@ -47,36 +47,16 @@ bool finish_tls(struct config_reader *reader, const struct node *node, void *tar
 
     return check_pair(reader, node, KEY_OF(tls, cert), KEY_OF(tls, key)) &&
            check_pair(reader, node, KEY_OF(tls, ca_cert), KEY_OF(tls, ca_key)) &&
-           check_apart(reader, node, KEY_OF(tls, cert), KEY_OF(tls, ca_cert));
+           check_apart(reader, node, KEY_OF(tls, cert), KEY_OF(tls, ca_cert)) &&
+           check_needs(reader, node, KEY_OF(tls, client_auth),
+                       (struct given_key){ "client_cas", tls->client_cas.count > 0 });
 }
 
-bool finish_rule(struct config_reader *reader, const struct node *node, void *target)
+bool finish_immutable(struct config_reader *reader, const struct node *node, UNUSED void *target)
 {
-    const struct config_rule *rule = target;
-
-    if (rule->users.count == 0)
-        return fail_at(reader->err, node,
-                       "the rule has no users" FIX "list them, or \"*\" for all");
-    if (rule->allow == 0)
-        return fail_at(reader->err, node, "the rule allows nothing" FIX "add, say, allow: [pull]");
-    return true;
-}
-
-bool finish_auth(struct config_reader *reader, const struct node *node, void *target)
-{
-    struct config_auth *auth = target;
-    bool has_logins = config_has_logins(reader->config);
-
-    if (auth->anonymous == ANONYMOUS_NONE && !has_logins)
-        return fail_at(reader->err, node_get(node, "anonymous"),
-                       "anonymous: none would lock everyone out" FIX "add htpasswd, or use pull");
-    if (node_get(node, "htpasswd") && !has_logins)
-        reader_warn(reader, node_get(node, "htpasswd"),
-                    "htpasswd is empty, so anyone may pull; give it a path, or remove the key");
-    if (auth->anonymous == ANONYMOUS_DEFAULT && has_logins)
-        auth->anonymous = ANONYMOUS_NONE;
-    return check_needs(reader, node, (struct given_key){ "rules", auth->rule_count > 0 },
-                       (struct given_key){ "htpasswd", has_logins });
+    return node->first || fail_at(reader->err, node,
+                                  "an item of immutable_tags is empty" FIX
+                                  "give it repositories or tags, or remove it");
 }
 
 static bool check_login(struct config_reader *reader, const struct node *node,

@@ -4,8 +4,7 @@
 #include "registry/config/reader.h"
 
 bool finish_tls(struct config_reader *reader, const struct node *node, void *target);
-bool finish_rule(struct config_reader *reader, const struct node *node, void *target);
-bool finish_auth(struct config_reader *reader, const struct node *node, void *target);
+bool finish_immutable(struct config_reader *reader, const struct node *node, void *target);
 bool finish_upstream(struct config_reader *reader, const struct node *node, void *target);
 bool finish_preload(struct config_reader *reader, const struct node *node, void *target);
 bool finish_peers(struct config_reader *reader, const struct node *node, void *target);

@@ -375,6 +375,16 @@ char *value_repositories(const char *text, struct error *err)
     return xstrdup(text);
 }
 
+char *value_tag_pattern(const char *text, struct error *err)
+{
+    if (!*text || strlen(text) > NAME_MAX_LENGTH || !made_of(text, LOWER UPPER DIGITS "._-*?[]!"))
+        return refuse(err,
+                      "\"%s\" can match no tag" FIX
+                      "write a pattern like \"v*\", not a regular expression",
+                      value_shown(text).text);
+    return xstrdup(text);
+}
+
 char *value_prefix(const char *text, struct error *err)
 {
     AUTO(drop_str) char *prefix = xstrdup(text + strspn(text, "/"));

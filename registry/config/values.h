@@ -34,9 +34,10 @@ char *value_proxy(const char *text, struct error *err);       /* a URL or "none"
 char *value_host(const char *text, struct error *err);        /* of a registry; may have a scheme */
 char *value_host_pattern(const char *text, struct error *err); /* the same, `*` allowed */
 char *value_repositories(const char *text, struct error *err); /* a pattern */
-char *value_prefix(const char *text, struct error *err);       /* the first parts of a name */
-char *value_path_prefix(const char *text, struct error *err);  /* "/a/b", or "" for "/" */
-char *value_member(const char *text, struct error *err);       /* "host" or "host:port" */
+char *value_tag_pattern(const char *text, struct error *err);
+char *value_prefix(const char *text, struct error *err);      /* the first parts of a name */
+char *value_path_prefix(const char *text, struct error *err); /* "/a/b", or "" for "/" */
+char *value_member(const char *text, struct error *err);      /* "host" or "host:port" */
 char *value_zone(const char *text, struct error *err);
 char *value_image(const char *text, struct error *err);
 char *value_platform(const char *text, struct error *err);

@@ -51,7 +51,7 @@ static int no_passphrase(UNUSED char *out, UNUSED int size, UNUSED int writing, 
     return -1;
 }
 
-static bool load_chain(const char *path, struct certificate *out, struct error *err)
+bool certificate_load_chain(const char *path, struct certificate *out, struct error *err)
 {
     AUTO(drop_bio) BIO *pem = read_pem(path, err);
 
@@ -87,7 +87,7 @@ static bool load_key(const char *path, struct certificate *out, struct error *er
 bool certificate_load(const char *cert_path, const char *key_path, struct certificate *out,
                       struct error *err)
 {
-    if (!load_chain(cert_path, out, err) || !load_key(key_path, out, err))
+    if (!certificate_load_chain(cert_path, out, err) || !load_key(key_path, out, err))
         return false;
 
     bool matches = X509_check_private_key(out->x509, out->key) == 1;

@@ -19,6 +19,9 @@ struct certificate {
 bool certificate_load(const char *cert_path, const char *key_path, struct certificate *out,
                       struct error *err);
 
+/* The same without a key. */
+bool certificate_load_chain(const char *path, struct certificate *out, struct error *err);
+
 /* Appends the certificate and its issuers: never the key, even if they came from one file. */
 void certificate_pem(const struct certificate *certificate, struct buf *out);
 

@@ -201,6 +201,7 @@ void conn_free(struct net_conn *conn)
 {
     leave_set(conn->set, conn);
     drop_fd(&conn->socket);
+    free(conn->peer.certificate);
     free(conn);
 }
 

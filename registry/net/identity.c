@@ -7,6 +7,7 @@
 #include "common/log.h"
 #include "common/thread.h"
 #include "registry/net/authority.h"
+#include "registry/net/client_certificate.h"
 #include "registry/net/names.h"
 #include "registry/net/tls.h"
 
@@ -22,7 +23,8 @@ struct identity {
     /* Only the refresh thread uses these. */
     struct certificate loaded; /* the authority, or else the configured certificate */
     struct file_stamp cert_stamp, key_stamp;
-    bool retry_load;
+    struct file_stamp *client_ca_stamps;
+    bool retry_load, client_cas_changed;
     int64_t issued_at;
     struct error last_logged;
 
@@ -61,6 +63,15 @@ static bool files_changed(struct identity *identity)
     return file_changed(key_path(tls), &identity->key_stamp) || cert_changed;
 }
 
+static void check_client_cas(struct identity *identity)
+{
+    const struct strings *paths = &identity->config->tls.client_cas;
+
+    for (size_t i = 0; i < paths->count; i++)
+        identity->client_cas_changed |=
+            file_changed(paths->items[i], &identity->client_ca_stamps[i]);
+}
+
 static bool load_configured(const struct config_tls *tls, struct certificate *out,
                             struct error *err)
 {
@@ -77,6 +88,7 @@ static bool present(struct identity *identity, const struct certificate *source,
 {
     AUTO(certificate_drop) struct certificate issued = { 0 };
     const struct certificate *shown = identity->ca_path ? &issued : source;
+    const struct strings *client_cas = &identity->config->tls.client_cas;
     int64_t now = seconds_now();
 
     if (identity->ca_path && !authority_issue(source, names, now, &issued, err))
@@ -85,6 +97,11 @@ static bool present(struct identity *identity, const struct certificate *source,
     SSL_CTX *context = tls_context_new(shown, err);
     if (!context)
         return false;
+    if (client_cas->count && !client_certificates_request(context, client_cas, err)) {
+        SSL_CTX_free(context);
+        return false;
+    }
+    identity->client_cas_changed = false;
     identity->issued_at = now;
 
     LOCKED(&identity->lock);
@@ -159,10 +176,14 @@ static bool follow_names(struct identity *identity, struct error *err)
     /* If the addresses cannot be listed, assume that they have not changed. */
     bool differ = gather_names(identity, &identity->loaded, &names, err) &&
                   !names_equal(&names, &identity->names);
-    if (!differ && !is_due)
+    bool has_new_cas = identity->client_cas_changed;
+    if (!differ && !is_due && !has_new_cas)
         return true;
     if (!present(identity, &identity->loaded, &names, err))
         return false;
+    if (has_new_cas)
+        log_event(LOG_INFO, "client CAs reloaded",
+                  LOG_NUM("files", identity->config->tls.client_cas.count));
     if (identity->ca_path)
         log_reissue(&identity->names);
     return true;
@@ -174,6 +195,9 @@ static void keep_current(void *arg)
 
     while (latch_sleep(&identity->stop, CHECK_INTERVAL)) {
         struct error of_files = { 0 }, of_names = { 0 }, none = { 0 };
+
+        check_client_cas(identity);
+
         bool loaded = reload_if_changed(identity, &of_files);
         bool followed = follow_names(identity, &of_names);
         const struct error *err = !loaded ? &of_files : !followed ? &of_names : &none;
@@ -205,6 +229,8 @@ struct identity *identity_open(const struct config *config, struct error *err)
     AUTO(certificate_drop) struct certificate source = { 0 };
 
     identity->config = config;
+    identity->client_ca_stamps = xalloc(config->tls.client_cas.count * sizeof(struct file_stamp));
+    check_client_cas(identity);
     if (!load_first(identity, &source, err) || !adopt(identity, &source, err) ||
         !thread_start(&identity->thread, "certificate", keep_current, identity, err))
         return NULL;
@@ -226,6 +252,7 @@ void identity_drop(struct identity **identity)
     SSL_CTX_free(dropped->context);
     strings_drop(&dropped->names);
     buf_drop(&dropped->ca_pem);
+    free(dropped->client_ca_stamps);
     free(dropped->ca_path);
     free(dropped);
 }

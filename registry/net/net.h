@@ -23,6 +23,8 @@ struct net_peer {
     char text[46]; /* the address without its port */
     bool is_loopback;
     enum net_transport transport;
+    char *certificate;           /* the name in its verified certificate; NULL without one */
+    int64_t certificate_expires; /* clock_wall_ms() */
 };
 
 /* What the HTTP server needs before it can continue with a connection. */

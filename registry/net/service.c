@@ -8,6 +8,7 @@
 #include "common/log.h"
 #include "common/metrics.h"
 #include "registry/net/certificate.h"
+#include "registry/net/client_certificate.h"
 #include "registry/net/log_limit.h"
 
 #define INPUT (POLLIN | POLLRDHUP)
@@ -70,10 +71,13 @@ static void log_failed_handshake(const struct net_conn *conn)
 {
     static struct log_limit failures;
     uint64_t count = log_limit_pass(&failures);
+    long verdict = SSL_get_verify_result(conn->stream.ssl);
 
     if (count > 0)
         log_event(LOG_INFO, "TLS handshake failed", LOG_STR("client", conn->peer.text),
-                  LOG_NUM("count", count), LOG_STR("error", openssl_reason()));
+                  LOG_NUM("count", count), LOG_STR("error", openssl_reason()),
+                  LOG_STR("client_certificate",
+                          verdict == X509_V_OK ? NULL : X509_verify_cert_error_string(verdict)));
 }
 
 /* Returns the events to wait for, or 0 if the handshake has failed. It needs no timeout, because
@@ -83,6 +87,8 @@ static unsigned continue_handshake(struct net_conn *conn)
     switch (stream_handshake(&conn->stream)) {
     case SSL_ERROR_NONE:
         conn->peer.transport = conn->stream.in_kernel ? NET_KERNEL_TLS : NET_USER_TLS;
+        conn->peer.certificate =
+            client_certificate_name(conn->stream.ssl, &conn->peer.certificate_expires);
         metric_add(conn->stream.in_kernel ? METRIC_KERNEL_TLS_CONNECTIONS
                                           : METRIC_USER_TLS_CONNECTIONS,
                    1);

@@ -11,6 +11,18 @@
 {{-     fail (printf "config.%s is set by the chart; use the value %s" $path $instead) -}}
 {{-   end -}}
 {{- end -}}
+{{- $tls := $config.tls | default dict -}}
+{{- if and $tls.client_cas (include "stowage.hasProxy" .) -}}
+{{-   fail "config.tls.client_cas needs replicas: 1 or haproxy.enabled=false. HAProxy ends TLS, so the replicas would see no client's certificate" -}}
+{{- end -}}
+{{- if and (has (toString $tls.client_auth | lower) (list "required" "with_password")) (or .Values.nodeConfig.enabled (include "stowage.nodeCache" . | fromYaml).enabled) -}}
+{{-   fail "the node agent and the node caches have no client certificate; set config.tls.client_auth to optional, or turn nodeConfig and nodeCache off" -}}
+{{- end -}}
+{{- range get ($config.auth | default dict) "oidc" | default list -}}
+{{-   if contains "@" (toString .proxy) -}}
+{{-     fail (printf "the proxy of the issuer %s has a password, which would land in a ConfigMap; use proxySecret" .name) -}}
+{{-   end -}}
+{{- end -}}
 {{- range $host, $upstream := include "stowage.upstreams" . | fromYaml -}}
 {{-   if or $upstream.password (contains "@" (toString $upstream.proxy)) -}}
 {{-     fail (printf "the upstream %s has a password, which would land in a ConfigMap; use password_file or docker_config with a Secret listed in `secrets`, and proxySecret for a proxy's login" $host) -}}

@@ -59,7 +59,17 @@ capabilities: {drop: [ALL]}
 
 {{/* The name of a value that turns a kind of login on, or nothing. */}}
 {{- define "stowage.loginValue" -}}
-{{- if .Values.htpasswdSecret }}htpasswdSecret{{ end -}}
+{{- if .Values.htpasswdSecret }}htpasswdSecret
+{{- else if get (.Values.config.auth | default dict) "oidc" }}config.auth.oidc
+{{- else if get (.Values.config.tls | default dict) "client_cas" }}config.tls.client_cas
+{{- end -}}
+{{- end -}}
+
+{{/* "true" if the cluster's service accounts log in. Stowage then needs a token to get their keys. */}}
+{{- define "stowage.trustsOwnCluster" -}}
+{{- range get (.Values.config.auth | default dict) "oidc" | default list -}}
+{{-   if eq (toString .issuer) "kubernetes" }}true{{ end -}}
+{{- end -}}
 {{- end -}}
 
 {{- define "stowage.keepsPodImages" -}}
@@ -76,7 +86,7 @@ capabilities: {drop: [ALL]}
 {{- if and $given.name $given.annotations -}}
 {{-   fail "serviceAccount.annotations is for the account that the chart makes; annotate your own, or leave serviceAccount.name out" -}}
 {{- else if $given.name }}{{ $given.name -}}
-{{- else if or $given.annotations (include "stowage.keepsPodImages" .) }}{{ include "stowage.name" . -}}
+{{- else if or $given.annotations (include "stowage.keepsPodImages" .) (include "stowage.trustsOwnCluster" .) }}{{ include "stowage.name" . -}}
 {{- end -}}
 {{- end -}}
 

@@ -94,6 +94,8 @@ static bool has_pushed_repo_of_same_name(const struct request *request, const ch
     struct error ignored;
 
     return !has_host && repo_make("", name, local, &ignored) &&
+           (access_may_see(local, request) || operator_is_caller(request) ||
+            access_allows(request, local, RIGHT_DELETE)) &&
            pushed_exists(request->api->cache, local);
 }
 
@@ -161,9 +163,7 @@ bool serve_remove(struct request *request, struct error *err)
     json_auto_t *order = admin_read_order(request, &image, err);
     struct purge_result result;
 
-    /* A pushed image cannot be fetched again, so the admin right alone does not remove it. */
-    if (!order ||
-        (repo_is_local(&image.repo) && !access_require(request, &image.repo, RIGHT_DELETE, err)))
+    if (!order || !operator_require_removal(request, &image.repo, err))
         return false;
     if (!fleet_remove(request->api->cache, &image.repo, &image.reference, &result, err))
         return fail_as_conflict(request, err);

@@ -26,7 +26,7 @@ bool serve_info(struct request *request, UNUSED struct error *err)
         "tls_required", config->tls.required,
         "own_ca", net_ca_path(net) != NULL,
         "login_required", config->auth.anonymous == ANONYMOUS_NONE,
-        "has_users", config->auth.htpasswd != NULL,
+        "has_users", config->auth.htpasswd || config->auth.issuer_count,
         "user", json_text(request->caller.user),
         "admin", operator_is_caller(request)));
     /* clang-format on */

@@ -480,3 +480,22 @@ class TestPassthrough:
         as_user(stowage, "bob").get(origin.add_image("team/private").tag_path).expect(401)
 
         assert not any("Authorization" in request.headers for request in origin.log)
+
+
+def test_a_team_removes_its_own_images_without_being_an_admin(make_guarded, origin):
+    stowage = make_guarded(rules=RULES)
+    root = as_user(stowage, "root")
+    own, other = (root.push(name, make_image(), "v1") for name in ("team/app", "bob/app"))
+    root.pull(origin.add_image("library/base"))
+
+    def command(user, *words):
+        return stowage.command(*words, env={"STOWAGE_USER": user, "STOWAGE_PASSWORD": USERS[user]})
+
+    for user in "alice", "bob":
+        assert "delete right" in command(user, "rm", f"{stowage.address}/bob/app:v1").stderr
+    assert "admin right" in command("alice", "rm", "origin.test/library/base:latest").stderr
+    assert "admin right" in command("alice", "verify").stderr
+    assert command("alice", "rm", f"{stowage.address}/team/app:v1").returncode == 0
+
+    root.get(own.tag_path).expect(404)
+    root.pull(other)

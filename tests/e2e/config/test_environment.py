@@ -110,7 +110,7 @@ def test_a_variable_that_guards_access_or_places_data_stops_the_start(tmp_path):
     settings = {
         "REGISTRY_AUTH": "token", "REGISTRY_AUTH_TOKEN_ISSUER": "x",
         "REGISTRY_AUTH_SILLY_REALM": "x", "REGISTRY_AUTH_HTPASSWD": "{path: /users}",
-        "REGISTRY_HTTP_TLS_CLIENTCAS": "[/ca.pem]", "REGISTRY_HTTP_TLS_CLIENTCAS_0": "/ca.pem",
+        "REGISTRY_HTTP_TLS_CLIENTCAS": "[/ca.pem]", "REGISTRY_HTTP_TLS_CLIENTCA": "/ca.pem",
         "REGISTRY_HTTP_TLS_CLIENTAUTH": "require-and-verify-client-cert",
         "REGISTRY_HTTP_TLS_LETSENCRYPT_EMAIL": "a@b.test", "REGISTRY_HTTP_NET": "unix",
         "REGISTRY_HTTP_TLS_MINIMUMTLS": "tls1.3", "REGISTRY_HTTP_TLS_CIPHERSUITES": "[x]",

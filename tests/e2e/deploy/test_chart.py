@@ -204,6 +204,9 @@ def test_a_pod_has_longer_than_its_drain(render):
     (PEERS | {"tlsSecret": "tls", "config": {"tls": {"required": True}}}, "pods' addresses"),
     ({"haproxy": {"enabled": False, "pushedPrefixes": ["team/"]}}, "config.auth.rules"),
     ({"replicaCount": 3}, "replicaCount"),
+    ({"replicas": 2, "config": {"tls": {"client_cas": ["ca.pem"]}}}, "HAProxy ends TLS"),
+    ({"config": {"tls": {"client_cas": ["ca.pem"], "client_auth": "required"}}},
+     "have no client certificate"),
 ])
 def test_mistakes_are_refused(render, values, message):
     with pytest.raises(AssertionError, match=re.escape(message)):

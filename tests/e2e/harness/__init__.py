@@ -12,6 +12,7 @@ browser   headless Chromium
 launch    servers that are started as an operator would
 kubernetes  rendered manifests, and their containers in sandboxes
 certs     a test certificate authority
+oidc      an issuer of OIDC tokens
 netns     network namespaces
 qemu      a virtual machine with another kernel
 process   child processes, ports and waiting

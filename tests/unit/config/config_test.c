@@ -484,7 +484,7 @@ static void variables_of_registry_2_are_honoured(UNUSED void **state)
         { HOST("connections: 2"), "default=a.test { [a.test url=http://a.test/x x2] }",
           "REGISTRY_PROXY_REMOTEURL=http://a.test/x/" },
         { "", "warning=REGISTRY_HTTP_SECRET: ", "REGISTRY_HTTP_SECRET=s3cret" },
-        { "", "!REGISTRY_AUTH: Stowage checks logins only against", "REGISTRY_AUTH=token" },
+        { "", "!REGISTRY_AUTH: Stowage takes only htpasswd logins", "REGISTRY_AUTH=token" },
         { "", "!set REGISTRY_STORAGE_S3_BUCKET", "REGISTRY_STORAGE=s3" },
         { "", "!REGISTRY_STORAGE_S3_SECRETKEY: s3 has no bucket",
           "REGISTRY_STORAGE_S3_SECRETKEY=s3cret" },
@@ -497,6 +497,52 @@ static void variables_of_registry_2_are_honoured(UNUSED void **state)
         { "s3: {bucket: images}\nlimits: {upload_timeout: 1s}", "!use 4s or more" },
         { "", "!set REGISTRY_PROXY_REMOTEURL", "REGISTRY_PROXY_PASSWORD=s3cret" },
         { "", "!REGISTRY_PROXY_REMOTEURL: a login", "REGISTRY_PROXY_REMOTEURL=me:s3cret@a.test" },
+    };
+
+    FOR_EACH (row, cases)
+        check_case(row);
+}
+
+#define ISSUER(settings, rule) \
+    "auth:\n  oidc: [{name: ci, " settings "}]\n  rules: [{allow: [push], " rule "}]"
+#define LAN "issuer: 'https://ci.test', audience: a"
+#define GITHUB(claims)                                                           \
+    ISSUER("issuer: 'https://token.actions.githubusercontent.com', audience: a", \
+           "issuer: ci, claims: {" claims "}")
+
+static void no_mistake_in_logins_leaves_the_server_open(UNUSED void **state)
+{
+    static const struct config_case cases[] = {
+        { ISSUER(LAN, "issuer: ci, claims: {sub: x}"), "anonymous=none" },
+        { "tls: {client_cas: missing.crt}", "!does not exist" },
+        { "tls: {client_cas: [ca.crt]}", "anonymous=none" },
+        { "", "anonymous=none", "REGISTRY_HTTP_TLS_CLIENTCAS=etc/ca.crt" },
+        { "auth:\ntls:", "anonymous=none", "REGISTRY_HTTP_TLS_CLIENTCAS=[etc/ca.crt]" },
+        { "", "!it takes a list of files", "REGISTRY_HTTP_TLS_CLIENTCAS={a}" },
+        { "", "!verifies every client certificate",
+          "REGISTRY_HTTP_TLS_CLIENTCAS=etc/ca.crt "
+          "REGISTRY_HTTP_TLS_CLIENTAUTH=request-client-cert" },
+        { "", "!set auth.oidc in the config file", "STOWAGE_OIDC_ISSUER=x" },
+        { "auth: {oidc: []}", "oidc is empty, so anyone may pull" },
+        { "tls: {client_cas: []}", "client_cas is empty, so anyone may pull" },
+        { "tls: {client_auth: required}", "!client_cas" },
+        { "tls: {client_cas: [ca.crt], client_auth: with_password}", "!needs auth.htpasswd" },
+        { ISSUER("issuer: 'https://ci.test'", "users: [a]"), "!has no audience" },
+        { ISSUER("issuer: 'http://ci.test', audience: a", "users: [a]"), "!an https URL" },
+        { ISSUER(LAN, "users: ['*']"), "!no rule is for the issuer ci" },
+        { ISSUER(LAN, "issuer: ci"), "!an issuer but no claims" },
+        { ISSUER(LAN, "claims: {sub: x}"), "!claims but no issuer" },
+        { ISSUER(LAN, "issuer: cd, claims: {sub: x}"), "!no item of oidc has the name cd" },
+        { ISSUER(LAN, "issuer: ci, claims: {sub: }"), "!the claim sub has no value" },
+        { ISSUER(LAN, "issuer: ci, claims: {sub: []}"), "!the claim sub has no value" },
+        { ISSUER(LAN, "certificates: [a]"), "!they are not logins" },
+        { GITHUB("repository_owner: acme"), "anonymous=none" },
+        { GITHUB("sub: 'repo:acme/app:*'"), "anonymous=none" },
+        { GITHUB("ref: refs/heads/main"), "!anyone with an account" },
+        { GITHUB("repository: ['acme/*', 'acme*']"), "!anyone with an account" },
+        { GITHUB("actor: ann, job_workflow_ref: acme/ci/x"), "!anyone with an account" },
+        { "immutable_tags: [{}]", "!is empty" },
+        { "immutable_tags: [{tags: ['^v[0-9]+$']}]", "!not a regular expression" },
     };
 
     FOR_EACH (row, cases)
@@ -659,6 +705,7 @@ int main(void)
         cmocka_unit_test(errors_never_show_a_secret),
         cmocka_unit_test(variables_win_over_the_file),
         cmocka_unit_test(variables_of_registry_2_are_honoured),
+        cmocka_unit_test(no_mistake_in_logins_leaves_the_server_open),
         cmocka_unit_test(flags_win_over_variables),
         cmocka_unit_test(counts_and_sizes_are_limited),
         cmocka_unit_test(a_host_finds_its_own_entry_or_the_longest_pattern),
