@@ -78,6 +78,12 @@ bool bucket_put_manifest(struct bucket *bucket, const struct repo *repo,
                          const struct document *document, const struct manifest *manifest,
                          const struct strings *tags, struct error *err);
 
+/* Waits until no other lock, on any server, has one of these tags or digests. It keeps out only
+ * those who ask for it too, and for a minute at most. */
+struct bucket_lock *bucket_lock_names(struct bucket *bucket, const struct repo *repo,
+                                      const struct strings *names, struct error *err);
+void bucket_lock_drop(struct bucket_lock **lock); /* accepts NULL */
+
 /* Variants of manifests. They are in no list, bucket_resolve does not find them, and they go with
  * their source. `part_size` is the one that layers were split by, or 0. */
 

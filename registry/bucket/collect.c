@@ -345,7 +345,7 @@ static bool collect_repository(struct collection *self, const char *name, struct
 
 bool bucket_collect(struct bucket *bucket, struct collection_report *out, struct error *err)
 {
-    static const char *const expiring[] = { CLAIMS, HOLDS, PUSHING, DELETING, PROBES };
+    static const char *const expiring[] = { CLAIMS, HOLDS, PUSHING, DELETING, LOCKS, PROBES };
     AUTO(collection_drop) struct collection *self = xalloc(sizeof *self);
     AUTO(strings_drop) struct strings names = { 0 };
 

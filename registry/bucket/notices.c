@@ -63,7 +63,7 @@ void notice_drop(struct notice *notice)
 
 struct overlap_search {
     struct bucket *bucket;
-    const char *folder;
+    const char *folder, *own_key;
     struct table names;
     bool found;
 };
@@ -72,23 +72,25 @@ static bool compare_notice(void *arg, const struct s3_entry *entry, struct error
 {
     struct overlap_search *search = arg;
     int64_t lease = search->bucket->lease;
+    struct object_key key = object_key("%s%s", search->folder, entry->name);
     AUTO(strings_drop) struct strings names = { 0 };
 
-    if (search->found || entry->age > lease + MIN(lease, LONGEST_MARGIN))
+    if (search->found || text_equal(key.text, search->own_key) ||
+        entry->age > lease + MIN(lease, LONGEST_MARGIN))
         return true;
-    if (!notice_read(search->bucket, object_key("%s%s", search->folder, entry->name).text, &names,
-                     err))
+    if (!notice_read(search->bucket, key.text, &names, err))
         return false;
     for (size_t i = 0; i < names.count; i++)
         search->found |= table_get(&search->names, names.items[i]) != NULL;
     return true;
 }
 
-/* Whether a notice in `folder` that has not expired has one of the names. */
-static bool find_overlap(struct bucket *bucket, const char *folder, const struct strings *names,
-                         bool *found, struct error *err)
+/* Whether a notice in `folder` that has not expired has one of the names. `own_key` is left out,
+ * and may be NULL. */
+static bool find_overlap(struct bucket *bucket, const char *folder, const char *own_key,
+                         const struct strings *names, bool *found, struct error *err)
 {
-    struct overlap_search search = { bucket, folder };
+    struct overlap_search search = { bucket, folder, own_key };
 
     for (size_t i = 0; i < names->count; i++)
         table_put(&search.names, names->items[i], &search);
@@ -118,7 +120,7 @@ static bool await_deletions(struct bucket *bucket, const struct strings *names, 
 {
     bool found;
 
-    for (int64_t since = clock_ms(); find_overlap(bucket, DELETING, names, &found, err);) {
+    for (int64_t since = clock_ms(); find_overlap(bucket, DELETING, NULL, names, &found, err);) {
         if (!found)
             return true;
         if (!pause_or_fail(bucket, since, "deleted", err))
@@ -169,7 +171,7 @@ bool notice_deletion(struct bucket *bucket, const struct strings *names, struct 
     bool found;
 
     for (int64_t since = clock_ms(); notice_collection(bucket, names, out, err) &&
-                                     find_overlap(bucket, PUSHING, names, &found, err);) {
+                                     find_overlap(bucket, PUSHING, NULL, names, &found, err);) {
         if (!found)
             return true;
         notice_drop(out);
@@ -177,6 +179,41 @@ bool notice_deletion(struct bucket *bucket, const struct strings *names, struct 
             break;
     }
     return false;
+}
+
+struct bucket_lock {
+    struct notice notice;
+};
+
+/* Not every store has a conditional PUT. Two that see each other both withdraw, and try again. */
+struct bucket_lock *bucket_lock_names(struct bucket *bucket, const struct repo *repo,
+                                      const struct strings *names, struct error *err)
+{
+    AUTO(bucket_lock_drop) struct bucket_lock *lock = xalloc(sizeof *lock);
+    AUTO(strings_drop) struct strings whole = { 0 };
+    struct notice *notice = &lock->notice;
+    bool found;
+
+    for (size_t i = 0; i < names->count; i++)
+        strings_add(&whole, object_key("%s:%s", repo->name, names->items[i]).text);
+    for (int64_t since = clock_ms();
+         notice_write(bucket, LOCKS, &whole, notice, err) &&
+         find_overlap(bucket, LOCKS, notice->key.text, &whole, &found, err);) {
+        if (!found)
+            return TAKE(lock);
+        notice_drop(notice);
+        if (!pause_or_fail(bucket, since, "tagged", err))
+            break;
+    }
+    return NULL;
+}
+
+void bucket_lock_drop(struct bucket_lock **pointer)
+{
+    AUTO(drop_mem) struct bucket_lock *lock = TAKE(*pointer);
+
+    if (lock)
+        notice_drop(&lock->notice);
 }
 
 struct key_deletion {

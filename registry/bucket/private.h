@@ -12,6 +12,7 @@
 #define HOLDS OWN "holds/"
 #define PUSHING OWN "pushing/"
 #define DELETING OWN "deleting/"
+#define LOCKS OWN "locks/"
 #define PROBES OWN "probes/"
 
 struct bucket {

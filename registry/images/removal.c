@@ -1,5 +1,6 @@
 /* Removes, pins and unpins images. */
 #include "registry/images/bucket_images.h"
+#include "registry/pull/immutable.h"
 #include "registry/pull/pins.h"
 #include "registry/pull/pushed.h"
 
@@ -39,7 +40,10 @@ bool images_remove(struct cache *cache, const struct repo *repo, const struct re
         cache_await_writes(cache);
     if (may_be_pinned(store, repo, reference) && !pins_check_unpinned(store, repo, reference, err))
         return false;
-    return find_manifest(store, repo, reference, &purge.manifest, err) &&
+
+    AUTO(tag_guard_drop) struct tag_guard guard = { 0 };
+    return immutable_check_deletion(cache, repo, &(struct deletion){ reference, 1 }, &guard, err) &&
+           find_manifest(store, repo, reference, &purge.manifest, err) &&
            purge_image(store, repo, &purge, out, err);
 }
 

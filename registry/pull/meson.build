@@ -6,7 +6,7 @@ pull = declare_dependency(
     'blob_reader.c', 'cache.c', 'grants.c', 'imported.c', 'lists.c', 'manifest_fetch.c', 'manifest_notes.c',
     'manifest_store.c',
     'manifests.c', 'metadata_fetch.c', 'passthrough.c', 'referrers.c', 'route.c',
-    'pins.c', 'bucket_cache.c', 'pushed.c',
+    'immutable.c', 'pins.c', 'bucket_cache.c', 'pushed.c',
     'download/client.c', 'download/download.c', 'download/fetch.c', 'download/plan.c',
     'download/queue.c', 'download/router.c', 'download/window.c', 'download/writer.c',
     'peers/blobs.c', 'peers/grants.c', 'peers/manifests.c', 'peers/pushed.c', 'peers/referrers.c',

@@ -27,6 +27,7 @@ struct cache {
     struct latch stopping;
     uint8_t salt[16];              /* of remembered logins; never leaves the process */
     pthread_mutex_t login_hashing; /* lets unverified logins take one core at most */
+    pthread_mutex_t tagging;       /* see immutable.h */
 
     pthread_mutex_t lock;   /* guards the rest; taken before a download's; never held across I/O */
     pthread_cond_t changed; /* the last thread ended */

@@ -5,6 +5,7 @@
 
 #include "registry/bucket/upload.h"
 #include "registry/pull/bucket_cache.h"
+#include "registry/pull/immutable.h"
 #include "registry/pull/manifest_store.h"
 #include "registry/pull/peers/pushed.h"
 #include "storage/inventory.h"
@@ -198,6 +199,10 @@ bool pushed_put_manifest(struct cache *cache, const struct repo *repo,
                          const struct document *document, const struct manifest *manifest,
                          const struct strings *tags, struct error *err)
 {
+    AUTO(tag_guard_drop) struct tag_guard guard = { 0 };
+
+    if (!immutable_check_push(cache, repo, tags, &document->digest, &guard, err))
+        return false;
     if (!cache->bucket)
         return repository_push_manifest(cache->store, repo, document, manifest, tags, err);
     if (!bucket_put_manifest(cache->bucket, repo, document, manifest, tags, err))
@@ -254,7 +259,10 @@ bool pushed_delete(struct cache *cache, const struct repo *repo, const struct de
         bucket_cache_forget_manifest(cache, repo, deletion->references);
         deletion = &of_source;
     }
-    if (!bucket_delete(cache->bucket, repo, deletion, err))
+
+    AUTO(tag_guard_drop) struct tag_guard guard = { 0 };
+    if (!immutable_check_deletion(cache, repo, deletion, &guard, err) ||
+        !bucket_delete(cache->bucket, repo, deletion, err))
         return false;
     for (size_t i = 0; i < deletion->count; i++)
         bucket_cache_forget_manifest(cache, repo, &deletion->references[i]);

@@ -53,7 +53,8 @@ bool pushed_takes_precedence(struct cache *cache, const struct repo *repo,
 bool pushed_put_blob(struct cache *cache, const struct repo *repo, const struct repo *from,
                      const struct digest *digest, struct error *err);
 
-/* ERR_INCOMPLETE if it names something that the repository lacks. */
+/* ERR_INCOMPLETE if it names something that the repository lacks. This and pushed_delete are
+ * ERR_DENIED if they would change an immutable tag. */
 bool pushed_put_manifest(struct cache *cache, const struct repo *repo,
                          const struct document *document, const struct manifest *manifest,
                          const struct strings *tags, struct error *err);

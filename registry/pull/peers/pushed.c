@@ -3,6 +3,7 @@
 #include <stdatomic.h>
 
 #include "common/encoding.h"
+#include "registry/pull/immutable.h"
 #include "registry/pull/imported.h"
 #include "registry/pull/private.h"
 #include "storage/variants.h"
@@ -181,18 +182,21 @@ bool fleet_result_ok(const struct fleet_result *result, struct error *err)
     return result->done && (!err->kind || err->kind == ERR_NOT_FOUND);
 }
 
-static bool delete_here(struct store *store, const struct repo *repo, enum deletion_kind what,
+static bool delete_here(struct cache *cache, const struct repo *repo, enum deletion_kind what,
                         const struct reference *reference, struct error *err)
 {
-    struct digest manifest = reference->digest;
+    AUTO(tag_guard_drop) struct tag_guard guard = { 0 };
+    struct reference source = *reference;
 
     if (what == DELETE_BLOB)
-        return repository_delete_blob(store, repo, &reference->digest, err);
-    if (what == DELETE_TAG)
-        return repository_delete_tag(store, repo, reference->tag, err);
+        return repository_delete_blob(cache->store, repo, &reference->digest, err);
     /* To delete a tag's image, clients delete the digest that it resolves to for them. */
-    derived_source(store, repo, &reference->digest, &manifest);
-    return repository_delete_manifest(store, repo, &manifest, err);
+    if (what == DELETE_MANIFEST)
+        derived_source(cache->store, repo, &reference->digest, &source.digest);
+    if (!immutable_check_deletion(cache, repo, &(struct deletion){ &source, 1 }, &guard, err))
+        return false;
+    return what == DELETE_TAG ? repository_delete_tag(cache->store, repo, source.tag, err)
+                              : repository_delete_manifest(cache->store, repo, &source.digest, err);
 }
 
 static bool add_result(void *result, const char *member, struct peer_reply *reply,
@@ -223,7 +227,7 @@ bool members_delete(struct cache *cache, const struct repo *repo, enum deletion_
     struct fleet_result result = { 0 };
 
     pushed_forget_name(cache, repo);
-    result.done = delete_here(cache->store, repo, what, reference, err);
+    result.done = delete_here(cache, repo, what, reference, err);
     if (!result.done)
         result.error = *err;
     if (cache_pushed_peers(cache) && (result.done || err->kind == ERR_NOT_FOUND))
@@ -266,10 +270,12 @@ bool answer_delete(struct cache *cache, const json_t *request, UNUSED json_t *re
     if (!repo_is_local(&repo) || (what == DELETE_TAG) == (reference.digest.algorithm != 0))
         return fail(err, ERR_INVALID, "the request does not name pushed content");
 
-    if (message_number(request, "older_than", SIZE_UNKNOWN) == SIZE_UNKNOWN)
+    if (message_number(request, "older_than", SIZE_UNKNOWN) == SIZE_UNKNOWN) {
         pushed_forget_name(cache, &repo);
-    else if (repository_tag(cache->store, &repo, reference.tag, &tag, err) &&
-             !is_replaced(&tag, request))
-        return true;
-    return delete_here(cache->store, &repo, what, &reference, err);
+        return delete_here(cache, &repo, what, &reference, err);
+    }
+    /* The tag lives on, on the other member, so this holds for an immutable one too. */
+    return repository_tag(cache->store, &repo, reference.tag, &tag, err) &&
+           (!is_replaced(&tag, request) ||
+            repository_delete_tag(cache->store, &repo, reference.tag, err));
 }
