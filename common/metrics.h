@@ -24,6 +24,10 @@ enum metric {
     METRIC_USER_TLS_CONNECTIONS,
     METRIC_KERNEL_TLS_CONNECTIONS,
     METRIC_REFUSED_CONNECTIONS,
+    METRIC_WAIT_UPSTREAM, /* these four in microseconds, and in the order of enum pace */
+    METRIC_WAIT_QUEUE,
+    METRIC_WAIT_DISK,
+    METRIC_WAIT_CLIENT,
     METRIC_COUNT,
 };
 

@@ -12,7 +12,10 @@ groups:
 
       # The gauge keeps its last value while nobody pulls, so it must also be failing now.
       - alert: StowageUpstreamDown
-        expr: stowage_upstream_up == 0 and increase(stowage_upstream_failures_total[10m]) > 0
+        expr: >
+          stowage_upstream_up == 0
+          and (increase(stowage_upstream_failures_total[10m]) > 0
+            or increase(stowage_upstream_failed_fetches_total[10m]) > 0)
         for: 15m
         labels: {severity: warning}
         annotations:

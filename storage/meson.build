@@ -7,7 +7,7 @@ storage_sources = [
   # The index
   'guard.c', 'keys.c', 'index.c', 'txn.c', 'index_check.c', 'graph.c', 'folder.c',
   # Links and changes
-  'holds.c', 'links.c', 'change.c', 'delete.c', 'last_use.c', 'history.c',
+  'holds.c', 'links.c', 'change.c', 'delete.c', 'last_use.c', 'history.c', 'savings.c',
   # Eviction, garbage collection and space
   'evict.c', 'quarantine.c', 'gc.c', 'space.c', 'deferred.c',
   # Readers and writers of blobs

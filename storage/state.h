@@ -9,6 +9,7 @@
 #include "common/table.h"
 #include "common/text.h"
 #include "common/thread.h"
+#include "storage/savings.h"
 #include "storage/store.h"
 
 /* The index stores this as it is. A charge is the disk space that counts against max_size. */
@@ -81,6 +82,8 @@ struct store {
     } manifest_cache;
 
     struct file_stamp quarantine_stamp; /* the maintenance thread's */
+    struct savings earlier_savings;     /* never changes once the store is open */
+    struct savings saved_savings;       /* the maintenance thread's */
     struct latch closing;
     pthread_t threads[2];
     size_t thread_count;

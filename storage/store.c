@@ -50,6 +50,7 @@ static void maintenance_main(void *arg)
         if (clock_ms() - flushed > USE_FLUSH_INTERVAL || has_many_unsaved_uses(store)) {
             last_use_flush(store);
             history_flush(store);
+            savings_save(store);
             index_release_stale_readers(store->index);
             gc_expire(store);
             flushed = clock_ms();
@@ -129,6 +130,7 @@ struct store *store_open(const struct store_options *options, struct error *err)
         return NULL;
 
     holds_load(store);
+    savings_load(store);
     space_enforce(store);
     evictions_commit(store);
     warn_if_disk_is_small(store);
@@ -172,6 +174,7 @@ void store_drop(struct store **pointer)
         deferred_flush(store);
         last_use_flush(store);
         history_flush(store);
+        savings_save(store);
         evictions_commit(store);
         if (store->holds.count || store->holds_saved)
             save_holds(store);

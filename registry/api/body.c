@@ -57,6 +57,7 @@ static bool send_bytes(struct request *request, const char *bytes, size_t length
         (chunked && !net_conn_send(conn, "\r\n", 2, false)))
         return false;
     request->streamed += length;
+    meter_add_bytes(length);
     return true;
 }
 
@@ -111,6 +112,10 @@ static bool send_part(struct request *request, const struct body_part *part)
 bool body_send(struct request *request, const struct buf *head)
 {
     const struct reply_body *body = &request->reply_body;
+
+    request->meter.size = body->length == SIZE_UNKNOWN ? 0 : body->length;
+    meter_wait(PACE_CLIENT);
+
     /* A download may have to wait for its first bytes, which must not hold back the head. */
     bool ok =
         net_conn_send(request->conn, head->data, head->length, body->has_file && body->length > 0);

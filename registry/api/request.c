@@ -124,17 +124,36 @@ static bool on_body(struct request *request, const char *bytes, size_t length)
     return true;
 }
 
+static enum metric bytes_metric(const struct request *request)
+{
+    if (request->route->serve == serve_peer)
+        return METRIC_PEER_BYTES_SERVED;
+    return request->target.upstream ? METRIC_CACHED_BYTES_SERVED : METRIC_LOCAL_BYTES_SERVED;
+}
+
+static bool serve(struct request *request, struct error *err)
+{
+    handler *serve_route = request->route->serve;
+
+    if (serve_route == serve_blob || serve_route == serve_peer)
+        meter_start(&request->meter, bytes_metric(request));
+    return serve_route(request, err);
+}
+
 static bool on_complete(struct request *request)
 {
     struct error err;
 
     request->body_pending = false;
-    if (!request->response && !request->route->serve(request, &err))
+    if (!request->response && !serve(request, &err))
         reply_error(request, &err);
 
     /* Release the upload before the reply, since the client may resume on another connection. */
     upload_release(&request->upload);
-    return reply_send(request);
+
+    bool goes_on = reply_send(request);
+    meter_stop();
+    return goes_on;
 }
 
 bool request_advance(struct request *request, const char *method, const char *version,
@@ -180,18 +199,14 @@ static void log_request(const struct request *request, uint64_t bytes, bool sent
 static void account(const struct request *request, bool sent)
 {
     bool has_body = request->method != HEAD && request->status != MHD_HTTP_NOT_MODIFIED;
-    bool is_content = request->path.kind == PATH_BLOB || request->path.kind == PATH_MANIFEST;
     uint64_t bytes = !has_body                                 ? 0
                      : sent && request->length != SIZE_UNKNOWN ? request->length
                                                                : request->streamed;
 
-    if (is_content && request->method == GET && request->status < 300)
-        metric_add(request->target.upstream ? METRIC_CACHED_BYTES_SERVED
-                                            : METRIC_LOCAL_BYTES_SERVED,
-                   bytes);
-    if (request->route && request->route->serve == serve_peer &&
-        request->path.reference.digest.algorithm)
-        metric_add(METRIC_PEER_BYTES_SERVED, bytes);
+    /* The meter has counted a blob's bytes as they were sent. */
+    if (request->path.kind == PATH_MANIFEST && request->method == GET && request->status < 300 &&
+        bytes)
+        metric_add(bytes_metric(request), bytes);
     metrics_count_request(request);
     log_request(request, bytes, sent);
 }

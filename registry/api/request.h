@@ -106,6 +106,7 @@ struct request {
     bool delivered;         /* the whole reply has been sent without libmicrohttpd */
     bool abandoned;         /* the client had hung up when the handler or the body failed */
     enum outcome outcome;
+    struct meter meter; /* of a blob's reply */
     struct error error; /* for the log; its kind is 0 if all went well */
 };
 

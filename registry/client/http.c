@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "common/file.h"
+#include "common/meter.h"
 #include "registry/client/connection.h"
 
 #define HEADERS_MAX_SIZE (64 * KIB)
@@ -396,6 +397,7 @@ struct http_stream *http_open(struct http_pool *pool, const struct http_request 
     enum http_fault unwanted;
 
     stream->pool = pool;
+    meter_wait(PACE_UPSTREAM);
     return exchange(stream, request, fault ?: &unwanted, err) ? TAKE(stream) : NULL;
 }
 

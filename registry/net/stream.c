@@ -12,6 +12,7 @@
 
 #include "common/clock.h"
 #include "common/file.h"
+#include "common/meter.h"
 
 #define RECORD_SIZE SSL3_RT_MAX_PLAIN_LENGTH
 
@@ -45,6 +46,7 @@ bool stream_await_room(struct stream *stream)
 {
     unsigned events = stream_await(stream, POLLOUT, stream->timeout);
 
+    meter_note_sleep();
     /* Makes close() discard the unsent data, which the kernel would otherwise keep retrying. */
     if (!events)
         setsockopt(stream->socket, SOL_SOCKET, SO_LINGER, &(struct linger){ .l_onoff = 1 },
@@ -200,9 +202,12 @@ static uint64_t send_pages(struct stream *stream, int file, uint64_t offset, uin
     uint64_t done = 0;
 
     while (done < length && !stream->broken) {
+        meter_begin_read();
         ssize_t sent =
             sendfile(stream->socket, file, &(off_t){ (off_t)(offset + done) }, length - done);
 
+        meter_wait(PACE_CLIENT);
+        meter_add_bytes((uint64_t)MAX(sent, 0));
         if (sent == 0)
             errno = EIO;
         if (sent <= 0 && errno != EAGAIN) {
@@ -224,9 +229,13 @@ static uint64_t encrypt_file(struct stream *stream, int file, uint64_t offset, u
     while (done < length) {
         size_t size = MIN(length - done, buffer_size);
 
-        if (!file_read_at(file, buffer, size, offset + done) ||
-            !encrypt(stream, buffer, size, done + size < length))
+        meter_begin_read();
+        bool has_read = file_read_at(file, buffer, size, offset + done);
+
+        meter_wait(PACE_CLIENT);
+        if (!has_read || !encrypt(stream, buffer, size, done + size < length))
             break;
+        meter_add_bytes(size);
         done += size;
     }
     return done;
@@ -282,8 +291,10 @@ uint64_t stream_send_file(struct stream *stream, int file, uint64_t offset, uint
     bool is_large = length >= LARGE_FILE;
     uint64_t done;
 
-    if (is_large)
+    if (is_large) {
         set_corked(stream, true);
+        meter_note_sleep();
+    }
     if (!needs_encrypting(stream)) {
         done = send_pages(stream, file, offset, length);
     } else if (is_large && reserve_batch()) {

@@ -56,6 +56,8 @@ struct origin_type {
     /* How long to wait after so many failures in a row, or -1 if trying again is pointless. */
     int64_t (*retry_delay)(struct origin *origin, unsigned failures, const struct error *err);
     void (*free)(struct origin *origin);
+    /* Optional: how a download that began at `since` went. `failure` is NULL if it was verified. */
+    void (*note_result)(struct origin *origin, int64_t since, const struct error *failure);
 };
 
 struct origin *origin_ref(struct origin *origin);

@@ -80,8 +80,13 @@ static void free_origin(struct origin *origin)
     free(origin);
 }
 
+static void note_result(struct origin *origin, int64_t since, const struct error *failure)
+{
+    upstream_note_fetch(session_of(origin)->upstream, FETCH_BLOB, since, failure);
+}
+
 static const struct origin_type upstream_type = {
-    blob_size, open_range, read_body, close_body, retry_delay, free_origin,
+    blob_size, open_range, read_body, close_body, retry_delay, free_origin, note_result,
 };
 
 struct origin *upstream_origin_new(struct upstream_session session, unsigned connection_limit)

@@ -279,6 +279,9 @@ struct blob_reader *blob_reader_open(struct cache *cache, const struct target *t
         return NULL;
     if (target->upstream)
         metric_add(reader->outcome == OUTCOME_MISS ? METRIC_BLOB_MISSES : METRIC_BLOB_HITS, 1);
+    meter_set_source(reader->download && reader->outcome != OUTCOME_HIT
+                         ? download_source(reader->download)
+                         : SOURCE_STORE);
     blob_reader_select(reader, 0, reader->size);
     return TAKE(reader);
 }

@@ -4,6 +4,7 @@
  * Threads: a reader belongs to one at a time. */
 #pragma once
 
+#include "common/meter.h"
 #include "registry/pull/cache.h"
 
 struct blob_reader;
@@ -43,7 +44,12 @@ struct download_status {
     struct digest digest;
     uint64_t size, arrived; /* the size may be SIZE_UNKNOWN */
     unsigned clients;
+    uint64_t rate; /* bytes per second, lately */
+    int64_t age;
+    enum source source;
+    char source_name[NAME_MAX_LENGTH + 1];
+    enum pace pace; /* what it is waiting for */
 };
 
-/* The downloads in flight, in an array that the caller frees. */
+/* The downloads in flight, oldest first, in an array that the caller frees. */
 struct download_status *cache_downloads(struct cache *cache, size_t *count);

@@ -32,8 +32,13 @@ static bool send_request(struct metadata_fetch *fetch, const char *reference, bo
 
 bool manifest_fetch_head(struct metadata_fetch *fetch, struct manifest_head *out, struct error *err)
 {
-    return send_request(fetch, reference_text(&fetch->question.reference).text, true,
-                        &fetch->document, out, err);
+    bool ok = send_request(fetch, reference_text(&fetch->question.reference).text, true,
+                           &fetch->document, out, err);
+
+    /* A captive portal answers 200 too, but names no digest. */
+    if (!ok || out->digest.algorithm)
+        upstream_note_fetch(fetch->session.upstream, FETCH_HEAD, fetch->started, ok ? NULL : err);
+    return ok;
 }
 
 bool manifest_head_is_complete(const struct manifest_head *head)
@@ -68,9 +73,11 @@ static bool settle_type(struct metadata_fetch *fetch, struct document *document,
         return fail_wrapped(err, ERR_UPSTREAM, "%s sent a manifest that is over a limit: %s",
                             fetch->session.repo.host, err->cause);
     if (!parsed && !verified)
-        return fail_wrapped(err, ERR_UPSTREAM,
-                            "%s answered with something other than a manifest: %s",
-                            fetch->session.repo.host, err->cause);
+        return fail_wrapped(
+            err, ERR_UPSTREAM,
+            "%s answered with something other than a manifest: %s" FIX
+            "look for a proxy or a captive portal on the way, and check the upstream's `url`",
+            fetch->session.repo.host, err->cause);
     if (text_after(type, "application/vnd."))
         return true;
     if (!(parsed && media_type_parse(manifest.media_type, document->media_type)) && !*type)
@@ -128,7 +135,9 @@ bool manifest_fetch(struct metadata_fetch *fetch, const struct manifest_head *he
                     struct error *err)
 {
     const struct digest *digest = &fetch->question.reference.digest;
+    bool ok = digest->algorithm ? fetch_by_digest(fetch, digest, *head, &fetch->document, err)
+                                : fetch_by_tag(fetch, *head, err);
 
-    return digest->algorithm ? fetch_by_digest(fetch, digest, *head, &fetch->document, err)
-                             : fetch_by_tag(fetch, *head, err);
+    upstream_note_fetch(fetch->session.upstream, FETCH_MANIFEST, fetch->started, ok ? NULL : err);
+    return ok;
 }

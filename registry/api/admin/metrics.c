@@ -18,7 +18,7 @@ static const struct {
     { METRIC_MANIFEST_MISSES, "cache_requests_total", "kind=\"manifest\",result=\"miss\"" },
     { METRIC_MANIFEST_STALE,  "cache_requests_total", "kind=\"manifest\",result=\"stale\"" },
     { METRIC_CACHED_BYTES_SERVED, "served_bytes_total", "origin=\"upstream\"",
-      "Bytes of blobs and manifests sent to clients, counted as each reply ends." },
+      "Bytes of blobs and manifests sent to clients." },
     { METRIC_LOCAL_BYTES_SERVED,  "served_bytes_total", "origin=\"local\"" },
     { METRIC_BYTES_FETCHED,    "fetched_bytes_total", NULL, "Bytes received from upstreams." },
     { METRIC_BYTES_PUSHED,     "pushed_bytes_total", NULL, "Bytes of blobs received from clients." },
@@ -114,6 +114,15 @@ static void add_counters(struct buf *out)
     }
 }
 
+static void add_waits(struct buf *out)
+{
+    add_family(out, "blob_wait_seconds_total", "counter",
+               "Time that replies with blobs took, by what they were waiting for.");
+    for (enum pace pace = 0; pace < PACE_COUNT; pace++)
+        buf_printf(out, "stowage_blob_wait_seconds_total{cause=\"%s\"} %.6f\n", pace_names[pace],
+                   (double)metric_value(METRIC_WAIT_UPSTREAM + pace) / 1e6);
+}
+
 static void add_histogram(struct buf *out, enum kind kind)
 {
     const char *name = "stowage_request_duration_seconds", *route = kind_names[kind];
@@ -169,12 +178,16 @@ static void add_state(struct buf *out, struct api *api)
 static void merge_health(struct upstream_health *sum, const struct upstream_health *one)
 {
     /* Any client can request a matching host that does not exist, so one working host counts. */
-    if (one->contacted || one->down)
+    if (one->contacted || one->down || one->failing) {
+        sum->failing =
+            (one->failing || one->down) && (sum->failing || sum->down || !sum->contacted);
         sum->down = one->down && (sum->down || !sum->contacted);
-    sum->contacted |= one->contacted || one->down;
+        sum->contacted = true;
+    }
     sum->login_refused |= one->login_refused;
     sum->requests += one->requests;
     sum->failures += one->failures;
+    sum->failed_fetches += one->failed_fetches;
     sum->retry_at = MAX(sum->retry_at, one->retry_at);
     if (one->rate_limit_remaining >= 0 &&
         (sum->rate_limit_remaining < 0 || one->rate_limit_remaining < sum->rate_limit_remaining))
@@ -210,9 +223,11 @@ static void add_upstreams(struct buf *out, const struct request *request)
     static const struct {
         const char *name, *type, *help;
     } families[] = {
-        { "upstream_up", "gauge", "0 if the last request to the upstream met an outage." },
+        { "upstream_up", "gauge", "0 if pulls from the upstream fail, whoever asks." },
         { "upstream_requests_total", "counter", "Requests to the upstream." },
         { "upstream_failures_total", "counter", "Requests to the upstream that failed." },
+        { "upstream_failed_fetches_total", "counter",
+          "Manifests and blobs that could not be fetched, through no fault of the client." },
         { "upstream_rate_limit_remaining", "gauge", "Pulls left, if the upstream says." },
     };
     AUTO(drop_mem) struct upstream_health *health = admin_upstream_health(request);
@@ -220,8 +235,10 @@ static void add_upstreams(struct buf *out, const struct request *request)
     for (size_t family = 0; family < LENGTH(families); family++) {
         add_family(out, families[family].name, families[family].type, families[family].help);
         for (size_t i = 0; i < request->config->upstream_count; i++) {
-            int64_t values[] = { !health[i].down, (int64_t)health[i].requests,
-                                 (int64_t)health[i].failures, health[i].rate_limit_remaining };
+            int64_t values[] = { !health[i].down && !health[i].failing && !health[i].login_refused,
+                                 (int64_t)health[i].requests, (int64_t)health[i].failures,
+                                 (int64_t)health[i].failed_fetches,
+                                 health[i].rate_limit_remaining };
             AUTO(buf_drop) struct buf label = { 0 };
 
             buf_add_str(&label, "upstream=");
@@ -251,6 +268,7 @@ bool serve_metrics(struct request *request, UNUSED struct error *err)
 
     add_state(&out, request->api);
     add_counters(&out);
+    add_waits(&out);
     add_upstreams(&out, request);
     add_peers(&out, cache_peers(request->api->cache));
     add_requests(&out);

@@ -1,8 +1,9 @@
 /* The figures that the status page polls. */
 #include "common/metrics.h"
 #include "registry/api/admin/admin.h"
+#include "storage/savings.h"
 
-#define MAX_DOWNLOADS 100
+#define MAX_DOWNLOADS 1000
 
 static json_t *json_count(uint64_t count)
 {
@@ -14,25 +15,62 @@ static json_t *json_metric(enum metric metric)
     return json_count(metric_value(metric));
 }
 
-static json_t *describe_downloads(const struct request *request)
+static json_t *describe_savings(const struct request *request)
+{
+    struct savings total = store_savings(request_store(request));
+    uint64_t saved = total.served - MIN(total.served, total.fetched);
+
+    /* clang-format off */
+    return json_pack("{so so so so so}",
+        "since", json_time(total.since),
+        "served", json_count(total.served),
+        "fetched", json_count(total.fetched),
+        "saved", json_count(saved),
+        "hit_rate", total.served ? json_real((double)saved / (double)total.served) : json_null());
+    /* clang-format on */
+}
+
+static json_t *describe_download(const struct download_status *download, bool for_operator)
+{
+    bool has_end = download->size != SIZE_UNKNOWN && download->rate;
+    uint64_t left = download->size - MIN(download->size, download->arrived);
+
+    /* clang-format off */
+    return json_pack("{ss ss so so si so so so ss so ss}",
+        "repository", repo_text(&download->repo).text,
+        "digest", digest_text(&download->digest).text,
+        "size", json_count(download->size),
+        "arrived", json_count(download->arrived),
+        "clients", (int)download->clients,
+        "rate", json_count(download->rate),
+        "seconds_left", has_end ? json_count(howmany(left, download->rate)) : json_null(),
+        "started", json_time(clock_wall_ms() - download->age),
+        "source", source_names[download->source],
+        "source_name", json_text(for_operator || download->source != SOURCE_PEER ? download->source_name : NULL),
+        "pace", pace_names[download->pace]);
+    /* clang-format on */
+}
+
+static void add_downloads(json_t *status, const struct request *request)
 {
     size_t count;
     AUTO(drop_mem) struct download_status *all = cache_downloads(request->api->cache, &count);
+    bool for_operator = operator_is_caller(request);
+    uint64_t visible = 0, rate = 0, clients = 0;
     json_t *list = json_array();
 
-    for (size_t i = 0; i < count && json_array_size(list) < MAX_DOWNLOADS; i++) {
-        if (!admin_may_see(request, &all[i].repo))
+    for (const struct download_status *download = all; download < all + count; download++) {
+        if (!admin_may_see(request, &download->repo))
             continue;
-        /* clang-format off */
-        json_array_append_new(list, json_pack("{ss ss so so si}",
-            "repository", repo_text(&all[i].repo).text,
-            "digest", digest_text(&all[i].digest).text,
-            "size", json_count(all[i].size),
-            "arrived", json_count(all[i].arrived),
-            "clients", (int)all[i].clients));
-        /* clang-format on */
+        rate += download->rate;
+        clients += download->clients;
+        if (++visible <= MAX_DOWNLOADS)
+            json_array_append_new(list, describe_download(download, for_operator));
     }
-    return list;
+    json_object_set_new(status, "downloads", list);
+    json_object_set_new(status, "download_totals",
+                        json_pack("{so so so}", "count", json_count(visible), "rate",
+                                  json_count(rate), "clients", json_count(clients)));
 }
 
 /* The error may name any repository of its host, so it requires the right to all of them. */
@@ -51,7 +89,9 @@ static const char *state_of(const struct upstream_health *health)
         return "login refused";
     if (health->retry_at > clock_ms())
         return "limited";
-    return health->down ? "down" : health->contacted ? "up" : "unused";
+    if (health->down || health->failing)
+        return health->down ? "down" : "failing";
+    return health->contacted ? "up" : "unused";
 }
 
 static json_t *describe_upstreams(const struct request *request)
@@ -109,9 +149,8 @@ bool serve_status(struct request *request, UNUSED struct error *err)
 {
     struct store_usage disk = store_usage(request_store(request));
 
-    reply_header(request, "Cache-Control", "no-store");
     /* clang-format off */
-    return reply_json(request, MHD_HTTP_OK, TYPE_JSON, json_pack(
+    json_t *status = json_pack(
         "{ss so so si s{so so so so} s{so so} s{so so so} so so so*}",
         "version", STOWAGE_VERSION,
         "started", json_time(request->api->started),
@@ -129,8 +168,12 @@ bool serve_status(struct request *request, UNUSED struct error *err)
             "used", json_count(disk.used),
             "limit", json_count(disk.limit),
             "evictable", json_count(disk.evictable),
-        "downloads", describe_downloads(request),
+        "savings", describe_savings(request),
         "upstreams", describe_upstreams(request),
-        "peers", describe_peers(request)));
+        "peers", describe_peers(request));
     /* clang-format on */
+
+    add_downloads(status, request);
+    reply_header(request, "Cache-Control", "no-store");
+    return reply_json(request, MHD_HTTP_OK, TYPE_JSON, status);
 }

@@ -1,7 +1,12 @@
-/* An upstream's health: its counters, its last failure, and whether it is down. */
+/* An upstream's health: its counters, its last failure, whether it is down, and whether pulls from
+ * it succeed. */
 #include "registry/origin/upstream/private.h"
 
 #include "registry/origin/upstream/reply.h"
+
+/* A kind of fetch may not be needed again for days. Its failure stops counting once the upstream
+ * works otherwise and kubelet, which retries a pull within five minutes, has not repeated it. */
+#define FAILURE_LIFETIME (10 * MINUTE)
 
 void upstream_health(struct upstream *upstream, struct upstream_health *out)
 {
@@ -42,6 +47,56 @@ void health_record_failure(struct upstream *upstream, const struct error *failur
     note_error(&state->health, failure);
 }
 
+/* Needs the lock. */
+static void note_fetch_failure(struct upstream_state *state, enum fetch_kind kind,
+                               const struct error *failure)
+{
+    state->fetches[kind].failed_at = clock_ms();
+    state->health.failing = true;
+    state->health.failed_fetches++;
+    note_error(&state->health, failure);
+}
+
+/* Needs the lock. A fetch that was under way at a failure does not show that its cause is gone. */
+static void note_fetch_success(struct upstream_state *state, enum fetch_kind kind, int64_t since)
+{
+    int64_t now = state->fetches[kind].worked_at = clock_ms();
+
+    state->health.failing = false;
+    for (enum fetch_kind other = 0; other < FETCH_KIND_COUNT; other++) {
+        int64_t *failed_at = &state->fetches[other].failed_at;
+        bool is_disproved = (other == kind || other == FETCH_HEAD) && since >= *failed_at;
+
+        if (is_disproved || now - *failed_at > FAILURE_LIFETIME)
+            *failed_at = 0;
+        state->health.failing |= *failed_at != 0;
+    }
+}
+
+/* A wrong name or one client's login fails only that client, and so does that login's quota. */
+static bool would_fail_anyone(const struct upstream *upstream, const struct error *failure)
+{
+    return failure->kind == ERR_UPSTREAM || failure->kind == ERR_MISCONFIGURED ||
+           failure->kind == ERR_TIMEOUT || failure->kind == ERR_LOOP ||
+           (failure->kind == ERR_RATE_LIMITED && !upstream->config->passthrough);
+}
+
+void upstream_note_fetch(struct upstream *upstream, enum fetch_kind kind, int64_t since,
+                         const struct error *failure)
+{
+    struct upstream_state *state = upstream->state;
+
+    LOCKED(&state->lock);
+    if (!failure)
+        note_fetch_success(state, kind, since);
+    else if (failure->kind == ERR_TIMEOUT && state->fetches[kind].worked_at > since)
+        return; /* one lost connection, or an outage that has ended */
+    else if (would_fail_anyone(upstream, failure))
+        note_fetch_failure(state, kind, failure);
+    else if (failure->kind == ERR_UNAUTHORIZED && state->health.login_refused)
+        state->health.failed_fetches++;
+}
+
 /* The status shows a local error, since the operator has to act, but it is no outage. */
 static void record_local_failure(struct upstream *upstream, const struct error *failure)
 {
@@ -75,6 +130,12 @@ void health_record(const struct call *call, const struct error *failure)
     LOCKED(&state->lock);
     state->health.contacted = true;
     state->health.requests++;
+    if (failure && call->blocked && call->request->resource <= UPSTREAM_BLOB)
+        note_fetch_failure(state,
+                           call->request->head                        ? FETCH_HEAD
+                           : call->request->resource == UPSTREAM_BLOB ? FETCH_BLOB
+                                                                      : FETCH_MANIFEST,
+                           failure);
     if (!outage) {
         note_down(&state->health, false);
         state->answered_at = clock_ms();

@@ -35,7 +35,11 @@ struct upstream_state {
 
     pthread_mutex_t lock; /* of the rest */
     struct upstream_health health;
-    int64_t answered_at;        /* clock_ms() of the last result that was no outage */
+    int64_t answered_at; /* clock_ms() of the last result that was no outage */
+    struct {
+        int64_t failed_at; /* clock_ms(); 0 once the failure no longer counts */
+        int64_t worked_at;
+    } fetches[FETCH_KIND_COUNT];
     struct challenge challenge; /* the last one, and the repository that it was for */
     char *challenge_name;
 };
@@ -84,6 +88,7 @@ struct call {
     int status;   /* of the reply for the resource, or 0 if there was none */
     bool hung_up; /* the server closed the connection instead of replying */
     bool outage;  /* the upstream is down, as opposed to refusing the request */
+    bool blocked; /* the refusal is a web page, so it is a proxy's and not the registry's */
     bool local;   /* the failure is local, and says nothing about the upstream */
 };
 

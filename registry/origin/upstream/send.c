@@ -348,6 +348,16 @@ static enum error_kind kind_of_status(int status)
     }
 }
 
+/* Registries send web pages too: for a 401, for an unknown route, and from their load balancers. */
+static bool is_block_page(const struct call *call, struct http_stream *reply)
+{
+    int status = http_status(reply);
+
+    return (status == 403 || status == 451) && !login_of_client(call) &&
+           text_after_nocase(http_header(reply, "Content-Type") ?: "", "text/html") &&
+           !http_header(reply, "Docker-Distribution-Api-Version");
+}
+
 bool fail_with_status(struct call *call, const struct url *url, const char *who,
                       struct http_stream *reply, struct error *err)
 {
@@ -358,6 +368,12 @@ bool fail_with_status(struct call *call, const struct url *url, const char *who,
     if (status == 400 && is_tls_port(call, url))
         return fail_as_tls_port(call, err);
     call->outage = status == 429 || status >= 500;
+    call->blocked = is_block_page(call, reply);
+    if (call->blocked)
+        return fail(err, kind_of_status(status),
+                    "%s %s answered %d with a web page" FIX
+                    "if a proxy or a firewall sent it, allow that host there",
+                    who, url->authority, status);
     return fail(err, kind_of_status(status), "%s %s answered %d%s%s%s", who, url->authority, status,
                 *message.text ? " (" : "", message.text, *message.text ? ")" : "");
 }

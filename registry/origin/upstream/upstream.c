@@ -144,13 +144,17 @@ static void inherit_state(const struct upstream *old, struct upstream *new)
     if (!is_same_account(old, new)) {
         new->state->health.requests = health->requests;
         new->state->health.failures = health->failures;
+        new->state->health.failed_fetches = health->failed_fetches;
         return;
     }
     state_drop(&new->state);
     new->state = old->state;
     new->state->references++;
-    if (health->down && !is_same_route(old, new))
-        health->down = health->contacted = false;
+    if ((health->down || health->failing) && !is_same_route(old, new)) {
+        health->down = health->failing = health->contacted = false;
+        for (enum fetch_kind kind = 0; kind < FETCH_KIND_COUNT; kind++)
+            old->state->fetches[kind].failed_at = 0;
+    }
     if (!text_equal(old->login_version.text, new->login_version.text))
         health->login_refused = false;
 }

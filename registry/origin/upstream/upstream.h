@@ -44,17 +44,26 @@ struct upstream_health {
     bool down;               /* the last request failed with an outage, or was too slow */
     int64_t observed_at;     /* clock_ms() of the latest evidence for `down`, either way; or 0 */
     bool login_refused;      /* the configured login was refused, and has not worked since */
+    bool failing;            /* it may answer, but manifests or blobs cannot be fetched */
     int64_t retry_at;        /* clock_ms() before which Retry-After forbids requests */
     int64_t last_error_time; /* clock_wall_ms(); 0 for none */
     struct error last_error;
     int64_t rate_limit_remaining; /* -1 if the upstream does not say */
-    uint64_t requests, failures;
+    uint64_t requests, failures, failed_fetches;
 };
 
 void upstream_health(struct upstream *upstream, struct upstream_health *out);
 
 /* Records an outage that the caller saw, such as an answer that is overdue. */
 void upstream_mark_down(struct upstream *upstream, const struct error *why);
+
+enum fetch_kind { FETCH_HEAD, FETCH_MANIFEST, FETCH_BLOB, FETCH_KIND_COUNT };
+
+/* Records how a fetch that began at `since` ended, after its retries and the check of its content.
+ * `failure` is NULL for success. This sets `failing`, which only informs the operator: it is `down`
+ * that makes the cache fall back on what it has. */
+void upstream_note_fetch(struct upstream *upstream, enum fetch_kind kind, int64_t since,
+                         const struct error *failure);
 
 /* The health of each configured host, then of those that patterns admitted. The caller frees it. */
 struct upstream_health *upstream_set_health(struct upstream_set *set, size_t *count);

@@ -173,7 +173,7 @@ static bool await_first_reply(struct download_client *client, int64_t deadline)
 
         if (clock_ms() >= silent_at)
             return false;
-        cond_wait_for_client(&download->for_clients, &download->lock, MIN(deadline, silent_at));
+        download_wait_metered(download, MIN(deadline, silent_at));
     }
     return download->state != DOWNLOAD_STARTING || client->background || download->was_queued;
 }
@@ -190,11 +190,15 @@ bool download_await_start(struct download_client *client, uint64_t *size, struct
 
     if (client_is_gone())
         return fail_client_gone(err);
-    if (!in_time)
-        return fail(err, ERR_TIMEOUT,
-                    "upstream %s has sent nothing of %s in time; the download goes on waiting for "
-                    "it, so try again",
-                    origin->name, digest_text(&download->digest).text);
+    if (!in_time) {
+        error_set(err, ERR_TIMEOUT,
+                  "upstream %s has sent nothing of %s in time; the download goes on waiting for "
+                  "it, so try again",
+                  origin->name, digest_text(&download->digest).text);
+        if (download->requested_at)
+            download_report(download, err);
+        return false;
+    }
     /* An empty body has no last byte to hold back, so its headers wait instead. */
     while (download->state == DOWNLOAD_RUNNING && download->size == 0)
         pthread_cond_wait(&download->for_clients, &download->lock);
@@ -355,10 +359,9 @@ static ssize_t await_bytes(struct download_client *client, struct error *err)
 
         int64_t now = clock_ms(), quiet_until = download->announced_at + ANNOUNCE_INTERVAL;
         client->waiting = true;
-        cond_wait_for_client(&download->for_clients, &download->lock,
-                             is_withheld(client) ? download->withheld_until
-                             : now < quiet_until ? quiet_until
-                                                 : now + MINUTE);
+        download_wait_metered(download, is_withheld(client) ? download->withheld_until
+                                        : now < quiet_until ? quiet_until
+                                                            : now + MINUTE);
         if (client_is_gone()) {
             client->waiting = fail_client_gone(err);
             return -1;

@@ -408,7 +408,10 @@ static void verify(struct download *download)
         if (plan_supplied(&download->plan, (int)i))
             buf_printf(&suppliers, "%s%s", suppliers.length ? " or " : "",
                        download->origins[i]->name);
-    error_set(&err, ERR_UPSTREAM, "%s sent wrong bytes for %s: they hash to %s, and were discarded",
+    error_set(&err, ERR_UPSTREAM,
+              "%s sent wrong bytes for %s: they hash to %s, and were discarded" FIX
+              "if it happens again, look for a proxy that alters downloads, or push the image "
+              "there again",
               suppliers.data ?: download->first_origin->name, digest_text(&download->digest).text,
               digest_text(&actual).text);
     download->wrong_bytes = true;
@@ -454,6 +457,7 @@ static void supervisor_main(void *arg)
     }
     if (download->state == DOWNLOAD_RUNNING)
         verify(download);
+    download_report(download, download->state == DOWNLOAD_FAILED ? &download->error : NULL);
     if (download->state == DOWNLOAD_COMPLETE)
         await_writer(download);
     else if (download->error.kind != ERR_NOT_FOUND && download->error.kind != ERR_BUSY &&
@@ -555,27 +559,4 @@ void download_task_done(struct download *download)
         download_unref(successor);
     }
     download_unref(download);
-}
-
-struct download_status *cache_downloads(struct cache *cache, size_t *count)
-{
-    struct downloads *engine = cache->engine;
-    struct download *download;
-
-    LOCKED(&engine->lock);
-    struct download_status *list = xresize(NULL, engine->count, sizeof *list);
-
-    *count = 0;
-    TAILQ_FOREACH (download, &engine->all, link) {
-        struct download_status *status = &list[(*count)++];
-        struct download_client *client;
-
-        pthread_mutex_lock(&download->lock);
-        *status = (struct download_status){ download->first_origin->repo, download->digest,
-                                            download->size, plan_arrived(&download->plan) };
-        TAILQ_FOREACH (client, &download->clients, link)
-            status->clients++;
-        pthread_mutex_unlock(&download->lock);
-    }
-    return list;
 }

@@ -158,14 +158,16 @@ static bool await_room(struct fetcher *fetcher)
         }
         download->ticket.idle = clock_ms() - since >= IDLE_AFTER;
         if (download->storing == STORING && writer_is_too_slow(download) &&
-            download_has_waiting_client(download))
+            download_has_waiting_client(download)) {
             download_stop_storing(
                 download, STORING_LATER,
                 &(struct error){ ERR_IO, "the data folder's disk is too slow for the clients, so "
                                          "the blob is stored by a second download" });
-        else
-            cond_wait_until(&download->for_fetchers, &download->lock,
-                            clock_ms() + DISK_LAG_THRESHOLD);
+            continue;
+        }
+        download->fetchers_without_room++;
+        cond_wait_until(&download->for_fetchers, &download->lock, clock_ms() + DISK_LAG_THRESHOLD);
+        download->fetchers_without_room--;
     }
     return false;
 }
@@ -187,6 +189,7 @@ static bool fetch_chunk(struct fetcher *fetcher, struct error *err)
         chunk->length = (size_t)got;
         window_insert(&download->window, chunk);
         piece->filled += (uint64_t)got;
+        download_count_arrival(download, (uint64_t)got);
     } else {
         window_recycle(&download->window, chunk);
     }

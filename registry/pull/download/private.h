@@ -31,6 +31,14 @@
 /* How far the disk may fall behind a small blob before clients stop waiting for it. */
 #define DISK_MAX_WAIT SECOND
 
+/* A download's rate is that of so many of the last seconds. */
+#define RATE_SECONDS 5
+
+struct arrivals {
+    int64_t second; /* of the download's life */
+    uint64_t bytes;
+};
+
 /* A blob that came from peers and did not match its digest. */
 struct mismatch {
     struct digest digest;
@@ -103,7 +111,8 @@ struct download {
     struct error error; /* why it failed */
     TAILQ_HEAD(, download_client) clients;
     TAILQ_HEAD(fetcher_list, fetcher) fetchers;
-    unsigned fetcher_count;
+    unsigned fetcher_count, fetchers_without_room;
+    struct arrivals arrivals[RATE_SECONDS];
 
     struct origin **origins; /* tried in order */
     size_t origin_count, current_origin;
@@ -204,6 +213,14 @@ void router_main(void *download);
 /* Needs the lock. Remembers wrong bytes for the next download of the blob. False if no peer
  * supplied any. */
 bool router_note_mismatch(struct download *download);
+
+/* status.c. All need the download's lock. */
+
+/* A client's wait for a change, which its meter charges to whatever holds the download up. */
+void download_wait_metered(struct download *download, int64_t deadline);
+void download_count_arrival(struct download *download, uint64_t bytes);
+/* Tells the origin how the download went, for its health. `failure` is NULL for success. */
+void download_report(const struct download *download, const struct error *failure);
 
 /* writer.c */
 

@@ -25,7 +25,7 @@ struct queue_ticket {
     _Atomic uint64_t remaining; /* bytes, or SIZE_UNKNOWN */
 
     /* Under the queue's lock. */
-    unsigned held; /* slots that are granted and not revoked */
+    _Atomic unsigned held; /* slots that are granted and not revoked; anyone may read it */
     int64_t released_at;
 };
 

@@ -98,7 +98,8 @@ SCENES = {
     "StowageDown": {'up{job="stowage"}': ("1x20", "0x20")},
     "StowageUpstreamDown": {
         "stowage_upstream_up": ("0x20", "0x20"),
-        "stowage_upstream_failures_total": ("3x20", "0+3x20"),
+        "stowage_upstream_failures_total": ("3x20", "3x20"),
+        "stowage_upstream_failed_fetches_total": ("3x20", "0+3x20"),
     },
     "StowageRateLimitLow": {
         "stowage_upstream_rate_limit_remaining": ("80x20", "3x20"),

@@ -132,7 +132,8 @@ def test_a_broken_credential_helper_does_not_mark_the_upstream_down(origin, make
 
     assert "credential helper" in stowage.get(origin.add_image("app").tag_path).expect(502).message
 
-    assert stowage.metrics().get(UP) != 0 and stowage.metrics()[FAILURES] == 0
+    assert stowage.get("/api/v1/status").json()["upstreams"][0]["state"] == "failing"
+    assert stowage.metrics()[UP] == 0 and stowage.metrics()[FAILURES] == 0
 
 
 def test_a_shared_wait_for_a_silent_token_service_ends_for_all(origin, make_stowage):
