@@ -73,7 +73,7 @@ void meter_stop(void)
     current = NULL;
 }
 
-void meter_set_source(enum source source)
+void meter_set_source(enum byte_source source)
 {
     if (current)
         current->source = source;
@@ -91,7 +91,7 @@ void meter_read(const struct meter *meter, struct meter_reading *sum)
 {
     enum pace waiting = meter->pace;
 
-    for (enum source source = 0; source < SOURCE_COUNT; source++)
+    for (enum byte_source source = 0; source < SOURCE_COUNT; source++)
         sum->bytes[source] += meter->bytes[source];
     for (enum pace pace = 0; pace < PACE_COUNT; pace++)
         sum->waited_us[pace] += meter->waited_us[pace];
@@ -103,7 +103,7 @@ void meter_read(const struct meter *meter, struct meter_reading *sum)
 
 void reading_add(struct meter_reading *sum, const struct meter_reading *more)
 {
-    for (enum source source = 0; source < SOURCE_COUNT; source++)
+    for (enum byte_source source = 0; source < SOURCE_COUNT; source++)
         sum->bytes[source] += more->bytes[source];
     for (enum pace pace = 0; pace < PACE_COUNT; pace++)
         sum->waited_us[pace] += more->waited_us[pace];
@@ -113,7 +113,7 @@ uint64_t reading_bytes(const struct meter_reading *reading)
 {
     uint64_t total = 0;
 
-    for (enum source source = 0; source < SOURCE_COUNT; source++)
+    for (enum byte_source source = 0; source < SOURCE_COUNT; source++)
         total += reading->bytes[source];
     return total;
 }

@@ -7,7 +7,7 @@
 
 #include "common/metrics.h"
 
-enum source { SOURCE_STORE, SOURCE_UPSTREAM, SOURCE_PEER, SOURCE_BUCKET, SOURCE_COUNT };
+enum byte_source { SOURCE_STORE, SOURCE_UPSTREAM, SOURCE_PEER, SOURCE_BUCKET, SOURCE_COUNT };
 
 /* What sets the pace. A peer or a bucket counts as the upstream, and the client includes the
  * network to it. The order is that of the METRIC_WAIT_ counters. */
@@ -28,7 +28,7 @@ struct meter {
     _Atomic enum pace pace;
 
     enum metric metric;
-    enum source source;
+    enum byte_source source;
     bool reads_disk;
     long sleeps; /* of the thread, when they were last counted */
 };
@@ -37,7 +37,7 @@ struct meter {
 void meter_start(struct meter *meter, enum metric metric);
 void meter_stop(void);
 
-void meter_set_source(enum source source); /* of the bytes from now on */
+void meter_set_source(enum byte_source source); /* of the bytes from now on */
 void meter_add_bytes(uint64_t count);
 
 /* Each says what the time from now until the next such call is spent on. A read counts for the disk

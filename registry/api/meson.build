@@ -19,6 +19,7 @@ api = declare_dependency(
     'admin/doctor.c', 'admin/health.c', 'admin/images.c',
     'admin/image_list.c', 'admin/info.c', 'admin/jobs.c',
     'admin/metrics.c', 'admin/page.c', 'admin/setup.c', 'admin/status.c',
+    'admin/activity.c', 'pull_log.c',
     'v2/lists.c', 'v2/pull.c', 'v2/push.c', 'v2/range.c',
     dependencies: api_needs,
   ),

@@ -137,6 +137,8 @@ static bool serve(struct request *request, struct error *err)
 
     if (serve_route == serve_blob || serve_route == serve_peer)
         meter_start(&request->meter, bytes_metric(request));
+    if (serve_route == serve_blob)
+        pull_log_begin_blob(request);
     return serve_route(request, err);
 }
 
@@ -232,6 +234,7 @@ void request_end(struct request *request, bool sent)
     upload_release(&request->upload);
     body_close(request, sent);
 
+    pull_log_end(request, sent);
     account(request, sent);
     net_conn_enter(request->conn, NET_IDLE);
 

@@ -106,8 +106,9 @@ struct request {
     bool delivered;         /* the whole reply has been sent without libmicrohttpd */
     bool abandoned;         /* the client had hung up when the handler or the body failed */
     enum outcome outcome;
-    struct meter meter; /* of a blob's reply */
-    struct error error; /* for the log; its kind is 0 if all went well */
+    struct meter meter;        /* of a blob's reply */
+    struct transfer *transfer; /* that reply in the activity log, or NULL */
+    struct error error;        /* for the log; its kind is 0 if all went well */
 };
 
 /* request.c */
@@ -139,6 +140,9 @@ char *url_for_reply(const struct request *request, const char *path);
 
 /* routes.c: finds the route and the target, and checks the caller's right to them. */
 bool route_request(struct request *request, struct error *err);
+
+/* Whether a HEAD for a manifest only asks if it needs to be pushed. */
+bool route_is_check_before_push(const struct request *request);
 
 /* Whether "host" or "host:port" means this server. */
 bool route_is_own_host(const struct request *request, const char *ns);
@@ -194,6 +198,13 @@ bool operator_require_removal(const struct request *request, const struct repo *
                               struct error *err);
 bool operator_is_caller(const struct request *request); /* for what a reply may reveal */
 
+/* pull_log.c: tells the activity log of the requests that are part of a pull. */
+
+/* The client's address, or the one that a proxy names. It is a label, and proves nothing. */
+const char *request_node(const struct request *request);
+void pull_log_begin_blob(struct request *request);
+void pull_log_end(struct request *request, bool sent); /* for every request */
+
 /* admin/page.c */
 
 /* Answers a person at a browser with request->error as a page. False for any other client. */
@@ -231,6 +242,7 @@ handler serve_tags, serve_referrers, serve_catalog;  /* lists.c */
 handler begin_upload, begin_chunk, serve_chunk;      /* push.c */
 handler serve_upload_status, serve_upload_cancel, serve_manifest_put, serve_delete;
 handler serve_health, serve_ready, serve_ca; /* health.c */
+handler serve_node_report;                   /* activity.c */
 handler serve_doctor;                        /* doctor.c */
 handler serve_info;                          /* info.c */
 handler serve_images, serve_image;           /* image_list.c */

@@ -42,6 +42,7 @@ static const struct route routes[] = {
     { GET,         PATH_OTHER, "/api/v1/info",   ACCESS_VIEW,  serve_info },
     { GET,         PATH_OTHER, "/api/v1/setup",  ACCESS_VIEW,  serve_setup },
     { GET,         PATH_OTHER, "/api/v1/status", ACCESS_VIEW,  serve_status },
+    { POST,        PATH_OTHER, "/api/v1/nodes",  ACCESS_VIEW,  serve_node_report, MAX_FORM_SIZE },
     { GET,         PATH_OTHER, "/api/v1/images", ACCESS_VIEW,  serve_images },
     { GET,         PATH_OTHER, "/api/v1/image",  ACCESS_VIEW,  serve_image },
     { POST,        PATH_OTHER, "/api/v1/warm",   ACCESS_ADMIN, serve_warm,   MAX_FORM_SIZE },
@@ -157,7 +158,7 @@ bool route_default_upstream(const struct request *request, const struct repo *lo
  * would make them skip the push. A token's scopes tell. Without one, containerd accepts just that
  * manifest's type. Only the request of go-containerregistry (crane) shows nothing but its name; it
  * pulls by GET. */
-static bool is_check_before_push(const struct request *request)
+bool route_is_check_before_push(const struct request *request)
 {
     const char *accept = request_header(request, "Accept");
     const char *agent = request_header(request, "User-Agent");
@@ -177,7 +178,8 @@ static void fall_back_to_default(struct request *request)
     const struct digest *blob =
         request->path.kind == PATH_BLOB ? &request->path.reference.digest : NULL;
 
-    if (!route_default_upstream(request, local, &default_target) || is_check_before_push(request) ||
+    if (!route_default_upstream(request, local, &default_target) ||
+        route_is_check_before_push(request) ||
         pushed_takes_precedence(request->api->cache, local, &default_target.repo, blob))
         return;
     request->target = default_target;

@@ -14,7 +14,7 @@ struct command {
     const struct batch *batch; /* if `run` is batch_run */
 };
 
-extern const struct command serve_command, check_command, health_command;
+extern const struct command serve_command, check_command, health_command, status_command;
 extern const struct command warm_command, ls_command, rm_command, pin_command, unpin_command,
     verify_command, move_command, node_config_command, doctor_command;
 

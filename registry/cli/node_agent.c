@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "common/encoding.h"
 #include "common/file.h"
 #include "common/log.h"
 #include "registry/cli/node_status.h"
@@ -17,6 +18,7 @@
 #define REFRESH_INTERVAL (10 * SECOND)
 #define RECOVERY_MAX_WAIT MINUTE
 #define LEASE_INTERVAL MINUTE
+#define REPORT_INTERVAL (30 * SECOND)
 
 /* Probing containerd adds a line to its log, and the answer changes only when it restarts. */
 #define ASK_INTERVAL_CURRENT (10 * MINUTE)
@@ -27,6 +29,7 @@ struct node_agent {
     const struct runtime *runtime;
     struct node_status *status;
     struct node_report report;
+    int64_t report_at;    /* when the server is next told of it */
     struct strings notes; /* of the last plan, which have been logged */
 
     struct node_job *job; /* with the server's last answers, if it has given any */
@@ -66,13 +69,35 @@ static void set_report(struct node_agent *agent, bool uses_cache, const char *re
     vsnprintf(report->detail.text, sizeof report->detail.text, fmt, args);
     va_end(args);
     make_printable(report->detail.text);
-    if (!text_equal(reason, report->reason))
+    if (!text_equal(reason, report->reason)) {
         log_event(uses_cache ? LOG_INFO : LOG_WARN,
                   uses_cache ? "the node uses the cache" : "the node does not use the cache",
                   LOG_STR("reason", reason), LOG_STR("detail", report->detail.text));
+        agent->report_at = 0;
+    }
     report->uses_cache = uses_cache;
     report->reason = reason;
     node_status_set(agent->status, report);
+}
+
+/* For the server's status page. A server that is older than this agent refuses the report. */
+static void send_report(struct node_agent *agent)
+{
+    const struct node_report *report = &agent->report;
+    struct error err;
+
+    if (agent->is_unreachable || !agent->job->info || clock_ms() < agent->report_at)
+        return;
+    agent->report_at = clock_ms() + REPORT_INTERVAL;
+
+    AUTO(drop_str) char *name = kubernetes_node_name();
+    json_auto_t *body = json_pack("{so ss sb ss so}", "name", json_text(name), "runtime",
+                                  report->runtime, "uses_cache", report->uses_cache, "reason",
+                                  report->reason, "detail", json_text(report->detail.text));
+    json_auto_t *reply = client_call(&agent->job->client, "/api/v1/nodes", body, &err);
+
+    if (!reply)
+        log_event(LOG_DEBUG, "cannot report to the server", LOG_ERR(&err));
 }
 
 /* Fetches the server's settings. On failure the previous ones are kept. */
@@ -268,6 +293,7 @@ static void restart(struct node_agent *agent)
     struct error failure, err;
 
     set_report(agent, false, "restarting", "%s is being restarted", agent->runtime->name);
+    send_report(agent);
     agent->has_unverifiable_change = false;
     if (restart_and_wait(agent, &failure)) {
         agent->has_unread_change = false;
@@ -413,6 +439,7 @@ int node_agent_run(const struct agent_options *options, struct node_job *job)
         return report(err.kind == ERR_INVALID ? EXIT_USAGE : EXIT_FAILED, &err);
     do {
         check_node(&agent);
+        send_report(&agent);
         renew_or_release_lease(&agent);
     } while (sigtimedwait(&signals, NULL, &interval) < 0);
     return finish(&agent);

@@ -139,7 +139,8 @@ static bool serve(const struct config_source *source, struct config *config, str
     AUTO(peers_drop) struct peers *peers = NULL;
     AUTO(uploads_drop) struct uploads *uploads = NULL;
     AUTO(convert_queue_drop) struct convert_queue *convert_queue = NULL;
-    AUTO(cache_drop) struct cache *cache = NULL; /* waits for the threads that use those three */
+    AUTO(activity_drop) struct activity_log *activity = NULL;
+    AUTO(cache_drop) struct cache *cache = NULL; /* waits for the threads that use those four */
     AUTO(completion_drop) struct completion *completion = NULL;
     AUTO(pin_tasks_drop) struct pin_tasks pin_tasks = { 0 };
     AUTO(net_drop) struct net *net = NULL;
@@ -160,13 +161,15 @@ static bool serve(const struct config_source *source, struct config *config, str
         return false;
     uploads = uploads_new(cache);
     convert_queue = convert_queue_new(cache);
+    activity = activity_new(cache);
     completion = completion_new(cache);
     if (!(net = net_open(config, err)) ||
         (config->peers.members.count && !(peers = peers_new(config, net_port(net), err))))
         return false;
     if (peers)
         cache_join_fleet(cache, peers);
-    if (!(api = api_start(config, (struct fleet){ cache, uploads, convert_queue }, net, err)))
+    if (!(api = api_start(config, (struct fleet){ cache, uploads, convert_queue, activity }, net,
+                          err)))
         return false;
     pin_tasks =
         (struct pin_tasks){ pin_task_new(&preload_task, cache), pin_task_new(&pod_task, cache) };

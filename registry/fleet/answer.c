@@ -42,6 +42,13 @@ static bool answer_check_blob(struct cache *cache, const json_t *request, UNUSED
     return true;
 }
 
+static bool answer_activity(const struct fleet *fleet, const json_t *request,
+                            struct fleet_answer *out, UNUSED struct error *err)
+{
+    activity_answer(fleet->activity, request, out->fields);
+    return true;
+}
+
 /* Each has one handler, of the form that it needs. */
 static const struct {
     const char *op;
@@ -70,6 +77,7 @@ static const struct {
     { "pin_pushed", .with_fleet = answer_pin_pushed },
     { "unpin", .with_fleet = answer_unpin },
     { "remove", .with_fleet = answer_remove },
+    { "activity", .with_fleet = answer_activity },
 };
 
 bool fleet_answer(const struct fleet *fleet, const json_t *request, struct fleet_answer *out,

@@ -4,6 +4,7 @@
  * Ownership: struct fleet borrows its members. Threads: any function, any thread. */
 #pragma once
 
+#include "registry/activity/activity.h"
 #include "registry/derive/convert_queue.h"
 #include "registry/images/images.h"
 #include "registry/images/warm_job.h"
@@ -13,6 +14,7 @@ struct fleet {
     struct cache *cache;
     struct uploads *uploads;
     struct convert_queue *convert_queue;
+    struct activity_log *activity;
 };
 
 /* The answer to another member's request. Start from { json_object() }; fleet_answer_drop suits

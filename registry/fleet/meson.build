@@ -1,4 +1,4 @@
-fleet_needs = [derive, images, push]
+fleet_needs = [activity, derive, images, push]
 
 fleet = declare_dependency(
   dependencies: fleet_needs,

@@ -95,7 +95,7 @@ bool kubernetes_check_daemonset(const char *name, bool *is_deleted, struct error
     return set || *is_deleted;
 }
 
-static char *holder_name(void)
+char *kubernetes_node_name(void)
 {
     char host[HOST_NAME_MAX + 1] = "";
     const char *node = getenv("NODE_NAME");
@@ -125,7 +125,7 @@ static json_t *held_spec(const char *holder)
 
 bool kubernetes_update_lease(const char *name, bool takes, struct error *err)
 {
-    AUTO(drop_str) char *self = holder_name();
+    AUTO(drop_str) char *self = kubernetes_node_name();
     AUTO(url_drop) struct url url = { 0 };
     int status;
 

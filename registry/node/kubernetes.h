@@ -8,6 +8,9 @@
 /* Whether `name` can be the name of an object, and so is safe in a path. */
 bool kubernetes_is_name(const char *name);
 
+/* $NODE_NAME, or else the host's name. The caller frees it. */
+char *kubernetes_node_name(void);
+
 /* Sets `*is_deleted`. 401 and 403 count as deleted, since an uninstall deletes the account too. */
 bool kubernetes_check_daemonset(const char *name, bool *is_deleted, struct error *err);
 

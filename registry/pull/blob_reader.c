@@ -78,13 +78,23 @@ static bool may_share_with(const struct repo *holder, const void *arg)
 
 enum lookup_result { LOOKUP_FOUND, LOOKUP_MISSING, LOOKUP_RETRY, LOOKUP_FAILED };
 
+static bool open_stored(struct cache *cache, const struct repo *repo, const struct digest *digest,
+                        struct blob *blob, struct error *err)
+{
+    meter_wait(PACE_DISK);
+
+    bool is_open = blob_open(cache->store, repo, digest, blob, err);
+    meter_wait(is_open ? PACE_CLIENT : PACE_UPSTREAM);
+    return is_open;
+}
+
 static enum lookup_result look_in_store(struct cache *cache, const struct target *target,
                                         const struct digest *digest, struct blob *blob,
                                         struct error *err)
 {
     struct blob_info info;
 
-    if (blob_open(cache->store, &target->repo, digest, blob, err))
+    if (open_stored(cache, &target->repo, digest, blob, err))
         return LOOKUP_FOUND;
     if (!target->upstream)
         return LOOKUP_FAILED;
@@ -249,7 +259,7 @@ static bool find_in_bucket(struct blob_reader *reader, struct cache *cache,
     struct download_request request = { origin, *digest, BUCKET_HOST, target->background };
 
     /* An image that is still to be moved into the bucket is served from the data folder. */
-    if (blob_open(cache->store, &target->repo, digest, &reader->blob, err)) {
+    if (open_stored(cache, &target->repo, digest, &reader->blob, err)) {
         reader->size = reader->blob.size;
         return true;
     }

@@ -46,7 +46,7 @@ struct download_status {
     unsigned clients;
     uint64_t rate; /* bytes per second, lately */
     int64_t age;
-    enum source source;
+    enum byte_source source;
     char source_name[NAME_MAX_LENGTH + 1];
     enum pace pace; /* what it is waiting for */
 };

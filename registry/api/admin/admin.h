@@ -37,6 +37,15 @@ bool admin_is_visible(const struct repo *repo, const void *request); /* admin_ma
 bool admin_read_page(const struct request *request, size_t *limit, size_t *offset,
                      struct error *err);
 
+/* status.c */
+
+json_t *json_count(uint64_t count); /* null for SIZE_UNKNOWN */
+
+/* activity.c */
+
+/* Adds pulls, rollouts, failures and nodes, and to each listed member what it says of itself. */
+void admin_add_activity(json_t *status, const struct request *request);
+
 /* metrics.c */
 
 /* The health of an entry of the config. For a pattern it sums up the hosts that were admitted,

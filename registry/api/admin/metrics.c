@@ -235,9 +235,8 @@ static void add_upstreams(struct buf *out, const struct request *request)
     for (size_t family = 0; family < LENGTH(families); family++) {
         add_family(out, families[family].name, families[family].type, families[family].help);
         for (size_t i = 0; i < request->config->upstream_count; i++) {
-            int64_t values[] = { !health[i].down && !health[i].failing && !health[i].login_refused,
-                                 (int64_t)health[i].requests, (int64_t)health[i].failures,
-                                 (int64_t)health[i].failed_fetches,
+            int64_t values[] = { upstream_health_is_good(&health[i]), (int64_t)health[i].requests,
+                                 (int64_t)health[i].failures, (int64_t)health[i].failed_fetches,
                                  health[i].rate_limit_remaining };
             AUTO(buf_drop) struct buf label = { 0 };
 

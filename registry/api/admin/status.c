@@ -5,7 +5,7 @@
 
 #define MAX_DOWNLOADS 1000
 
-static json_t *json_count(uint64_t count)
+json_t *json_count(uint64_t count)
 {
     return count > INT64_MAX ? json_null() : json_integer((json_int_t)count);
 }
@@ -147,6 +147,9 @@ static json_t *describe_peers(const struct request *request)
 
 bool serve_status(struct request *request, UNUSED struct error *err)
 {
+    /* This may wait, and may find members down, so it comes before any figure is read. */
+    activity_ask_members(request->api->fleet.activity);
+
     struct store_usage disk = store_usage(request_store(request));
 
     /* clang-format off */
@@ -174,6 +177,7 @@ bool serve_status(struct request *request, UNUSED struct error *err)
     /* clang-format on */
 
     add_downloads(status, request);
+    admin_add_activity(status, request);
     reply_header(request, "Cache-Control", "no-store");
     return reply_json(request, MHD_HTTP_OK, TYPE_JSON, status);
 }

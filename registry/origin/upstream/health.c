@@ -8,6 +8,11 @@
  * works otherwise and kubelet, which retries a pull within five minutes, has not repeated it. */
 #define FAILURE_LIFETIME (10 * MINUTE)
 
+bool upstream_health_is_good(const struct upstream_health *health)
+{
+    return !health->down && !health->failing && !health->login_refused;
+}
+
 void upstream_health(struct upstream *upstream, struct upstream_health *out)
 {
     LOCKED(&upstream->state->lock);

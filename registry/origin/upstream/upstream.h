@@ -53,6 +53,7 @@ struct upstream_health {
 };
 
 void upstream_health(struct upstream *upstream, struct upstream_health *out);
+bool upstream_health_is_good(const struct upstream_health *health); /* pulls succeed */
 
 /* Records an outage that the caller saw, such as an answer that is overdue. */
 void upstream_mark_down(struct upstream *upstream, const struct error *why);

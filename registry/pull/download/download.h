@@ -59,7 +59,7 @@ bool download_is_refetched(const struct download_client *client);
 
 /* The origin that the download began with, which may not be the client's. */
 const struct origin *download_origin(const struct download_client *client);
-enum source download_source(const struct download_client *client); /* at present */
+enum byte_source download_source(const struct download_client *client); /* at present */
 bool download_is_starting(const struct download_client *client);
 bool download_is_complete(const struct download_client *client);
 

@@ -10,7 +10,7 @@ static bool is_copy_of(const struct origin *origin, const char *host)
     return text_equal(origin->repo.host, host);
 }
 
-static enum source source_of(const struct download *download)
+static enum byte_source source_of(const struct download *download)
 {
     const struct origin *origin = download->origins[download->current_origin];
 
@@ -19,7 +19,7 @@ static enum source source_of(const struct download *download)
     return is_copy_of(origin, BUCKET_HOST) ? SOURCE_BUCKET : SOURCE_UPSTREAM;
 }
 
-enum source download_source(const struct download_client *client)
+enum byte_source download_source(const struct download_client *client)
 {
     LOCKED(&client->download->lock);
     return source_of(client->download);

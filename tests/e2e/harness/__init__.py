@@ -5,6 +5,7 @@ origin    a scripted upstream registry, for faults
 wire      the HTTP server under it
 client    HTTP and TLS requests, streaming pulls, pushes
 server    the stowage process and its commands
+status    what /api/v1/status tells
 registry  distribution, as a real upstream
 s3        MinIO and Garage, and a proxy in front of them
 runtimes  containerd, dockerd, podman, skopeo, oras and helm

@@ -143,7 +143,7 @@ class Volume:
 class _Orders(ctypes.Structure):
     _fields_ = [*((name, ctypes.c_int32) for name in
                   ("countdown", "hits", "error", "lasting", "filesystem", "hurry",
-                   "sync_ms", "write_ms", "unlink_ms", "delayed")),
+                   "sync_ms", "write_ms", "unlink_ms", "read_ms", "delayed")),
                 ("call", ctypes.c_char * 20)]
 
 
@@ -174,18 +174,19 @@ class FaultyDisk:
         self.orders.countdown = nth
 
     @contextlib.contextmanager
-    def slow(self, sync=0, write=0, unlink=0):
+    def slow(self, sync=0, write=0, unlink=0, read=0):
         """Each sync, and each other call that changes the folder, takes this many seconds.
-        `unlink` sets a time for that call alone.
+        `unlink` sets a time for that call alone, and `read` one for reads.
 
         Leaving the context frees the calls that are still waiting.
         """
         self.orders.sync_ms, self.orders.write_ms = int(sync * 1000), int(write * 1000)
-        self.orders.unlink_ms = int(unlink * 1000)
+        self.orders.unlink_ms, self.orders.read_ms = int(unlink * 1000), int(read * 1000)
         try:
             yield
         finally:
             self.orders.sync_ms = self.orders.write_ms = self.orders.unlink_ms = 0
+            self.orders.read_ms = 0
 
     def await_delay(self):
         """Waits until the server is inside a slowed call."""

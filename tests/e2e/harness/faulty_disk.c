@@ -25,6 +25,7 @@ struct orders {
     int32_t hurry;      /* waits of many minutes, such as the scrub's, end after a moment */
     _Atomic int32_t sync_ms, write_ms; /* how long each sync, and each other change, takes */
     _Atomic int32_t unlink_ms;         /* unless it is 0, this replaces write_ms for an unlink */
+    _Atomic int32_t read_ms;
     _Atomic int32_t delayed;           /* how many calls are being delayed */
     char call[20];
 };
@@ -59,6 +60,8 @@ static void delay(const char *call, int fd)
 
     if (orders->unlink_ms && strcmp(call, "unlink") == 0)
         duration = &orders->unlink_ms;
+    if (strcmp(call, "read") == 0)
+        duration = &orders->read_ms;
     if (!*duration || !is_in_folder(fd))
         return;
     orders->delayed++;
@@ -69,7 +72,7 @@ static void delay(const char *call, int fd)
 
 static bool fails(const char *call, int fd, bool writes)
 {
-    if (orders && writes)
+    if (orders && (writes || strcmp(call, "read") == 0))
         delay(call, fd);
     if (!orders || orders->countdown + orders->hits == 0 || !is_in_folder(fd))
         return false;
@@ -119,6 +122,13 @@ int faulty_openat64(int fd, const char *path, int flags, ...)
     mode_t mode = flags & O_CREAT ? va_arg(rest, mode_t) : 0;
     va_end(rest);
     return fails("open", fd, flags & O_CREAT) ? -1 : REAL(openat64)(fd, path, flags, mode);
+}
+
+ssize_t faulty_sendfile64(int out, int fd, off_t *at, size_t n) __asm__("sendfile64");
+ssize_t faulty_sendfile64(int out, int fd, off_t *at, size_t n)
+{
+    delay("read", fd);
+    return REAL(sendfile64)(out, fd, at, n);
 }
 
 int faulty_statfs64(const char *path, struct statfs *out) __asm__("statfs64");

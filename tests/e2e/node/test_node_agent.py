@@ -12,6 +12,7 @@ import pytest
 
 from harness import BINARY, Client, need, run_stowage, wait_until
 from harness.node_files import CONFIG, HOSTS, K3S, configure, snapshot, undo, write
+from harness.status import status
 
 IMAGE = "origin.test/app:latest"
 CA = "etc/containerd/certs.d/stowage-ca.crt"
@@ -143,6 +144,19 @@ def test_files_that_others_spoil_are_repaired(watch, stowage, root):
     assert text_of(root / HOSTS) == right[HOSTS]
     undo("containerd", root)
     assert (text_of(root / HOSTS), text_of(root / CONFIG)) == ("not TOML", "version = 2\n")
+
+
+def test_the_server_hears_when_the_node_bypasses_it(watch, stowage, root):
+    (root / CONFIG).mkdir(parents=True)
+    watch(stowage, root, prefix=["env", "NODE_NAME=gpu-7"])
+
+    [node] = wait_until(lambda: status(stowage)["nodes"]["problems"])
+
+    assert (node["name"], node["runtime"], node["reason"]) == ("gpu-7", "containerd", "files_wrong")
+    assert CONFIG in node["detail"]
+    (root / CONFIG).rmdir()
+    wait_until(lambda: status(stowage)["nodes"]
+               == {"count": 1, "bypassing": 0, "silent": 0, "problems": []})
 
 
 def test_new_upstreams_and_a_new_ca_reach_the_node(watch, stowage, origin, root):
