@@ -19,7 +19,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.upstream }} is failing; only cached images can be pulled from it."
+          summary: "Pulls from {{ $labels.upstream }} fail unless they are cached; stowage status says why."
 
       - alert: StowageRateLimitLow
         expr: >

@@ -12,7 +12,7 @@ paths = {
 }
 
 install_man(configure_file(input: 'stowage.1.in', output: 'stowage.1', configuration: paths))
-install_data(example, 'haproxy.cfg', install_dir: docdir)
+install_data(example, 'alerts.yaml', 'dashboard.json', 'haproxy.cfg', install_dir: docdir)
 install_data('completion/stowage.bash', rename: 'stowage',
   install_dir: datadir / 'bash-completion' / 'completions')
 install_data('completion/stowage.zsh', rename: '_stowage',

@@ -1,13 +1,17 @@
-"""/metrics, and the alert rules that rest on it."""
+"""/metrics, and the alert rules and the dashboard that rest on it."""
 
+import json
 import re
 import time
 
 import yaml
 
-from harness import KIB, MIB, ROOT, basic, make_blob, run, wait_until, write_htpasswd
+from harness import (
+    BINARY, KIB, MIB, ROOT, Client, basic, make_blob, run, wait_until, write_htpasswd,
+)
 
 RULES = ROOT / "deploy/alerts.yaml"
+DASHBOARD = ROOT / "deploy/dashboard.json"
 
 
 def await_values(server, expected):
@@ -91,6 +95,38 @@ def test_rules_and_docs_name_what_is_exported(stowage):
     # The node agent exports the stowage_node_ metrics.
     assert set(re.findall(r"stowage_(?!node_)\w+", RULES.read_text())) <= exported
     assert set(re.findall(r"`(stowage_\w+)", (ROOT / "docs/reference.md").read_text())) == exported
+
+
+def dashboard_queries():
+    panels = json.loads(DASHBOARD.read_text())["panels"]
+    return [target["expr"] for panel in panels for target in panel.get("targets", [])]
+
+
+def test_the_dashboard_names_only_series_that_exist(stowage, origin, spawn, new_folder):
+    origin.set_headers({"RateLimit-Remaining": "76;w=21600"})
+    stowage.pull(origin.add_image("app"))
+    agent = spawn(BINARY, "node-config", "containerd", "--write", new_folder("node"), "--watch",
+                  "--server", stowage.url, "--listen", "127.0.0.1:0")
+    port = int(agent.wait_for_log(r"listening port=(\d+)")[1])
+    text = stowage.get("/metrics").text + Client("127.0.0.1", port).get("/metrics").text
+    exported = re.findall(r"^(stowage_\w+)(\S*) ", text, re.MULTILINE)
+
+    assert set(re.findall(r"stowage_\w+", DASHBOARD.read_text())) <= dict(exported).keys()
+    for query in dashboard_queries():
+        grouped = [f"{label}=" for label in re.findall(r" by \((\w+)\)", query)]
+        for name, selector in re.findall(r"(stowage_\w+)({.*?})?", query):
+            wanted = grouped + re.findall(r'\w+="\w+"', selector.replace("!=", "="))
+            assert any(name == other and all(label in labels for label in wanted)
+                       for other, labels in exported), query
+
+
+def test_prometheus_accepts_the_dashboards_queries(tmp_path):
+    rules = [{"record": f"query{number}", "expr": re.sub(r"\$__\w+", "5m", query)}
+             for number, query in enumerate(dashboard_queries())]
+    path = tmp_path / "rules.yaml"
+    path.write_text(yaml.safe_dump({"groups": [{"name": "dashboard", "rules": rules}]}))
+    output = run("promtool", "check", "rules", path).stdout
+    assert rules and f"SUCCESS: {len(rules)} rules" in output
 
 
 # alert: {series: (values when all is well, values in trouble)}, a sample every five minutes.

@@ -26,7 +26,7 @@ struct orders {
     _Atomic int32_t sync_ms, write_ms; /* how long each sync, and each other change, takes */
     _Atomic int32_t unlink_ms;         /* unless it is 0, this replaces write_ms for an unlink */
     _Atomic int32_t read_ms;
-    _Atomic int32_t delayed;           /* how many calls are being delayed */
+    _Atomic int32_t delayed; /* how many calls are being delayed */
     char call[20];
 };
 
