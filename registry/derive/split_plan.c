@@ -387,6 +387,8 @@ bool split_plan_finish(struct split_plan *plan, uint64_t part_size, size_t *coun
 {
     bool has_aliases = mark_aliases(plan);
 
+    if (plan->count == 0)
+        return fail(err, ERR_INVALID, "it has no entries");
     if (!mark_symlinks(plan, err) || (has_aliases && !check_aliases(plan, err)))
         return false;
     *count = divide(plan, MAX(2, MIN(plan->size / part_size, SPLIT_MAX_PARTS)));

@@ -13,6 +13,8 @@ targets = {
   'range': ['api/v2/range.c', 'origin/upstream/reply.c'],
   'reference': [],
   'reply': ['origin/upstream/reply.c', 'origin/upstream/challenge.c'],
+  's3_xml': ['origin/s3/xml.c'],
+  'split': ['derive/layer_reader.c', 'derive/split_plan.c', 'derive/tar_scan.c'],
   'token': ['auth/token.c'],
   'toml': ['node/toml.c', 'node/block.c'],
   'url': ['client/url.c'],
@@ -27,7 +29,7 @@ foreach name, parsers : targets
     sources += meson.project_source_root() / 'registry' / parser
   endforeach
   fuzzers += executable(name, sources,
-    dependencies: config,
+    dependencies: [config, libarchive, dependency('expat'), dependency('zlib')],
     link_whole: entry,
     link_args: '-fsanitize=fuzzer',
     build_by_default: false,
