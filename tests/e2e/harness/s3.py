@@ -29,12 +29,12 @@ ROOT = "docker/registry/v2/"
 SCHEDULE = "_stowage/schedule/"
 
 
-def start_minio(folder):
+def start_minio(folder, host="127.0.0.1"):
     """Returns the Process and its port."""
-    with reserve_port() as holder:
+    with reserve_port(host) as holder:
         port = holder.getsockname()[1]
         process = Process(
-            [need("minio"), "server", "--address", f"127.0.0.1:{port}", "--certs-dir",
+            [need("minio"), "server", "--address", f"{host}:{port}", "--certs-dir",
              folder / "certs", folder / "data"], folder / "log",
             {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "MINIO_SITE_REGION": REGION,
              "MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CI_CD": "on"})
@@ -106,16 +106,16 @@ def texts(document, name):
 class Store:
     """A running store. It can be reached from a test that has entered another namespace too."""
 
-    def __init__(self, name, port):
-        self.name, self.port = name, port
-        self.url = f"http://127.0.0.1:{port}"
+    def __init__(self, name, port, host="127.0.0.1"):
+        self.name, self.host, self.port = name, host, port
+        self.url = f"http://{host}:{port}"
         self._outside = ThreadPoolExecutor(1)
         self._outside.submit(int).result()
 
     def send(self, method, target, headers, body):
-        connection = http.client.HTTPConnection("127.0.0.1", self.port)
+        connection = http.client.HTTPConnection(self.host, self.port)
         connection.sock = self._outside.submit(
-            socket.create_connection, ("127.0.0.1", self.port), PATIENCE).result()
+            socket.create_connection, (self.host, self.port), PATIENCE).result()
         try:
             connection.request(method, target, body, headers)
             reply = connection.getresponse()
@@ -127,7 +127,7 @@ class Store:
         now = datetime.datetime.now(datetime.timezone.utc).strftime("%Y%m%dT%H%M%SZ")
         scope = f"{now[:8]}/{REGION}/{service}/aws4_request"
         path, query = quote(path), urlencode(sorted((query or {}).items()), quote_via=quote)
-        signed = {"host": f"127.0.0.1:{self.port}",
+        signed = {"host": f"{self.host}:{self.port}",
                   "x-amz-content-sha256": hashlib.sha256(body).hexdigest(), "x-amz-date": now}
         canonical = "\n".join([method, path, query, *(f"{k}:{v}" for k, v in signed.items()), "",
                                ";".join(signed), signed["x-amz-content-sha256"]])
