@@ -202,6 +202,7 @@ class Scheduler:
 
 @pytest.mark.concurrent
 @pytest.mark.parametrize("rival", ["collection", "blob", "entry", "tag"])
+@pytest.mark.timeout(1800 if LONG else 120)
 def test_seeded_interleavings_lose_nothing_that_was_acknowledged(bucket, make_proxy,
                                                                  make_replica, replica, rival):
     old = set()
