@@ -76,7 +76,7 @@ static bool fetch_and_convert(const struct bucket_job *job, struct eviction_hold
             return false;
     }
     converted_image_drop(out);
-    *out = (struct converted_image){ 0 };
+    out->missing = false;
     return convert_image(job->local, hold, manifest, true, out, err);
 }
 
