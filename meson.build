@@ -35,6 +35,7 @@ root = include_directories('.')
 # Each folder is a static library that may use only those above it in this list.
 subdir('common')
 subdir('storage')
+subdir('registry/archive')
 subdir('registry/client')
 subdir('registry/config')
 subdir('registry/origin')

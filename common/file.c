@@ -1,5 +1,6 @@
 #include "common/file.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>
@@ -71,6 +72,23 @@ int file_open_untouched(int at, const char *path, int flags)
     int fd = openat(at, path, O_RDONLY | O_CLOEXEC | O_NOATIME | flags);
 
     return fd < 0 && errno == EPERM ? openat(at, path, O_RDONLY | O_CLOEXEC | flags) : fd;
+}
+
+bool file_list_folder(const char *path, struct strings *out, struct error *err)
+{
+    AUTO(drop_mem) struct dirent **entries = NULL;
+    int count = scandir(path, &entries, NULL, alphasort);
+
+    if (count < 0 && (errno == ENOENT || errno == ENOTDIR))
+        return fail(err, ERR_NOT_FOUND, "%s is not a folder", path);
+    if (count < 0)
+        return fail_errno(err, "reading %s", path);
+    for (int i = 0; i < count; i++) {
+        if (!text_equal(entries[i]->d_name, ".") && !text_equal(entries[i]->d_name, ".."))
+            strings_add(out, entries[i]->d_name);
+        free(entries[i]);
+    }
+    return true;
 }
 
 bool file_make_folders(const char *path, mode_t mode, struct error *err)

@@ -5,6 +5,7 @@
 
 #include "common/buf.h"
 #include "common/error.h"
+#include "common/text.h"
 
 /* Appends the file to `out`. ERR_NOT_FOUND if it is missing, ERR_TOO_LARGE past `limit`. */
 bool file_read(const char *path, size_t limit, struct buf *out, struct error *err);
@@ -18,6 +19,9 @@ bool file_replace(const char *path, const void *bytes, size_t length, mode_t mod
 
 /* openat for reading. It leaves the access time alone, unless the file is another user's. */
 int file_open_untouched(int at, const char *path, int flags);
+
+/* Appends the names in a folder, sorted bytewise. ERR_NOT_FOUND if it is missing or is a file. */
+bool file_list_folder(const char *path, struct strings *out, struct error *err);
 
 /* mkdir -p */
 bool file_make_folders(const char *path, mode_t mode, struct error *err);

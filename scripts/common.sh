@@ -8,6 +8,7 @@ build_packages=(
     gcc libc6-dev meson ninja-build pkg-config ca-certificates
     libmicrohttpd-dev libcurl4-openssl-dev libssl-dev liblmdb-dev libzstd-dev
     libjansson-dev libyaml-dev libcrypt-dev zlib1g-dev libarchive-dev libexpat1-dev libcjose-dev
+    libbz2-dev liblz4-dev liblzma-dev
 )
 
 say() {

@@ -73,6 +73,15 @@ bool platform_is_unknown(const struct platform *platform)
     return text_equal(platform->text, "unknown/unknown");
 }
 
+void platform_list_add(struct strings *list, const struct descriptor *entry)
+{
+    struct platform platform = platform_of(entry);
+
+    if (*platform.text && !platform_is_unknown(&platform) && list->count < PLATFORM_MAX_COUNT &&
+        !strings_contain(list, platform.text))
+        strings_add(list, platform.text);
+}
+
 bool platform_matches(const struct platform *wanted, const struct platform *offered)
 {
     static const char *const baselines[] = { "/amd64/v1", "/arm64/v8", "/arm/v7" };

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/oci/manifest.h"
+#include "common/text.h"
 
 #define PLATFORM_ALL "all"
 #define PLATFORM_MAX_COUNT 32 /* in one request */
@@ -21,6 +22,9 @@ struct platform platform_of(const struct descriptor *entry);
 
 /* Whether it is unknown/unknown, which BuildKit gives its attestations. */
 bool platform_is_unknown(const struct platform *platform);
+
+/* Adds the entry's platform if it is a real one and new, up to PLATFORM_MAX_COUNT. */
+void platform_list_add(struct strings *list, const struct descriptor *entry);
 
 /* Without a variant, `wanted` matches every variant, since nodes choose by their own CPU. */
 bool platform_matches(const struct platform *wanted, const struct platform *offered);

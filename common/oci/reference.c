@@ -178,6 +178,18 @@ struct repo_text repo_text(const struct repo *repo)
     return out;
 }
 
+struct image_text image_text(const struct repo *repo, const struct reference *reference)
+{
+    struct image_text out;
+    char *end = stpcpy(out.text, repo_text(repo).text);
+
+    if (*reference->tag)
+        stpcpy(stpcpy(end, ":"), reference->tag);
+    else
+        stpcpy(stpcpy(end, "@"), digest_text(&reference->digest).text);
+    return out;
+}
+
 bool repo_is_local(const struct repo *repo)
 {
     return !repo->host[0];

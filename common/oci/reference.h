@@ -55,6 +55,12 @@ struct repo repo_shown(const struct repo *repo); /* any other repository stays a
 bool reference_parse(const char *text, struct reference *out, struct error *err);
 struct digest_text reference_text(const struct reference *reference);
 
+/* "REPOSITORY:TAG", or "REPOSITORY@DIGEST" if there is no tag. By value, as repo_text. */
+struct image_text {
+    char text[sizeof(struct repo_text) + sizeof(struct digest_text)];
+};
+struct image_text image_text(const struct repo *repo, const struct reference *reference);
+
 /* An image as people type it. `ubuntu` is docker.io/library/ubuntu:latest. */
 bool image_parse(const char *text, struct repo *repo, struct reference *reference,
                  struct error *err);

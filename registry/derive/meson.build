@@ -1,7 +1,3 @@
-# Static, so that only the tar reader is linked. The shared library loads libxml2 and ICU, which
-# are larger than all the rest of the image.
-libarchive = cc.find_library('archive', static: true, has_headers: 'archive.h')
-
 derive_needs = [pull, libarchive, dependency('libzstd'), dependency('zlib')]
 
 derive = declare_dependency(

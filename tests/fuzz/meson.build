@@ -2,6 +2,7 @@
 
 # One program per NAME.c. Naming the parsers' files spares compiling the rest of the server.
 targets = {
+  'archive': [],
   'config_file': [],
   'config_value': [],
   'image_list': ['images/lists/compose.c', 'images/lists/image_list.c', 'images/lists/workload.c',
@@ -29,7 +30,7 @@ foreach name, parsers : targets
     sources += meson.project_source_root() / 'registry' / parser
   endforeach
   fuzzers += executable(name, sources,
-    dependencies: [config, libarchive, dependency('expat'), dependency('zlib')],
+    dependencies: name == 'archive' ? archive : [config, libarchive, dependency('expat'), dependency('zlib')],
     link_whole: entry,
     link_args: '-fsanitize=fuzzer',
     build_by_default: false,

@@ -268,7 +268,7 @@ def test_the_image_is_small_and_holds_one_program(image_archive, capsys):
     assert sorted(name for name in files if not re.search(r"\.so[.\d]*$", name)) == [
         "etc/group", "etc/nsswitch.conf", "etc/passwd", "etc/ssl/certs/ca-certificates.crt",
         "usr/bin/stowage", "usr/lib/ssl/cert.pem", "usr/lib/ssl/certs",
-        "usr/share/doc/libarchive/copyright", "usr/share/doc/libcjose/copyright"]
+        *(f"usr/share/doc/lib{name}/copyright" for name in "archive bz2 cjose lz4 lzma".split())]
 
 
 @pytest.mark.package
