@@ -14,7 +14,7 @@ _stowage() {
         [[ $previous != = ]] || previous=${COMP_WORDS[COMP_CWORD - 2]}
 
         case $(awk -v flag="$previous" '/^  --/ && $1 == flag { print $2 }' <<<"$help") in
-        FILE)
+        FILE | PATH)
             compopt -o default 2>/dev/null
             return 0
             ;;
@@ -26,6 +26,9 @@ _stowage() {
         esac
         if [[ $word == -* ]]; then
             words="$(awk '/^  --/ { print $1 }' <<<"$help") --help"
+        elif [[ ${help%%$'\n'*} == *' PATH...' ]]; then
+            compopt -o default 2>/dev/null
+            return 0
         else
             # A line that is only a list, like "containerd, crio or docker.", has the choices.
             words=$(sed -nE '/^(\w+, )+\w+ or \w+\.$/ { s/,| or|\.//g; p }' <<<"$help")

@@ -17,7 +17,7 @@ help=(${(f)"$($program $words[2] --help 2>/dev/null)"})
 for line in ${(M)help:#  --*}; do
     fields=(${=line//[][]/})
     case $fields[2] in
-    FILE) found+=("*$fields[1]=[$fields[3,-1]]:file:_files") ;;
+    FILE | PATH) found+=("*$fields[1]=[$fields[3,-1]]:file:_files") ;;
     DIR | ROOT) found+=("*$fields[1]=[$fields[3,-1]]:folder:_files -/") ;;
     [A-Z][A-Z]*) found+=("*$fields[1]=[$fields[3,-1]]:value:") ;;
     *) found+=("$fields[1][$fields[2,-1]]") ;;
@@ -31,4 +31,4 @@ done
 
 shift words
 ((CURRENT--))
-_arguments $found '*:argument:'
+_arguments $found "*:argument:$([[ $help[1] == *' PATH...' ]] && echo _files)"

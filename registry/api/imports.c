@@ -14,12 +14,13 @@ static void redirect(struct request *request, const struct repo *imported)
     request->target.repo = *imported;
 }
 
-/* `stowage import` names the host in ns, so a path that only looks like one is a pushed name. */
+/* The parameter `import` keeps a request from every upstream. `stowage import` sends it, and so
+ * does `stowage export` to find out whether an image is stored here for good. */
 static bool route_command(struct request *request, struct error *err)
 {
     struct repo imported;
 
-    if (!operator_is_caller(request))
+    if (request->route->access != ACCESS_PULL && !operator_is_caller(request))
         return access_require(request, NULL, RIGHT_ADMIN, err) &&
                fail(err, ERR_DENIED,
                     "without a login the Host must be one of this server's own names" FIX
@@ -73,11 +74,23 @@ bool route_imports(struct request *request, bool routed, struct error *err)
     return true;
 }
 
+/* A HEAD for a blob may be a check before a push. After a yes, that blob would be looked for at the
+ * upstream. */
+void route_default_imports(struct request *request)
+{
+    struct repo imported;
+
+    if ((request->method != HEAD || request->path.kind != PATH_BLOB) &&
+        imported_find(request->api->cache, &request->target.repo, path_resource(&request->path),
+                      &request->path.reference, &imported))
+        redirect(request, &imported);
+}
+
 bool imports_require(const struct request *request, enum right right, struct error *err)
 {
     const struct repo *repo = &request->target.repo;
 
-    if (request->is_import)
+    if (request->is_import && operator_is_caller(request))
         return true;
     if (right != RIGHT_PUSH)
         return access_require(request, repo, right, err);

@@ -160,6 +160,9 @@ bool route_default_upstream(const struct request *request, const struct repo *lo
 /* Follows route_name, whose result is `routed`, and may point the target at imported images. */
 bool route_imports(struct request *request, bool routed, struct error *err);
 
+/* The same for a pull whose target has become default_upstream's. */
+void route_default_imports(struct request *request);
+
 /* access_require for a target that is such a repository. */
 bool imports_require(const struct request *request, enum right right, struct error *err);
 

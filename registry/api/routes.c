@@ -184,6 +184,7 @@ static void fall_back_to_default(struct request *request)
         return;
     request->target = default_target;
     default_target.upstream = NULL;
+    route_default_imports(request);
 }
 
 static bool pass_via(struct request *request, struct error *err)
@@ -207,10 +208,10 @@ static bool admit_pull(struct request *request, struct error *err)
     struct target *target = &request->target;
     const struct path *path = &request->path;
 
-    if (repo_is_imported(&target->repo))
-        return imports_require(request, RIGHT_PULL, err);
-    if (!target->upstream)
+    if (!target->upstream && !repo_is_imported(&target->repo))
         fall_back_to_default(request);
+    if (request->is_import || repo_is_imported(&target->repo))
+        return imports_require(request, RIGHT_PULL, err);
     if (!access_require(request, &target->repo, RIGHT_PULL, err))
         return false;
     if (!target->upstream)
@@ -237,13 +238,14 @@ static bool admit_change(struct request *request, enum right right, struct error
                     right == RIGHT_PUSH ? "push under a name that does not start with an upstream, "
                                           "or with the import right of auth.rules"
                                         : "stowage rm purges the cached copy");
-    if (request->config->disabled_rights & right)
+    /* An import deletes what it has uploaded but does not keep. */
+    if (request->config->disabled_rights & (request->is_import ? RIGHT_PUSH : right))
         return fail(err, ERR_UNSUPPORTED, "%s",
                     request->config->disabled_rights & RIGHT_PUSH
                         ? "this registry is read-only (REGISTRY_STORAGE_MAINTENANCE_READONLY)"
                         : "deleting is turned off (REGISTRY_STORAGE_DELETE_ENABLED)");
-    return repo_is_imported(repo) ? imports_require(request, right, err)
-                                  : access_require(request, repo, right, err);
+    return request->is_import || repo_is_imported(repo) ? imports_require(request, right, err)
+                                                        : access_require(request, repo, right, err);
 }
 
 static bool admit(struct request *request, struct error *err)

@@ -8,7 +8,6 @@
 
 #include "common/oci/platform.h"
 #include "registry/cli/output.h"
-#include "registry/images/lists/image_list.h"
 
 static void drop_file(FILE **file)
 {
@@ -71,8 +70,8 @@ static bool check_not_a_file(const char *argument, struct error *err)
                 "%s is a file" FIX "to read images from it, write --file before it", argument);
 }
 
-static bool gather_images(char **arguments, const struct strings *lists, struct image_list *images,
-                          struct error *err)
+bool batch_images(char **arguments, const struct strings *lists, struct image_list *images,
+                  struct error *err)
 {
     for (; *arguments; arguments++)
         if (!(text_equal(*arguments, "-") ? read_list("-", images, err)
@@ -85,7 +84,7 @@ static bool gather_images(char **arguments, const struct strings *lists, struct 
     return images->names.count || fail(err, ERR_INVALID, "no image was named");
 }
 
-static bool gather_platforms(const struct strings *flags, json_t *platforms, struct error *err)
+bool batch_platforms(const struct strings *flags, json_t *platforms, struct error *err)
 {
     struct platform platform;
 
@@ -98,12 +97,6 @@ static bool gather_platforms(const struct strings *flags, json_t *platforms, str
     }
     return json_array_size(platforms) <= PLATFORM_MAX_COUNT ||
            fail(err, ERR_INVALID, "name at most %d platforms, or all", PLATFORM_MAX_COUNT);
-}
-
-/* Whether every other image would fail in the same way. */
-static bool fails_every_image(const struct client *client, const struct error *err)
-{
-    return client->status == 0 || err->kind == ERR_UNAUTHORIZED;
 }
 
 static int send_all(const struct batch *batch, struct client *client, const struct strings *images,
@@ -121,7 +114,7 @@ static int send_all(const struct batch *batch, struct client *client, const stru
             fprintf(stderr, "stowage: %s: %s\n", image, error_message(&err).text);
             result =
                 json_pack("{ss so}", "image", image, "error", json_text(error_message(&err).text));
-            give_up = fails_every_image(client, &err);
+            give_up = client_is_unusable(client, &err);
             failures++;
         } else if (!as_json) {
             batch->print(result);
@@ -147,8 +140,7 @@ int batch_run(const struct command *command, int argc, char **argv)
     json_auto_t *platforms = batch->takes_platforms ? json_array() : NULL;
     bool as_json = false;
     const struct flag flags[] = {
-        { "file", "FILE", "a list, Kubernetes manifests or a compose file; - is standard input",
-          .list = &lists },
+        BATCH_FILE_FLAG(&lists),
         { "json", NULL, "print one JSON object per image, each on a line", .given = &as_json },
         CLIENT_FLAGS(&client),
         { platforms ? "platform" : NULL, "LIST",
@@ -159,8 +151,8 @@ int batch_run(const struct command *command, int argc, char **argv)
     int first = options_parse(command, flags, argc, argv);
     struct error err;
 
-    if (!gather_platforms(&platform_flags, platforms, &err) ||
-        !gather_images(argv + first, &lists, &images, &err) || !client_open(&client, &err))
+    if (!batch_platforms(&platform_flags, platforms, &err) ||
+        !batch_images(argv + first, &lists, &images, &err) || !client_open(&client, &err))
         return usage_error(command, "%s", make_printable(error_message(&err).text));
     return send_all(batch, &client, &images.names, platforms, as_json);
 }

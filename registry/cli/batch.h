@@ -4,6 +4,7 @@
 #pragma once
 
 #include "registry/cli/client.h"
+#include "registry/images/lists/image_list.h"
 
 #define BATCH_NAMES_HELP                                                                        \
     "A name without a host is Docker Hub's. An image that was pushed here has this server as\n" \
@@ -21,3 +22,15 @@ struct batch {
 
 /* The whole command. Every name is checked before the first is sent. */
 int batch_run(const struct command *command, int argc, char **argv);
+
+/* Its parts, for a command that takes the same arguments. */
+
+/* clang-format off */
+#define BATCH_FILE_FLAG(lists) \
+    { "file", "FILE", "a list, Kubernetes manifests or a compose file; - is standard input", \
+      .list = (lists) }
+/* clang-format on */
+
+bool batch_images(char **arguments, const struct strings *lists, struct image_list *images,
+                  struct error *err);
+bool batch_platforms(const struct strings *flags, json_t *platforms, struct error *err);

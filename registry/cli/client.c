@@ -129,9 +129,14 @@ void client_drop(struct client *client)
     drop_str(&client->own_server);
 }
 
-static struct deadline max_wait(const struct client *client)
+struct deadline client_deadline(const struct client *client)
 {
-    return (struct deadline){ clock_ms() + client->timeout };
+    return (struct deadline){ clock_ms() + client->timeout, client->stop };
+}
+
+bool client_is_unusable(const struct client *client, const struct error *err)
+{
+    return client->status == 0 || err->kind == ERR_UNAUTHORIZED;
 }
 
 static void add_admin_token(const struct client *client, struct strings *headers)
@@ -189,7 +194,7 @@ static bool explain_refusal(const struct client *client, struct http_stream *str
 {
     AUTO(buf_drop) struct buf body = { 0 };
 
-    http_read_all(stream, MAX_ERROR_SIZE, max_wait(client), &body, err);
+    http_read_all(stream, MAX_ERROR_SIZE, client_deadline(client), &body, err);
 
     json_auto_t *reply = parse_object(body.data, body.length);
     const char *message =
@@ -224,33 +229,34 @@ static bool explain_refusal(const struct client *client, struct http_stream *str
 }
 
 /* Proxy variables are ignored. They are meant for the internet, and the server is internal. */
-static struct http_stream *send_request(struct client *client, const char *path, const json_t *body,
-                                        struct error *err)
+struct http_stream *client_send(struct client *client, const struct client_request *call,
+                                struct error *err)
 {
     AUTO(url_drop) struct url url = { 0 };
     AUTO(strings_drop) struct strings headers = { 0 };
-    AUTO(drop_str) char *text = body ? must(json_dumps(body, JSON_COMPACT)) : NULL;
 
     client->status = 0;
-    if (!url_parse(&client->url, path, &url, err))
+    if (!url_parse(&client->url, call->path, &url, err))
         return NULL;
-    if (body)
-        strings_add(&headers, "Content-Type: application/json");
+    if (call->header)
+        strings_add(&headers, call->header);
     if (!client->skip_verify)
         add_login(&headers);
     if (client->is_local_admin)
         add_admin_token(client, &headers);
 
     struct http_request request = {
-        .method = body ? "POST" : NULL,
+        .method = call->method,
         .url = &url,
         .headers = headers,
-        .body = text,
+        .body = call->body,
+        .upload = call->upload,
         .route = { .ca_file = client->ca_file,
                    .client_cert = variable("STOWAGE_CLIENT_CERT"),
                    .client_key = variable("STOWAGE_CLIENT_KEY"),
                    .skip_verify = client->skip_verify },
-        .deadline = max_wait(client),
+        .deadline = client_deadline(client),
+        .header_timeout = call->upload ? client->timeout : 0,
     };
     AUTO(http_close)
     struct http_stream *stream = http_open(client->pool, &request, &client->fault, err);
@@ -263,12 +269,21 @@ static struct http_stream *send_request(struct client *client, const char *path,
     return client->status / 100 == 2 || explain_refusal(client, stream, err) ? TAKE(stream) : NULL;
 }
 
+static struct http_stream *send_request(struct client *client, const char *path, const json_t *body,
+                                        struct error *err)
+{
+    AUTO(drop_str) char *text = body ? must(json_dumps(body, JSON_COMPACT)) : NULL;
+    struct client_request post = { "POST", path, "Content-Type: application/json", text };
+
+    return client_send(client, body ? &post : &(struct client_request){ .path = path }, err);
+}
+
 bool client_get(struct client *client, const char *path, size_t limit, struct buf *out,
                 struct error *err)
 {
     AUTO(http_close) struct http_stream *stream = send_request(client, path, NULL, err);
 
-    return stream && http_read_all(stream, limit, max_wait(client), out, err);
+    return stream && http_read_all(stream, limit, client_deadline(client), out, err);
 }
 
 json_t *client_call(struct client *client, const char *path, const json_t *body, struct error *err)
@@ -276,7 +291,7 @@ json_t *client_call(struct client *client, const char *path, const json_t *body,
     AUTO(http_close) struct http_stream *stream = send_request(client, path, body, err);
     AUTO(buf_drop) struct buf text = { 0 };
 
-    if (!stream || !http_read_all(stream, MAX_REPLY_SIZE, max_wait(client), &text, err))
+    if (!stream || !http_read_all(stream, MAX_REPLY_SIZE, client_deadline(client), &text, err))
         return NULL;
 
     json_t *reply = parse_object(text.data, text.length);
@@ -312,7 +327,7 @@ static bool read_lines(struct client *client, const char *path, const json_t *bo
 
     if (!stream)
         return false;
-    while ((count = http_read(stream, piece, sizeof piece, max_wait(client), err)) > 0) {
+    while ((count = http_read(stream, piece, sizeof piece, client_deadline(client), err)) > 0) {
         buf_add(&pending, piece, (size_t)count);
         if (!visit_lines(&pending, visit, arg, last))
             return not_stowage(client, err);

@@ -17,6 +17,7 @@ struct client {
     char *origin;                 /* "scheme://host:port" */
     struct http_pool *pool;
     int64_t timeout; /* for a reply, or its next line; a caller may change it after client_open */
+    struct latch *stop; /* ends every wait when it is raised; may be NULL */
 
     /* A command needs no login if it can read the data folder of a server on this machine. */
     bool is_local_admin;
@@ -48,6 +49,22 @@ char *client_own_server(const struct config *config);
 
 /* Each of these fails on a status other than 2xx. `path` starts with "/" and may have a query.
  * A `body` makes the request a POST, and is borrowed. */
+
+struct client_request {
+    const char *method; /* NULL for GET */
+    const char *path;
+    const char *header;               /* one more, as "Name: value"; or NULL */
+    const char *body;                 /* text, or NULL */
+    const struct http_upload *upload; /* instead of `body`; it is needed until http_close */
+};
+
+/* Returns the reply, for the caller to read until client_deadline and to close. */
+struct http_stream *client_send(struct client *client, const struct client_request *call,
+                                struct error *err);
+struct deadline client_deadline(const struct client *client);
+
+/* Whether every other request would fail as the last one did. */
+bool client_is_unusable(const struct client *client, const struct error *err);
 
 bool client_get(struct client *client, const char *path, size_t limit, struct buf *out,
                 struct error *err);

@@ -15,6 +15,7 @@ struct command {
 };
 
 extern const struct command serve_command, check_command, health_command, status_command;
+extern const struct command import_command, export_command;
 extern const struct command warm_command, ls_command, rm_command, pin_command, unpin_command,
     verify_command, move_command, node_config_command, doctor_command;
 

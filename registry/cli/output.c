@@ -3,7 +3,7 @@
 #include <errno.h>
 #include <stdio.h>
 
-#include "registry/cli/command.h"
+#include "registry/cli/client.h"
 
 const char *member_text(const json_t *object, const char *key)
 {
@@ -32,6 +32,21 @@ void print_json_line(const json_t *value)
 {
     json_dumpf(value, stdout, JSON_COMPACT);
     putchar('\n');
+}
+
+void print_image_line(FILE *out, const char *verb, const json_t *result)
+{
+    size_t attachments = member_count(result, "attachments");
+    AUTO(buf_drop) struct buf details = { 0 };
+
+    buf_add_str(&details, human_size(member_count(result, "size")).text);
+    join_strings(&details, json_object_get(result, "platforms"), "");
+    if (attachments)
+        buf_printf(&details, ", %zu attachment%s", attachments, attachments > 1 ? "s" : "");
+    if (member_flag(result, "attachment"))
+        buf_add_str(&details, ", an attachment");
+    fprintf(out, "%s %s (%s)\n", verb, member_text(result, "image"), make_printable(details.data));
+    fflush(out);
 }
 
 int finish_output(int status)

@@ -1,6 +1,8 @@
 /* Reading the server's JSON and printing it. Threads: the main one. */
 #pragma once
 
+#include <stdio.h>
+
 #include "common/encoding.h"
 
 /* Members that are missing, or of another type, read as "", 0 and false. */
@@ -12,6 +14,9 @@ bool member_flag(const json_t *object, const char *key);
 void join_strings(struct buf *out, const json_t *array, const char *suffix);
 
 void print_json_line(const json_t *value);
+
+/* "VERB IMAGE (size, platforms, attachments)", from the result of an import or an export. */
+void print_image_line(FILE *out, const char *verb, const json_t *result);
 
 /* Returns `status`, or EXIT_FAILED if standard output could not be written. */
 int finish_output(int status);

@@ -12,6 +12,7 @@
 #include "common/text.h"
 
 #define PLAIN_INTERVAL (5 * SECOND)
+#define REDRAW_INTERVAL 250
 #define SMOOTHING (3 * SECOND)
 #define WIDE 110 /* columns from which there is room for the sizes */
 
@@ -61,7 +62,7 @@ static char *describe(const struct progress_line *line, const struct progress_st
     struct buf text = { 0 };
 
     if (!state->total)
-        return xstrdup("starting");
+        return xstrdup(state->in_bytes && state->done ? human_size(state->done).text : "starting");
     buf_printf(&text, "%3d%%", (int)(100 * fraction(state)));
     if (wide && state->in_bytes)
         buf_printf(&text, " %s/%s", human_size(state->done).text, human_size(state->total).text);
@@ -131,6 +132,18 @@ void progress_show(struct progress_line *line, const struct progress_state *stat
         fprintf(stderr, "%s: %s\n", state->label, text_trim(figures));
         line->printed = clock_ms();
     }
+}
+
+void progress_show_sometimes(struct progress_line *line, const struct progress_state *state)
+{
+    if (clock_ms() - line->sampled >= REDRAW_INTERVAL)
+        progress_show(line, state);
+}
+
+void progress_show_bytes(struct progress_line *line, const char *label, uint64_t done,
+                         uint64_t total)
+{
+    progress_show_sometimes(line, &(struct progress_state){ label, done, total, done, true });
 }
 
 void progress_clear(struct progress_line *line)

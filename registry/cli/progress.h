@@ -22,5 +22,10 @@ struct progress_state {
 
 void progress_show(struct progress_line *line, const struct progress_state *state);
 
+/* For a caller that reports many times a second: these show only some of the states. */
+void progress_show_sometimes(struct progress_line *line, const struct progress_state *state);
+void progress_show_bytes(struct progress_line *line, const char *label, uint64_t done,
+                         uint64_t total);
+
 /* Takes the bar off the screen, before anything else is printed. */
 void progress_clear(struct progress_line *line);

@@ -50,10 +50,19 @@ static size_t on_upload(char *bytes, UNUSED size_t one, size_t size, void *arg)
     uint64_t offset = upload->offset + stream->uploaded;
 
     size = MIN(size, upload->length - stream->uploaded);
-    if (upload->bytes)
+    if (size == 0)
+        return 0;
+    if (upload->read) {
+        ssize_t count = upload->read(upload->arg, bytes, size);
+
+        if (count < 1)
+            return CURL_READFUNC_ABORT;
+        size = (size_t)count;
+    } else if (upload->bytes) {
         memcpy(bytes, (const char *)upload->bytes + offset, size);
-    else if (!file_read_at(upload->fd, bytes, size, offset))
+    } else if (!file_read_at(upload->fd, bytes, size, offset)) {
         return CURL_READFUNC_ABORT;
+    }
     stream->uploaded += size;
     stream->connected_at = clock_ms();
     return size;
@@ -64,6 +73,8 @@ static int on_rewind(void *arg, curl_off_t offset, UNUSED int whence)
 {
     struct http_stream *stream = arg;
 
+    if (stream->upload->read && stream->uploaded != (uint64_t)offset)
+        return CURL_SEEKFUNC_CANTSEEK;
     stream->uploaded = (uint64_t)offset;
     return CURL_SEEKFUNC_OK;
 }

@@ -33,11 +33,14 @@ struct http_route {
     bool skip_verify;  /* of the server; never of a proxy */
 };
 
-/* A body of any bytes: in memory or, if `bytes` is NULL, a part of a file. */
+/* A body of any bytes: from `read`, or else in memory, or else a part of a file. */
 struct http_upload {
     const void *bytes;
     int fd;
     uint64_t offset, length;
+    /* Gives the next bytes, up to `size`. A count below 1 fails the request. */
+    ssize_t (*read)(void *arg, void *bytes, size_t size);
+    void *arg;
 };
 
 struct http_request {
