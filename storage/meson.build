@@ -14,6 +14,7 @@ storage_sources = [
   'blob.c', 'blob_writer.c', 'resume.c', 'adopt.c',
   # Repositories
   'repository.c', 'pins.c', 'variants.c', 'answers.c', 'inventory.c', 'scan.c', 'purge.c',
+  'pushed_sizes.c',
   # Opening, checking and closing the store
   'migrate.c', 'recover.c', 'scrub.c', 'probe.c', 'store.c',
 ]

@@ -30,6 +30,7 @@ config: {}
 #    anonymous: pull
 #    oidc: [{name: cluster, issuer: kubernetes, audience: stowage}]
 #    rules: [{issuer: cluster, claims: {sub: "system:serviceaccount:ci:*"}, allow: [push]}]
+#  quotas: [{repositories: ["ci/*"], max_size: 50GiB}]
 #  # Keeps pushed images in a bucket, so that any replica can be lost. See s3Secret below.
 #  s3: {bucket: images, endpoint: "http://minio.lan:9000"}
 

@@ -49,14 +49,14 @@ static bool note_age(void *arg, const struct s3_entry *entry, UNUSED struct erro
 
 /* The first collection in a bucket comes a whole interval after the first start. Two servers may
  * collect at once, which wastes requests and harms nothing. */
-static bool collect_if_due(struct bucket *bucket, struct error *err)
+static bool collect_if_due(struct bucket *bucket, int64_t interval, struct error *err)
 {
     struct collection_report report;
     int64_t age = -1;
 
     if (!s3_list(bucket->s3, &(struct s3_listing){ SCHEDULE, .visit = note_age, .arg = &age }, err))
         return false;
-    if (age >= 0 && age < bucket->config->s3.gc_interval)
+    if (age >= 0 && age < interval)
         return true;
     if (!s3_put_text(bucket->s3, LAST_COLLECTION, "", err))
         return false;
@@ -67,6 +67,15 @@ static bool collect_if_due(struct bucket *bucket, struct error *err)
     log_event(LOG_INFO, "garbage collected", LOG_NUM("blobs", report.blobs),
               LOG_NUM("bytes", report.bytes), LOG_NUM("uploads", report.uploads));
     return true;
+}
+
+void bucket_collect_early(struct bucket *bucket, int64_t interval)
+{
+    struct error err;
+
+    if (bucket->config->s3.gc_interval &&
+        !collect_if_due(bucket, MIN(interval, bucket->grace), &err) && !bucket->stop->raised)
+        log_event(LOG_WARN, "garbage collection failed", LOG_ERR(&err));
 }
 
 void bucket_run(void *arg)
@@ -85,7 +94,8 @@ void bucket_run(void *arg)
         log_event(LOG_ERROR, "bucket unusable; pushes fail until that is fixed", LOG_ERR(&err));
     for (bool first = true; config->s3.gc_interval; first = false) {
         if ((!first || bucket->checked) &&
-            (!bucket_check_once(bucket, &err) || !collect_if_due(bucket, &err)) &&
+            (!bucket_check_once(bucket, &err) ||
+             !collect_if_due(bucket, config->s3.gc_interval, &err)) &&
             !bucket->stop->raised)
             log_event(LOG_WARN, "garbage collection failed", LOG_ERR(&err));
         random_bytes(&random, sizeof random);

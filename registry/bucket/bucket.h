@@ -19,6 +19,9 @@ void bucket_drop(struct bucket **bucket); /* accepts NULL; suits AUTO */
 /* A thread's body: checks the store, then collects garbage every s3.gc_interval, until `stop`. */
 void bucket_run(void *bucket);
 
+/* Collects garbage now, unless that is off or a server has begun to within `interval`. */
+void bucket_collect_early(struct bucket *bucket, int64_t interval);
+
 /* Tries out everything that safe changes depend on. No change is made before this has passed. */
 bool bucket_check(struct bucket *bucket, struct error *err);
 

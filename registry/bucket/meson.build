@@ -5,7 +5,7 @@ bucket = declare_dependency(
   link_with: static_library('bucket',
     'blobs.c', 'bucket.c', 'collect.c', 'delete.c', 'layout.c', 'lists.c', 'manifests.c',
     'multipart.c', 'notices.c', 'origin.c', 'parallel.c', 'parts.c', 'probe.c', 'referrers.c',
-    'upload.c', 'marks.c', 'tag_history.c', 'uses.c', 'variants.c',
+    'sizes.c', 'upload.c', 'marks.c', 'tag_history.c', 'uses.c', 'variants.c',
     dependencies: bucket_needs,
   ),
 )

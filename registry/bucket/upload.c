@@ -128,7 +128,8 @@ static bool write_state(const struct bucket_upload *self, struct error *err)
     hex_encode(hash, &self->hash, sizeof self->hash);
 
     /* clang-format off */
-    json_auto_t *state = json_pack("{ss sI sI ss ss* ss* so so}",
+    json_auto_t *state = json_pack("{ss ss sI sI ss ss* ss* so so}",
+        "repository", self->repo.name,
         "identity", identity_of(self).text,
         "size", (json_int_t)self->size,
         "part_size", (json_int_t)self->part_size,
@@ -186,6 +187,21 @@ struct bucket_upload *bucket_upload_resume(struct bucket *bucket, struct store *
     }
     *size = self->size;
     return TAKE(self);
+}
+
+bool bucket_upload_peek(struct bucket *bucket, const char *id, struct repo *repo, uint64_t *size,
+                        struct error *err)
+{
+    AUTO(buf_drop) struct buf text = { 0 };
+
+    if (!s3_get(bucket->s3, object_key(UPLOADS "%s/state", id).text, MAX_STATE_SIZE, S3_PATIENT,
+                &text, err))
+        return false;
+
+    json_auto_t *state = text.data ? json_decode(text.data, text.length, 0, NULL) : NULL;
+    TEXT_COPY(repo->name, json_member(state, "repository") ?: "");
+    *size = (uint64_t)json_integer_value(json_object_get(state, "size"));
+    return true;
 }
 
 /* Taking bytes. */

@@ -19,6 +19,10 @@ struct bucket_upload *bucket_upload_resume(struct bucket *bucket, struct store *
                                            const char *id, uint64_t *size, struct error *err);
 void bucket_upload_drop(struct bucket_upload **upload); /* accepts NULL; suits AUTO */
 
+/* Where anyone's upload goes, and its size when a request last ended. */
+bool bucket_upload_peek(struct bucket *bucket, const char *id, struct repo *repo, uint64_t *size,
+                        struct error *err);
+
 /* Says that this request will finish the upload with `digest`. If it brings all the bytes too, they
  * go straight to their place, which saves a copy within the store. */
 void bucket_upload_expect_digest(struct bucket_upload *upload, const struct digest *digest);

@@ -61,6 +61,11 @@ struct config_immutable {
     struct strings repositories, tags; /* patterns */
 };
 
+struct config_quota {
+    struct strings repositories; /* patterns; all that match share the quota */
+    uint64_t max_size;
+};
+
 struct config_upstream {
     char *name;      /* a host as host_normalize() spells it, or a pattern */
     bool is_pattern; /* the name holds a `*` */
@@ -170,6 +175,8 @@ struct config {
     struct config_auth auth;
     struct config_immutable *immutable_tags;
     size_t immutable_count;
+    struct config_quota *quotas;
+    size_t quota_count;
     struct config_limits limits;
     bool zstd_pushed; /* also set by split_layers_pushed */
     bool split_layers_pushed;

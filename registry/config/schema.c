@@ -49,6 +49,12 @@ static const struct setting immutable_settings[] = {
     { 0 },
 };
 
+static const struct setting quota_settings[] = {
+    { KEY(config_quota, repositories, LIST), .parse = value_repositories, .known_as = "|prefix|" },
+    { KEY(config_quota, max_size, SIZE), NULL, "64KiB", "1024PiB", .known_as = "|size|limit|" },
+    { 0 },
+};
+
 static const struct setting limit_settings[] = {
     { KEY(config_limits, connections, COUNT), "4096", "1", "65536" },
     { KEY(config_limits, upstream_connections, COUNT), "32", "1", "1024" },
@@ -122,6 +128,7 @@ static const struct section logging = { "under log", log_settings };
 static const struct section tls = { "under tls", tls_settings, finish_tls };
 static const struct section immutable = { "in an item of immutable_tags", immutable_settings,
                                           finish_immutable };
+static const struct section quota = { "in an item of quotas", quota_settings, finish_quota };
 static const struct section limits = { "under limits", limit_settings };
 const struct section schema_upstream = { "under a host in upstreams", upstream_settings,
                                          finish_upstream };
@@ -139,6 +146,7 @@ static const struct setting root_settings[] = {
     { KEY(config, auth, SECTION), .section = &schema_auth },
     { "immutable_tags", ITEMS(config, immutable_tags, immutable_count, CONFIG_MAX_RULES),
       .section = &immutable },
+    { "quotas", ITEMS(config, quotas, quota_count, CONFIG_MAX_RULES), .section = &quota },
     { KEY(config, limits, SECTION), .section = &limits },
     { KEY(config, zstd_pushed, BOOL) },
     { KEY(config, split_layers_pushed, BOOL) },

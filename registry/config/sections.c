@@ -59,6 +59,16 @@ bool finish_immutable(struct config_reader *reader, const struct node *node, UNU
                                   "give it repositories or tags, or remove it");
 }
 
+bool finish_quota(struct config_reader *reader, const struct node *node, void *target)
+{
+    const struct config_quota *quota = target;
+
+    return (quota->repositories.count && quota->max_size) ||
+           fail_at(reader->err, node,
+                   "a quota needs repositories and max_size" FIX
+                   "write it like {repositories: [\"team/*\"], max_size: 100GiB}");
+}
+
 static bool check_login(struct config_reader *reader, const struct node *node,
                         const struct config_upstream *upstream)
 {

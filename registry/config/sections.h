@@ -5,6 +5,7 @@
 
 bool finish_tls(struct config_reader *reader, const struct node *node, void *target);
 bool finish_immutable(struct config_reader *reader, const struct node *node, void *target);
+bool finish_quota(struct config_reader *reader, const struct node *node, void *target);
 bool finish_upstream(struct config_reader *reader, const struct node *node, void *target);
 bool finish_preload(struct config_reader *reader, const struct node *node, void *target);
 bool finish_peers(struct config_reader *reader, const struct node *node, void *target);

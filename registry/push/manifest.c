@@ -40,9 +40,29 @@ static bool copy_blob(struct cache *cache, const struct push *push, const struct
 
     while (progress == PROGRESS_RUNNING)
         progress = blob_reader_await(reader, MINUTE, &arrived, err);
-    return progress == PROGRESS_STORED &&
-           (source->upstream ? pushed_put_blob(cache, &push->repo, &source->repo, digest, err)
-                             : repository_link(cache_store(cache), &push->repo, digest, err));
+
+    AUTO(quota_claim_drop)
+    struct quota_claim claim = quota_claim_new(push->quotas, &push->repo, NULL);
+    if (progress != PROGRESS_STORED || !quota_claim_content(&claim, digest, SIZE_UNKNOWN, err) ||
+        (source->upstream ? !pushed_put_blob(cache, &push->repo, &source->repo, digest, err)
+                          : !repository_link(cache_store(cache), &push->repo, digest, err)))
+        return false;
+    quota_claim_commit(&claim, digest);
+    return true;
+}
+
+static bool put_manifest(struct cache *cache, const struct push *push,
+                         const struct document *document, const struct manifest *manifest,
+                         const struct strings *tags, struct error *err)
+{
+    AUTO(quota_claim_drop)
+    struct quota_claim claim = quota_claim_new(push->quotas, &push->repo, NULL);
+
+    if (!quota_claim_content(&claim, &document->digest, document->body.length, err) ||
+        !pushed_put_manifest(cache, &push->repo, document, manifest, tags, err))
+        return false;
+    quota_claim_commit(&claim, &document->digest);
+    return true;
 }
 
 /* Enters a manifest, and stores it as pushed once its parts are. It comes from `source`, or with
@@ -59,8 +79,7 @@ static bool copy_manifest(struct cache *cache, const struct push *push, const st
         return false;
     return walk->step == WALK_MANIFEST
                ? image_walk_enter(walk, document.body.data, document.body.length, err)
-               : pushed_put_manifest(cache, &push->repo, &document, walk->manifest,
-                                     &(struct strings){ 0 }, err);
+               : put_manifest(cache, push, &document, walk->manifest, &(struct strings){ 0 }, err);
 }
 
 static bool copy_from(struct cache *cache, const struct push *push, struct target *source,
@@ -143,7 +162,7 @@ bool push_manifest(struct cache *cache, const struct push *push, struct document
     *subject = manifest->subject;
     pushed_announce(cache);
     if (!copy_skipped_parts(cache, push, &walk, err) ||
-        !pushed_put_manifest(cache, &push->repo, document, manifest, &tags, err))
+        !put_manifest(cache, push, document, manifest, &tags, err))
         return false;
     pushed_claim_tags(cache, &push->repo, &tags);
     if (tags.count > 0)

@@ -3,7 +3,7 @@ push_needs = [pull]
 push = declare_dependency(
   dependencies: push_needs,
   link_with: static_library('push',
-    'manifest.c', 'upload.c',
+    'ledger.c', 'manifest.c', 'quota.c', 'upload.c',
     dependencies: push_needs,
   ),
 )

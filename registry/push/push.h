@@ -6,13 +6,14 @@
  * Threads: any function, any thread; an upload belongs to its borrower. */
 #pragma once
 
-#include "registry/pull/cache.h"
+#include "registry/push/quota.h"
 
 struct upload;
 
 /* The open uploads. Drop them after the cache and before the store. */
 struct uploads *uploads_new(struct cache *cache);
 void uploads_drop(struct uploads **uploads); /* accepts NULL; suits AUTO */
+struct quotas *uploads_quotas(const struct uploads *uploads);
 
 /* `owner` is the user's name, or "". `id` is NULL unless the upload began on another member.
  * `algorithm` is a guess: another costs a second pass. */
@@ -48,6 +49,7 @@ bool upload_finish(struct upload *upload, const struct digest *digest, struct er
 void upload_cancel(struct upload *upload);
 
 struct push {
+    struct quotas *quotas;
     struct repo repo;
     struct reference reference;
     const struct strings *extra_tags;

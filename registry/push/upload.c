@@ -22,6 +22,7 @@
 
 struct uploads {
     struct cache *cache;
+    struct quotas *quotas;
     pthread_mutex_t lock;
     pthread_cond_t released;
     struct table open; /* id -> struct upload */
@@ -37,6 +38,7 @@ struct upload {
     struct blob_writer *writer;            /* NULL once it has ended */
     struct hasher *hasher, *hasher_before; /* NULL if it was resumed: the store then hashes it */
     uint64_t size, size_before;            /* before the current request */
+    struct quota_claim claim;
 
     /* Under the lock of `uploads`, or the borrower's. */
     bool in_use, interrupted;
@@ -47,6 +49,12 @@ static void upload_free(void *arg)
 {
     struct upload *upload = arg;
 
+    /* An upload in a bucket lives on, as its last whole request left it. */
+    if (upload->in_bucket) {
+        quota_claim_shrink(&upload->claim, upload->size_before);
+        quota_claim_suspend(&upload->claim);
+    }
+    quota_claim_drop(&upload->claim);
     bucket_upload_drop(&upload->in_bucket);
     blob_writer_drop(&upload->writer);
     hasher_drop(&upload->hasher);
@@ -64,6 +72,7 @@ static void upload_park(void *arg)
 struct upload_expiry {
     int64_t idle_since;
     bool interrupted_too;
+    const struct repo *in_quota_of; /* NULL for all uploads */
     struct table expired;
 };
 
@@ -75,14 +84,17 @@ static bool keep_upload(const char *id, void *value, void *arg)
     if (upload->in_use || (upload->last_used > expiry->idle_since &&
                            !(expiry->interrupted_too && upload->interrupted)))
         return true;
+    if (expiry->in_quota_of &&
+        !quotas_are_shared(upload->uploads->quotas, expiry->in_quota_of, &upload->repo))
+        return true;
     table_put(&expiry->expired, id, upload);
     return false;
 }
 
 static bool expire_uploads(struct uploads *uploads, int64_t idle, bool interrupted_too,
-                           void (*release)(void *upload))
+                           const struct repo *in_quota_of, void (*release)(void *upload))
 {
-    struct upload_expiry expiry = { clock_ms() - idle, interrupted_too };
+    struct upload_expiry expiry = { clock_ms() - idle, interrupted_too, in_quota_of };
 
     pthread_mutex_lock(&uploads->lock);
     table_filter(&uploads->open, keep_upload, &expiry);
@@ -98,7 +110,8 @@ static void expiry_main(void *arg)
     struct uploads *uploads = arg;
 
     while (latch_sleep(cache_stopping(uploads->cache), SECOND))
-        expire_uploads(uploads, cache_limits(uploads->cache).upload_timeout, false, upload_free);
+        expire_uploads(uploads, cache_limits(uploads->cache).upload_timeout, false, NULL,
+                       upload_free);
 }
 
 struct uploads *uploads_new(struct cache *cache)
@@ -106,6 +119,7 @@ struct uploads *uploads_new(struct cache *cache)
     struct uploads *uploads = xalloc(sizeof *uploads);
 
     uploads->cache = cache;
+    uploads->quotas = quotas_new(cache);
     return uploads;
 }
 
@@ -113,8 +127,15 @@ void uploads_drop(struct uploads **pointer)
 {
     AUTO(drop_mem) struct uploads *uploads = TAKE(*pointer);
 
-    if (uploads)
-        table_clear(&uploads->open, upload_park);
+    if (!uploads)
+        return;
+    table_clear(&uploads->open, upload_park);
+    quotas_drop(&uploads->quotas);
+}
+
+struct quotas *uploads_quotas(const struct uploads *uploads)
+{
+    return uploads->quotas;
 }
 
 /* Broken pushes must not keep a live one out. Parking them lets the store take their room, which it
@@ -122,8 +143,19 @@ void uploads_drop(struct uploads **pointer)
 static bool release_abandoned(struct uploads *uploads, const struct error *err)
 {
     return (err->kind == ERR_NO_SPACE || err->kind == ERR_BUSY) &&
-           expire_uploads(uploads, ABANDONED, true,
+           expire_uploads(uploads, ABANDONED, true, NULL,
                           err->kind == ERR_BUSY ? upload_free : upload_park);
+}
+
+/* The same within a quota. */
+static bool claim_room(struct upload *upload, uint64_t more, bool check_again, struct error *err)
+{
+    uint64_t size = upload->size + MIN(more, INT64_MAX);
+
+    return quota_claim_room(&upload->claim, size, check_again, err) ||
+           (err->kind == ERR_DENIED &&
+            expire_uploads(upload->uploads, ABANDONED, true, &upload->repo, upload_free) &&
+            quota_claim_room(&upload->claim, size, check_again, err));
 }
 
 /* Only the same user in the same repository finds a parked upload. */
@@ -167,8 +199,11 @@ static bool try_register_upload(struct upload *upload, struct error *err)
 
 static bool register_upload(struct upload *upload, struct error *err)
 {
-    return try_register_upload(upload, err) ||
-           (release_abandoned(upload->uploads, err) && try_register_upload(upload, err));
+    if (!try_register_upload(upload, err) &&
+        !(release_abandoned(upload->uploads, err) && try_register_upload(upload, err)))
+        return false;
+    upload->claim = quota_claim_new(upload->uploads->quotas, &upload->repo, upload->id);
+    return true;
 }
 
 static void remember_start(struct upload *upload)
@@ -313,8 +348,10 @@ void upload_release(struct upload **pointer)
     /* This comes before the reply that tells the client the size. */
     if (!ended && !upload->interrupted)
         blob_writer_acknowledge(upload->writer, upload->size);
-    if (!ended)
+    if (!ended) {
         blob_writer_suspend(upload->writer);
+        quota_claim_shrink(&upload->claim, upload->size);
+    }
 
     pthread_mutex_lock(&uploads->lock);
     upload->in_use = false;
@@ -352,8 +389,18 @@ void upload_expect_digest(struct upload *upload, const struct digest *digest)
     upload->hasher = hasher_new(digest->algorithm);
 }
 
+/* Clients start again after a refusal, so the bytes so far would only use up the quota. */
+static bool give_up(struct upload *upload, const struct error *err)
+{
+    if (err->kind == ERR_DENIED)
+        upload_cancel(upload);
+    return false;
+}
+
 bool upload_expect(struct upload *upload, uint64_t length, struct error *err)
 {
+    if (!claim_room(upload, length, true, err))
+        return give_up(upload, err);
     if (upload->in_bucket)
         return bucket_upload_expect(upload->in_bucket, length, err);
     if (blob_writer_expect(upload->writer, upload->size + length, err) ||
@@ -381,6 +428,8 @@ static bool write_to_file(struct upload *upload, const void *bytes, size_t lengt
 
 bool upload_write(struct upload *upload, const void *bytes, size_t length, struct error *err)
 {
+    if (!claim_room(upload, length, false, err))
+        return give_up(upload, err);
     if (upload->in_bucket ? !bucket_upload_write(upload->in_bucket, bytes, length, err)
                           : !write_to_file(upload, bytes, length, err))
         return false;
@@ -391,7 +440,14 @@ bool upload_write(struct upload *upload, const void *bytes, size_t length, struc
 
 bool upload_save(struct upload *upload, struct error *err)
 {
-    return !upload->in_bucket || bucket_upload_save(upload->in_bucket, err);
+    if (!upload->in_bucket)
+        return true;
+    if (!claim_room(upload, 0, true, err))
+        return give_up(upload, err);
+    if (!bucket_upload_save(upload->in_bucket, err))
+        return false;
+    upload->size_before = upload->size;
+    return true;
 }
 
 void upload_interrupt(struct upload *upload, bool undo)
@@ -427,7 +483,7 @@ static bool check_digest(const struct upload *upload, int fd, const struct diges
                 human_size(upload->size).text, digest_text(&actual).text, digest_text(digest).text);
 }
 
-bool upload_finish(struct upload *upload, const struct digest *digest, struct error *err)
+static bool publish(struct upload *upload, const struct digest *digest, struct error *err)
 {
     AUTO(blob_writer_drop) struct blob_writer *writer = TAKE(upload->writer);
 
@@ -437,8 +493,24 @@ bool upload_finish(struct upload *upload, const struct digest *digest, struct er
            blob_writer_publish(writer, &upload->repo, digest, upload->size, err);
 }
 
+bool upload_finish(struct upload *upload, const struct digest *digest, struct error *err)
+{
+    if (!claim_room(upload, 0, true, err)) {
+        upload_cancel(upload);
+        return false;
+    }
+    quota_claim_shrink(&upload->claim, upload->size);
+
+    bool ok = publish(upload, digest, err);
+    if (ok)
+        quota_claim_commit(&upload->claim, digest);
+    quota_claim_drop(&upload->claim);
+    return ok;
+}
+
 void upload_cancel(struct upload *upload)
 {
+    quota_claim_drop(&upload->claim);
     if (upload->in_bucket)
         bucket_upload_cancel(upload->in_bucket);
     blob_writer_drop(&upload->writer);

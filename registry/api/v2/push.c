@@ -55,8 +55,7 @@ static bool may_mount_from(const struct repo *holder, const void *arg)
            access_may_see(holder, mount->request);
 }
 
-/* If a mount fails for any reason, the client is asked to upload the blob. */
-static bool try_mount(const struct request *request, const struct digest *digest)
+static bool link_blob(const struct request *request, const struct digest *digest)
 {
     const char *from = request_param(request, "from");
     AUTO(target_drop) struct target source = { 0 };
@@ -78,6 +77,20 @@ static bool try_mount(const struct request *request, const struct digest *digest
                                &ignored);
     return blob_has_holder(request_store(request), digest, may_mount_from, &mount) &&
            repository_link(request_store(request), &request->target.repo, digest, &ignored);
+}
+
+/* If a mount fails for any reason, the client is asked to upload the blob. */
+static bool try_mount(const struct request *request, const struct digest *digest)
+{
+    AUTO(quota_claim_drop)
+    struct quota_claim claim =
+        quota_claim_new(uploads_quotas(request->api->fleet.uploads), &request->target.repo, NULL);
+    struct error ignored;
+
+    if (!quota_claim_content(&claim, digest, SIZE_UNKNOWN, &ignored) || !link_blob(request, digest))
+        return false;
+    quota_claim_commit(&claim, digest);
+    return true;
 }
 
 /* A chunked body has no Content-Length, but may still say how long it is. */
@@ -234,6 +247,7 @@ bool serve_manifest_put(struct request *request, struct error *err)
     AUTO(strings_drop) struct strings tags = { 0 };
     struct digest subject;
     struct push push = {
+        .quotas = uploads_quotas(request->api->fleet.uploads),
         .repo = request->target.repo,
         .reference = request->path.reference,
         .extra_tags = &tags,

@@ -541,6 +541,7 @@ static void no_mistake_in_logins_leaves_the_server_open(UNUSED void **state)
         { GITHUB("ref: refs/heads/main"), "!anyone with an account" },
         { GITHUB("repository: ['acme/*', 'acme*']"), "!anyone with an account" },
         { GITHUB("actor: ann, job_workflow_ref: acme/ci/x"), "!anyone with an account" },
+        { "quotas: [{repositories: [a/*]}]", "!needs repositories and max_size" },
         { "immutable_tags: [{}]", "!is empty" },
         { "immutable_tags: [{tags: ['^v[0-9]+$']}]", "!not a regular expression" },
     };
