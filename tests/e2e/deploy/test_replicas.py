@@ -7,12 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness import (
-    KIB, MIB, ROOT, Blob, Client, GeneratedBlob, Truncated, bearer, files_of, in_parallel,
-    make_blob, make_image, need, reserve_port, run, wait_until, write_htpasswd,
+    KIB, MIB, ROOT, Blob, GeneratedBlob, Truncated, bearer, files_of, in_parallel, make_blob,
+    make_image, run, wait_until, write_htpasswd,
 )
-from harness.launch import accepts
+from harness.haproxy import SHIPPED, start_haproxy
 
-SHIPPED = (ROOT / "deploy/haproxy.cfg").read_text()
 TLS_TO_REPLICAS = re.search(r"# +(ssl verify .*)", SHIPPED)[1]
 
 
@@ -40,32 +39,7 @@ def make_replicas(make_stowage, origin, keys):
 def make_proxy(spawn, cleanup, new_folder, keys):
     """make_proxy(replicas, (pattern, replacement)...) is a Client, with another as `secure`."""
     def make(replicas, *edits):
-        plain, secure = (cleanup.enter_context(reserve_port()).getsockname()[1] for _ in range(2))
-        servers = "".join(f"    server replica{number} {replica.address} id {number}\n"
-                          for number, replica in enumerate(replicas, 1))
-        text = SHIPPED
-        for pattern, replacement in (
-            *edits,
-            (r"log /dev/log local0 notice", "log stderr format raw local0"),
-            (r"bind :5000", f"bind 127.0.0.1:{plain}"),
-            (r"bind :5443", f"bind 127.0.0.1:{secure}"),
-            (r"abns@stowage-tls", f"abns@stowage-tls-{plain}"),
-            (r"/etc/stowage/keys", str(keys)),
-            (r"-m str docker\.io", "-m str origin.test ported.test:5000"),
-            (r"( +server .* id \d+\n)+", servers),
-            (r"\S+ no-check track", f"{replicas[0].address} no-check track"),
-        ):
-            text, count = re.subn(pattern, replacement, text)
-            assert count, f"deploy/haproxy.cfg has no line like {pattern}"
-        path = new_folder("haproxy") / "haproxy.cfg"
-        path.write_text(text)
-
-        proxy = Client("127.0.0.1", plain)
-        proxy.secure = Client("127.0.0.1", secure, keys / "ca.crt", tls=True)
-        proxy.process = spawn(need("haproxy"), "-db", "-f", path)
-        proxy.process.wait_for(lambda: accepts(proxy) and accepts(proxy.secure), "its ports")
-        cleanup.callback(proxy.disconnect_all)
-        return proxy
+        return start_haproxy(spawn, cleanup, new_folder("haproxy"), keys, replicas, *edits)
 
     return make
 
