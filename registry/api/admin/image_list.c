@@ -55,11 +55,12 @@ static void search_drop(struct search *search)
     drop_str(&search->digest);
 }
 
+/* Browsers encode a space in a query as a plus, which no name contains. */
 static char *last_word(char *text)
 {
     char *last = text + strlen(text);
 
-    for (char *word; (word = strsep(&text, " \t\r\n\"'`,"));)
+    for (char *word; (word = strsep(&text, " +\t\r\n\"'`,"));)
         if (*word)
             last = word;
     return last;
