@@ -4,6 +4,9 @@ api_needs = [auth, doctor, fleet, net, node, dependency('libmicrohttpd', version
 page_files = ''
 foreach name : [
   'status.html', 'status.css', 'status.js', 'status.svg',
+  'status/disk.js', 'status/dom.js', 'status/format.js', 'status/health.js', 'status/image.js',
+  'status/place.js', 'status/plot.js', 'status/rollout.js', 'status/server.js',
+  'status/session.js', 'status/setup.js',
 ]
   text = import('fs').read('admin/page' / name)
   text = text.replace('\\', '\\\\').replace('"', '\\"').replace('?', '\\?').replace('\n', '\\n')

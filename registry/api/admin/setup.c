@@ -117,10 +117,11 @@ bool serve_setup(struct request *request, UNUSED struct error *err)
 
     reply_header(request, "Cache-Control", "no-store");
     /* clang-format off */
-    json_t *setup = json_pack("{so so so sb sb ss?}",
+    json_t *setup = json_pack("{so so so sb sb sb ss?}",
         "addresses", offers.list,
         "certificate_names", json_strings(&offers.covered),
         "fingerprint", describe_fingerprint(net),
+        "certificate_required", config->tls.client_auth != CLIENT_AUTH_OPTIONAL,
         "proxied", request_is_forwarded(request),
         "loopback_only", config->listen_host && host_is_loopback(config->listen_host),
         "container", in_pod ? "kubernetes" : in_container ? "other" : NULL);

@@ -1,20 +1,14 @@
-"""The page at /, and the data that it shows."""
+"""The files of the page at /, and the data that it shows. test_browser.py uses it."""
 
 import re
 
 import pytest
 
-from harness import KIB, MIB, ROOT, basic, make_image, wait_until, write_htpasswd
-from harness.browser import Browser
+from harness import ROOT, basic, bearer, make_image, write_htpasswd
 
-MARKUP = "<marquee>boo</marquee>"
-
-
-@pytest.fixture
-def browser(sealed, cleanup, spawn, new_folder):
-    browser = Browser(spawn, new_folder("chromium"))
-    cleanup.callback(browser.close)
-    return browser
+PAGE = ROOT / "registry/api/admin/page"
+NAVIGATION = {"Accept": "text/html,application/xhtml+xml,application/xml;q=0.9,*/*;q=0.8"}
+VIEW_TOKEN = "/token?scope=registry:status:view"
 
 
 def status(client):
@@ -22,8 +16,9 @@ def status(client):
 
 
 def test_the_page_is_its_files_under_a_strict_policy(stowage):
-    for file in (ROOT / "registry/api/admin/page").iterdir():
-        reply = stowage.get("/" if file.suffix == ".html" else f"/{file.name}").expect(200)
+    for file in PAGE.rglob("*.*"):
+        path = "/" if file.suffix == ".html" else f"/{file.relative_to(PAGE)}"
+        reply = stowage.get(path).expect(200)
         policy = reply.headers["Content-Security-Policy"]
         assert reply.body == file.read_bytes()
         assert policy.startswith("default-src 'none';") and not re.search(r"unsafe|\*|:", policy)
@@ -67,35 +62,61 @@ def test_a_passthrough_upstreams_images_are_for_the_operator(make_stowage, origi
     check()
 
 
-@pytest.mark.release
-def test_chromium_shows_the_state_and_keeps_text_as_text(stowage, origin, browser):
-    image = origin.add_image("team/app", layers=[MIB])
-    stowage.command("pin", "origin.test/team/app", check=True)
-    for _ in range(3):
-        stowage.pull(image)
-    stowage.push("mine", make_image(), "v1")
-    slow = origin.add_blob("team/slow", MIB)
-    origin.pause_at(slow, 512 * KIB)
-    for _ in range(2):
-        stowage.start_pull(slow).await_bytes(512 * KIB)
-    origin.fail(500, "manifests", body={"errors": [{"message": MARKUP}]})
-    stowage.get("/v2/origin.test/bad/manifests/v1").expect(502)
-    wait_until(lambda: status(stowage)["bytes"]["served_upstream"] > 3 * MIB)
+def test_the_pages_token_reads_the_status_and_nothing_else(make_stowage, tmp_path):
+    server = make_stowage(auth={"htpasswd": write_htpasswd(tmp_path / "users", {"ops": "pw"})})
+    ops = server.client(basic("ops", "pw"))
+    image = ops.push("app", make_image(), "v1")
 
-    browser.call("Page.navigate", url=stowage.url)
-    browser.await_text("live", "Bandwidth saved 1.5 MiB", "origin.test/team/slow 2 clients",
-                       "512 KiB of 1.0 MiB", "origin.test down", MARKUP, "pinned", "2 of 2 images",
-                       f"containerd --write / --server {stowage.url}")
-    assert browser.evaluate("document.querySelector('marquee')") is None
-    wait_until(lambda: browser.evaluate("$('line-served').getAttribute('d')"), "the plot")
+    def holder(client, path):
+        return server.client(bearer(client.get(path).expect(200).json()["token"]))
 
-    browser.evaluate("$('search').focus()")
-    browser.call("Input.insertText", text="MINE")
-    browser.await_text("1 of 2 images", f"{stowage.address}/mine:v1")
-    browser.call("Emulation.setDeviceMetricsOverride", width=360, height=700, deviceScaleFactor=1,
-                 mobile=False)
-    assert browser.evaluate("document.documentElement.scrollWidth") <= 360
-    assert f"source: {stowage.url}" not in browser.process.log  # an error, or a policy violation
+    page = holder(holder(ops, VIEW_TOKEN), VIEW_TOKEN)
+    assert page.get("/api/v1/info").expect(200).json()["user"] == "ops"
+    assert len(page.get("/api/v1/images").json()["images"]) == 1
+    page.get(image.tag_path).expect(401)
+    page.get("/v2/_catalog").expect(401)
+    page.post("/v2/app/blobs/uploads/").expect(401)
+    page.post("/api/v1/verify", body=b"{}", headers={"Content-Type": "application/json"}) \
+        .expect(401)
+    for wider in ["/token", "/token?scope=repository:app:pull",
+                  f"{VIEW_TOKEN}&scope=repository:app:pull"]:
+        page.get(wider).expect(401)
+    holder(ops, "/token?scope=repository:app:pull").get(VIEW_TOKEN).expect(403)
 
-    stowage.kill()
-    browser.await_text("no connection")
+
+def test_only_a_browser_gets_errors_as_pages(make_stowage, origin):
+    server = make_stowage(origin, path_prefix="/registry")
+    origin.fail(500, body={"errors": [{"message": "<b>broken</b>"}]})
+
+    reply = server.get("/registry/v2/origin.test/app/manifests/v1", headers=NAVIGATION).expect(502)
+    assert reply.headers["Content-Type"].startswith("text/html")
+    assert "&#60;b&#62;broken" in reply.text and 'href="/registry/"' in reply.text
+    assert server.get("/registry", headers=NAVIGATION).expect(302).headers["Location"] \
+        == "/registry/"
+    java = {"Accept": "text/html, image/gif, image/jpeg, *; q=.2, */*; q=.2"}
+    assert server.get("/nothing", headers=java).expect(404).code
+
+    server.restart(tls={"required": True})
+    assert f'href="https://{server.address}/"' in server.get("/", headers=NAVIGATION).text
+    server.get("/status.css").expect(200)
+
+
+@pytest.mark.parametrize("settings, expected", [
+    ({}, []),
+    ({"listen": ":0"}, ["192.0.2.1:{}", "[2001:db8::1]:{}"]),
+    ({"listen": "0.0.0.0:0", "tls": {"names": ["cache.test"]}}, ["cache.test:{}", "192.0.2.1:{}"]),
+    ({"listen": ":0", "node_url": "https://10.96.0.9",
+      "env": {"KUBERNETES_SERVICE_HOST": "192.0.2.2"}}, ["10.96.0.9"]),
+    ({"external_url": "https://outer.test"}, ["outer.test"]),
+    ({"external_url": "https://outer.test/registry"}, []),
+], ids=["loopback", "all", "names", "pod", "proxy", "proxy with a path"])
+def test_setup_offers_addresses_that_nodes_can_reach(sealed, make_netns, make_stowage, settings,
+                                                     expected):
+    other = make_netns()
+    sealed.link(other, ["192.0.2.1/24", "2001:db8::1/64"], [])
+    sealed.link(other, ["172.17.0.1/16"], [], device="docker0")
+    server = make_stowage(**settings)
+
+    offers = server.get("/api/v1/setup").expect(200).json()["addresses"]
+    assert [offer["url"] for offer in offers] == [f"https://{host.format(server.port)}"
+                                                  for host in expected]

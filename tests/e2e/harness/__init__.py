@@ -9,6 +9,7 @@ status    what /api/v1/status tells
 registry  distribution, as a real upstream
 s3        MinIO and Garage, and a proxy in front of them
 runtimes  containerd, dockerd, podman, skopeo, oras and helm
+haproxy   HAProxy with the shipped config
 browser   headless Chromium
 launch    servers that are started as an operator would
 kubernetes  rendered manifests, and their containers in sandboxes
