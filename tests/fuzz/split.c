@@ -46,7 +46,8 @@ static void add_entry(struct buf *tar, char type, const char *path, const char *
     snprintf(header + 124, 12, "%011zo", size);
     header[156] = type;
     memcpy(header + 157, rest, is_link ? strnlen(rest, NAME_LENGTH) : 0);
-    memcpy(header + 257, "ustar\00000", 8);
+    memcpy(header + 257, "ustar", 6);
+    memset(header + 263, '0', 2);
     put_checksum(header);
     if (size == 0)
         return;
