@@ -78,11 +78,21 @@ void bucket_collect_early(struct bucket *bucket, int64_t interval)
         log_event(LOG_WARN, "garbage collection failed", LOG_ERR(&err));
 }
 
+/* Even a bucket whose blobs are never collected must not fill up with parts and claims. */
+static bool clean_up(struct bucket *bucket, struct error *err)
+{
+    int64_t interval = bucket->config->s3.gc_interval;
+
+    return interval ? bucket_check_once(bucket, err) && collect_if_due(bucket, interval, err)
+                    : expire_own_objects(bucket, &(uint64_t){ 0 }, err);
+}
+
 void bucket_run(void *arg)
 {
     struct bucket *bucket = arg;
     const struct config *config = bucket->config;
-    uint64_t pause = (uint64_t)MAX(config->s3.gc_interval / 16, 10), random;
+    int64_t interval = config->s3.gc_interval;
+    uint64_t pause = (uint64_t)(interval ? MAX(interval / 16, 10) : bucket->grace / 2), random;
     struct error err;
 
     /* A read-only registry writes nothing. */
@@ -92,11 +102,8 @@ void bucket_run(void *arg)
         log_event(LOG_INFO, "bucket ready", LOG_STR("bucket", config->s3.bucket));
     else if (!bucket->stop->raised)
         log_event(LOG_ERROR, "bucket unusable; pushes fail until that is fixed", LOG_ERR(&err));
-    for (bool first = true; config->s3.gc_interval; first = false) {
-        if ((!first || bucket->checked) &&
-            (!bucket_check_once(bucket, &err) ||
-             !collect_if_due(bucket, config->s3.gc_interval, &err)) &&
-            !bucket->stop->raised)
+    for (bool first = true;; first = false) {
+        if ((!first || bucket->checked) && !clean_up(bucket, &err) && !bucket->stop->raised)
             log_event(LOG_WARN, "garbage collection failed", LOG_ERR(&err));
         random_bytes(&random, sizeof random);
         if (!latch_sleep(bucket->stop, (int64_t)(pause + random % pause)))

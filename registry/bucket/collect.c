@@ -144,21 +144,33 @@ static bool note_upload(void *arg, const struct s3_entry *entry, UNUSED struct e
     return true;
 }
 
-static bool expire_uploads(struct collection *self, struct error *err)
+static bool expire_uploads(struct bucket *bucket, uint64_t *count, struct error *err)
 {
-    struct upload_search search = { self->bucket };
-    bool ok = s3_list(self->bucket->s3,
+    struct upload_search search = { bucket };
+    bool ok = s3_list(bucket->s3,
                       &(struct s3_listing){ UPLOADS, .visit = note_upload, .arg = &search }, err);
 
     for (size_t i = 0; ok && i < search.folders.count; i++) {
         if (table_get(&search.in_use, search.folders.items[i]))
             continue;
-        ok = upload_folder_delete(self->bucket, search.folders.items[i], err);
-        self->report->uploads += ok;
+        ok = upload_folder_delete(bucket, search.folders.items[i], err);
+        *count += ok;
     }
     strings_drop(&search.folders);
     table_clear(&search.in_use, NULL);
     return ok;
+}
+
+bool expire_own_objects(struct bucket *bucket, uint64_t *uploads, struct error *err)
+{
+    static const char *const expiring[] = { CLAIMS, HOLDS, PUSHING, DELETING, LOCKS, PROBES };
+
+    if (!bucket_check_once(bucket, err) || !expire_uploads(bucket, uploads, err))
+        return false;
+    for (size_t i = 0; i < LENGTH(expiring); i++)
+        if (!expire(bucket, expiring[i], err))
+            return false;
+    return true;
 }
 
 /* Deleting a batch. */
@@ -345,18 +357,14 @@ static bool collect_repository(struct collection *self, const char *name, struct
 
 bool bucket_collect(struct bucket *bucket, struct collection_report *out, struct error *err)
 {
-    static const char *const expiring[] = { CLAIMS, HOLDS, PUSHING, DELETING, LOCKS, PROBES };
     AUTO(collection_drop) struct collection *self = xalloc(sizeof *self);
     AUTO(strings_drop) struct strings names = { 0 };
 
     *out = (struct collection_report){ 0 };
     self->bucket = bucket;
     self->report = out;
-    if (!bucket_check_once(bucket, err) || !expire_uploads(self, err))
+    if (!expire_own_objects(bucket, &out->uploads, err))
         return false;
-    for (size_t i = 0; i < LENGTH(expiring); i++)
-        if (!expire(bucket, expiring[i], err))
-            return false;
 
     self->started = stopwatch_start();
     if (!read_claims(self, err) || !list_all_repositories(bucket, &names, err))

@@ -80,6 +80,10 @@ bool link_read(struct bucket *bucket, const char *key, enum s3_patience patience
 bool link_write(struct bucket *bucket, const char *key, const struct digest *digest,
                 struct error *err);
 
+/* collect.c: the part of bucket_collect that touches nothing of distribution's. It adds the number
+ * of abandoned uploads to `*uploads`. */
+bool expire_own_objects(struct bucket *bucket, uint64_t *uploads, struct error *err);
+
 /* lists.c */
 
 /* Adds the whole keys under a prefix. */

@@ -123,6 +123,19 @@ def test_collection_takes_old_garbage_and_nothing_else(bucket, collector, replic
     assert not bucket.multipart_uploads(staged) and not bucket.keys("_stowage/claims/")
 
 
+def test_abandoned_uploads_go_even_if_collection_is_off(bucket, make_replica, proxy, replica):
+    image, unnamed = replica.push("a", make_image(), "v1"), replica.push("a", make_blob())
+    replica.patch(replica.start_upload("a"), body=b"abandoned").expect(202)
+    proxy.age_everything()
+
+    make_replica(via=proxy, s3={"gc_interval": "0s"})
+
+    wait_until(lambda: not any(bucket.keys(f"_stowage/{folder}/")
+                               for folder in ("uploads", "claims", "holds")), "the clean-up")
+    for content in image, unnamed:
+        replica.pull(content)
+
+
 def test_collection_stops_at_a_manifest_that_it_cannot_read(bucket, collector, replica):
     image = replica.push("app", make_image(), "v1")
     collector.proxy.age_everything()
