@@ -40,6 +40,23 @@ def test_reset_connection_is_resumed(origin, stowage):
     assert reset.hits == 1
 
 
+def test_late_client_gets_the_written_part_and_then_the_rest(origin, stowage):
+    blob = large(origin, 12 * MIB)
+    gate = origin.pause_at(blob, 8 * MIB)
+    first = stowage.start_pull(blob)
+    first.await_bytes(8 * MIB)
+
+    late = stowage.start_pull(blob)
+    late.await_bytes(8 * MIB)
+    part = stowage.get(blob, headers={"Range": f"bytes={MIB + 1}-{2 * MIB}"}).expect(206)
+    gate.open()
+
+    assert part.body == blob.read(MIB + 1, 2 * MIB + 1)
+    for pull in first, late:
+        pull.verify(blob)
+    assert origin.bytes_sent(blob) == blob.size
+
+
 def test_stalled_connection_is_replaced(origin, make_stowage):
     stowage = make_stowage(origin, limits={"upstream_timeout": "1s"})
     blob = origin.add_blob("team/app", MIB)
