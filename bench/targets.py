@@ -107,6 +107,10 @@ TARGETS = [
     Target("S3 reads for 8 cold clients", "<=", 1),
     Target("S3 repeated pull", ">=", 1, "without s3"),
     Target("S3 push peak memory, ten times the layer", "<=", 64),
+    *(Target(f"{command} over 100,000 tags", "<", 10, "a tenth", "all tags")
+      for command in ("du", "prune --dry-run", "prune")),
+    *(Target(f"Pulling a {kind} beside 100,000 tags", "<=", 1.5, "idle", f"during {command}")
+      for kind in ("manifest", "layer") for command in ("du", "prune")),
     Target("Fleet throughput", ">=", 2.5, "1 replica", "3 replicas"),
     *(Target(f"Peers: {case}", "<=", bound, "one direct download") for case, bound in (
         ("16 nodes", 1.15), ("64 nodes", 1.3), ("12 layers on 32 nodes", 1.5),

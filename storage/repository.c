@@ -280,6 +280,11 @@ static void release_holds(struct change *change, const struct new_manifest *new,
             (link_get(&change->txn, new->repo, child, &link) && link.uses <= 1 && fresh))
             hold_release(store, new->repo, child, false);
     }
+
+    /* A client checks an image before it signs it, and no index follows. */
+    if (manifest->subject.algorithm &&
+        txn_any(&change->txn, T_TAGGED, link_key(new->repo, &manifest->subject)))
+        hold_release(store, new->repo, &manifest->subject, false);
 }
 
 static void index_referrer(struct change *change, const struct new_manifest *new)

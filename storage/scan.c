@@ -39,9 +39,8 @@ static void describe_manifest(const struct scan *scan, const struct key *key,
     txn_get_record(scan->txn, T_HISTORY, *key, &history, sizeof history);
     out->is_manifest = true;
     out->is_index = media_type_is_index(link->media_type);
-    out->held = repo_is_local(scan->repo) && link->uses == 0 &&
-                is_held_for_push(scan->store, scan->repo, &out->digest) &&
-                !txn_any(scan->txn, T_TAGGED, *key);
+    out->held =
+        repo_is_local(scan->repo) && is_held_for_push(scan->store, scan->repo, &out->digest);
     out->pulls = history.pulls + history_unsaved_pulls(scan->store, scan->repo, &out->digest);
     out->last_use = MIN(last_use / 1000, clock_wall_ms());
     out->pushed = history.pushed;
@@ -107,6 +106,8 @@ static void visit_backlink(void *arg, const struct key *key, struct value value)
         scanner->relation(scanner->arg, RELATION_ATTACHED, &first, &second, size);
     else if (kind == BACKLINK_VARIANT)
         scanner->relation(scanner->arg, RELATION_VARIANT, &first, &second, size);
+    else if (kind == BACKLINK_PART)
+        scanner->relation(scanner->arg, RELATION_VARIANT, &second, &first, size);
 }
 
 static void visit_tag(void *arg, const struct key *key, struct value value)

@@ -23,7 +23,7 @@ struct content {
 enum relation {
     RELATION_PART,     /* from a manifest to what it names */
     RELATION_ATTACHED, /* from a subject to its referrer */
-    RELATION_VARIANT,  /* from a source to what was derived from it */
+    RELATION_VARIANT,  /* from a source to what was derived from it, and on to its parts */
 };
 
 /* The functions must not call the store. The content comes first, in the order of its digests, and

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from ..lab import Lab
 from . import (
-    cold, crowd, fleet, peers, push, remote, removal, rollout, s3, scale, soak, unpack, warm,
+    cold, crowd, fleet, peers, push, remote, removal, retention, rollout, s3, scale, soak, unpack,
+    warm,
 )
 
 
@@ -40,6 +41,8 @@ SUITES = {
                      ["ip", "tc"]),
     "scale": Suite(scale.measure, "100,000 blobs and 10,000 tags against a tenth", ["wrk"]),
     "removal": Suite(removal.measure, "removing 10,000 images against 1,000"),
+    "retention": Suite(retention.measure, "du and prune over 100,000 tags against a tenth", ["wrk"],
+                       by_default=False),
     "fleet": Suite(fleet.measure, "three replicas behind HAProxy against one (root)",
                    ["haproxy", "ip", "tc"]),
     "peers": Suite(peers.measure, "up to 64 nodes that share layers, on slow links (root)",

@@ -31,6 +31,9 @@ config: {}
 #    oidc: [{name: cluster, issuer: kubernetes, audience: stowage}]
 #    rules: [{issuer: cluster, claims: {sub: "system:serviceaccount:ci:*"}, allow: [push]}]
 #  quotas: [{repositories: ["ci/*"], max_size: 50GiB}]
+#  # Deletes old pushed images, but with keep_pod_images none that a pod uses. See docs/cleanup.md.
+#  retention:
+#    - {repositories: ["ci/*"], keep_tags: ["v*"], keep_last: 10, keep_used_within: 30d, untagged_after: 7d}
 #  # Keeps pushed images in a bucket, so that any replica can be lost. See s3Secret below.
 #  s3: {bucket: images, endpoint: "http://minio.lan:9000"}
 

@@ -20,7 +20,7 @@ api = declare_dependency(
     'access.c', 'body.c', 'forwarded.c', 'framing.c', 'imports.c', 'login.c', 'operator.c', 'path.c',
     'peers.c', 'reply.c', 'request.c', 'routes.c', 'server.c', 'urls.c',
     'admin/doctor.c', 'admin/health.c', 'admin/images.c',
-    'admin/image_list.c', 'admin/info.c', 'admin/jobs.c',
+    'admin/image_list.c', 'admin/info.c', 'admin/prune.c', 'admin/usage.c', 'admin/jobs.c',
     'admin/metrics.c', 'admin/page.c', 'admin/setup.c', 'admin/status.c',
     'admin/activity.c', 'pull_log.c',
     'v2/lists.c', 'v2/pull.c', 'v2/push.c', 'v2/range.c',

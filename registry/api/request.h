@@ -252,6 +252,9 @@ handler serve_images, serve_image;           /* image_list.c */
 handler serve_remove, serve_unpin;           /* images.c */
 handler serve_warm, serve_pin, serve_verify; /* jobs.c */
 handler serve_move;                          /* jobs.c */
+handler serve_prune;                         /* jobs.c */
+handler serve_prune_summary;                 /* prune.c */
+handler serve_usage;                         /* usage.c */
 handler serve_page;                          /* page.c */
 handler serve_setup;                         /* setup.c */
 handler serve_status;                        /* status.c */

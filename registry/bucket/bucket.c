@@ -47,6 +47,20 @@ static bool note_age(void *arg, const struct s3_entry *entry, UNUSED struct erro
     return true;
 }
 
+/* Ages are rounded down to seconds, and a server that wakes on time must not miss its turn. */
+bool bucket_claim_task(struct bucket *bucket, const char *name, int64_t interval, bool *is_due,
+                       struct error *err)
+{
+    struct object_key key = object_key(OWN "tasks/%s", name);
+    int64_t age = interval;
+
+    if (!s3_list(bucket->s3, &(struct s3_listing){ key.text, .visit = note_age, .arg = &age }, err))
+        return false;
+    *is_due = age + 2 * SECOND >= interval;
+    return !*is_due ||
+           (bucket_check_once(bucket, err) && s3_put_text(bucket->s3, key.text, "", err));
+}
+
 /* The first collection in a bucket comes a whole interval after the first start. Two servers may
  * collect at once, which wastes requests and harms nothing. */
 static bool collect_if_due(struct bucket *bucket, int64_t interval, struct error *err)

@@ -25,6 +25,11 @@ void bucket_collect_early(struct bucket *bucket, int64_t interval);
 /* Tries out everything that safe changes depend on. No change is made before this has passed. */
 bool bucket_check(struct bucket *bucket, struct error *err);
 
+/* For a periodic task that one of the servers should do. Sets `*is_due`, and records that this
+ * server does it, unless another has within `interval`. Two servers may both be told yes. */
+bool bucket_claim_task(struct bucket *bucket, const char *name, int64_t interval, bool *is_due,
+                       struct error *err);
+
 /* The data folder keeps its copies under this host, which no upstream can have. They are evicted
  * like any cached content. */
 #define BUCKET_HOST "_bucket"
@@ -134,6 +139,8 @@ struct deletion {
     /* Unless it is NULL, it is called once no push can interfere, and may still refuse. */
     bool (*confirm)(void *arg, struct error *err);
     void *arg;
+    /* Unless it is NULL, it spares reading a manifest that is known not to name any of these. */
+    bool (*is_harmless)(void *arg, const struct digest *manifest);
 };
 
 /* ERR_IN_USE, and nothing is deleted, while another manifest of the repository names one. The

@@ -124,9 +124,10 @@ static bool check_manifest(void *arg, size_t index, struct error *err)
     struct digest_text name = digest_text(digest);
     AUTO(manifest_drop) struct manifest manifest = { 0 };
     AUTO(strings_drop) struct strings named = { 0 };
+    const struct deletion *deletion = removal->deletion;
 
-    if (is_harmless(removal, name.text) ||
-        (removal->deletion && is_known_image(removal->bucket, name.text)))
+    if ((deletion && deletion->is_harmless && deletion->is_harmless(deletion->arg, digest)) ||
+        is_harmless(removal, name.text) || (deletion && is_known_image(removal->bucket, name.text)))
         return true;
     if (!load_named_digests(removal->bucket, digest, &manifest, &named, err))
         return false;

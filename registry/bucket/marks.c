@@ -10,8 +10,9 @@
 #define BUCKET_ADOPTED MARKS "_/adopted"
 
 static const char *const kinds[MARK_KIND_COUNT] = {
-    [MARK_PULLED] = "pulled", [MARK_HELD] = "held",         [MARK_UNTAGGED] = "untagged",
-    [MARK_PINNED] = "pinned", [MARK_ADOPTING] = "adopting", [MARK_ADOPTED] = "adopted",
+    [MARK_PULLED] = "pulled",   [MARK_HELD] = "held",     [MARK_UNTAGGED] = "untagged",
+    [MARK_EXPIRED] = "expired", [MARK_PINNED] = "pinned", [MARK_ADOPTING] = "adopting",
+    [MARK_ADOPTED] = "adopted",
 };
 
 static struct object_key mark_folder(const struct repo *repo, const struct digest *digest)

@@ -8,8 +8,9 @@
 
 enum mark_kind {
     MARK_PULLED,   /* the label is the number of pulls */
-    MARK_HELD,     /* a push or a pod may need the manifest */
+    MARK_HELD,     /* a push may need the manifest */
     MARK_UNTAGGED, /* one of its tags was deleted */
+    MARK_EXPIRED,  /* retention would have deleted it, but it was held */
     MARK_PINNED,   /* the label is the tag that was pinned, or empty */
     MARK_ADOPTING, /* these two are about a whole repository; see images/adoption.h */
     MARK_ADOPTED,

@@ -38,6 +38,9 @@ struct client {
     { "ca", "FILE", "a CA to trust for https (default: $STOWAGE_CA)", &(client)->ca_file }
 /* clang-format on */
 
+/* For a request that makes the server read a whole bucket before it answers. */
+#define CLIENT_SCAN_TIMEOUT HOUR
+
 #define CLIENT_LOGIN_HELP "To log in, set STOWAGE_USER and STOWAGE_PASSWORD."
 
 /* After options_parse. It sends nothing, so a failure is wrong usage. */

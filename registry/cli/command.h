@@ -18,6 +18,7 @@ extern const struct command serve_command, check_command, health_command, status
 extern const struct command import_command, export_command;
 extern const struct command warm_command, ls_command, rm_command, pin_command, unpin_command,
     verify_command, move_command, node_config_command, doctor_command;
+extern const struct command du_command, prune_command;
 
 /* --name VALUE if `value` or `list` is set, otherwise the switch --name. End with { 0 }. */
 struct flag {

@@ -6,8 +6,9 @@
 
 static const struct command *const commands[] = {
     &serve_command,  &check_command,  &node_config_command, &doctor_command, &status_command,
-    &health_command, &warm_command,   &ls_command,          &rm_command,     &pin_command,
-    &unpin_command,  &verify_command, &move_command,        &export_command, &import_command,
+    &health_command, &warm_command,   &ls_command,          &du_command,     &rm_command,
+    &prune_command,  &pin_command,    &unpin_command,       &verify_command, &move_command,
+    &export_command, &import_command,
 };
 
 static int print_commands(FILE *out, int status)

@@ -20,6 +20,11 @@ bool member_flag(const json_t *object, const char *key)
     return json_is_true(json_object_get(object, key));
 }
 
+const char *plural(uint64_t count)
+{
+    return count == 1 ? "" : "s";
+}
+
 void join_strings(struct buf *out, const json_t *array, const char *suffix)
 {
     buf_add_str(out, "");

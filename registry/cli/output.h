@@ -13,6 +13,8 @@ bool member_flag(const json_t *object, const char *key);
 /* Appends the strings of an array, each followed by `suffix`, with ", " before all but a first. */
 void join_strings(struct buf *out, const json_t *array, const char *suffix);
 
+const char *plural(uint64_t count); /* "s" or "" */
+
 void print_json_line(const json_t *value);
 
 /* "VERB IMAGE (size, platforms, attachments)", from the result of an import or an export. */

@@ -8,7 +8,7 @@
 #include "registry/cli/command.h"
 #include "registry/cli/notify.h"
 #include "registry/images/completion.h"
-#include "registry/images/pin_task.h"
+#include "registry/images/image_task.h"
 
 static void apply_logging(const struct config *config)
 {
@@ -90,24 +90,27 @@ static const char *needs_restart(const struct config *running, const struct conf
     return NULL;
 }
 
-struct pin_tasks {
-    struct pin_task *preload, *pods;
+static const struct image_task_kind *const task_kinds[] = { &preload_task, &pod_task,
+                                                            &retention_task };
+
+struct image_tasks {
+    struct image_task *each[LENGTH(task_kinds)];
 };
 
-static void pin_tasks_configure(const struct pin_tasks *pin_tasks, struct config *config)
+static void image_tasks_configure(const struct image_tasks *tasks, struct config *config)
 {
-    pin_task_configure(pin_tasks->preload, config);
-    pin_task_configure(pin_tasks->pods, config);
+    for (size_t i = 0; i < LENGTH(task_kinds); i++)
+        image_task_configure(tasks->each[i], config);
 }
 
-static void pin_tasks_drop(struct pin_tasks *pin_tasks)
+static void image_tasks_drop(struct image_tasks *tasks)
 {
-    pin_task_drop(&pin_tasks->preload);
-    pin_task_drop(&pin_tasks->pods);
+    for (size_t i = 0; i < LENGTH(task_kinds); i++)
+        image_task_drop(&tasks->each[i]);
 }
 
 static void reload(const struct config_source *source, const struct config *running,
-                   struct cache *cache, struct api *api, const struct pin_tasks *pin_tasks)
+                   struct cache *cache, struct api *api, const struct image_tasks *image_tasks)
 {
     struct error err;
     AUTO(config_drop) struct config *config = config_load(source, &err);
@@ -119,7 +122,7 @@ static void reload(const struct config_source *source, const struct config *runn
     }
     cache_reconfigure(cache, config);
     apply_logging(config);
-    pin_tasks_configure(pin_tasks, config);
+    image_tasks_configure(image_tasks, config);
     if (needs_restart(running, config))
         log_event(LOG_WARN, "a change waits for a restart",
                   LOG_STR("key", needs_restart(running, config)));
@@ -142,7 +145,7 @@ static bool serve(const struct config_source *source, struct config *config, str
     AUTO(activity_drop) struct activity_log *activity = NULL;
     AUTO(cache_drop) struct cache *cache = NULL; /* waits for the threads that use those four */
     AUTO(completion_drop) struct completion *completion = NULL;
-    AUTO(pin_tasks_drop) struct pin_tasks pin_tasks = { 0 };
+    AUTO(image_tasks_drop) struct image_tasks image_tasks = { 0 };
     AUTO(net_drop) struct net *net = NULL;
     AUTO(api_drop) struct api *api = NULL;
     sigset_t signals;
@@ -171,15 +174,15 @@ static bool serve(const struct config_source *source, struct config *config, str
     if (!(api = api_start(config, (struct fleet){ cache, uploads, convert_queue, activity }, net,
                           err)))
         return false;
-    pin_tasks =
-        (struct pin_tasks){ pin_task_new(&preload_task, cache), pin_task_new(&pod_task, cache) };
-    pin_tasks_configure(&pin_tasks, config);
+    for (size_t i = 0; i < LENGTH(task_kinds); i++)
+        image_tasks.each[i] = image_task_new(task_kinds[i], cache);
+    image_tasks_configure(&image_tasks, config);
 
     announce(config, net);
     notify_ready();
     while (sigwait(&signals, &received) == 0 && received == SIGHUP) {
         notify_reloading();
-        reload(source, config, cache, api, &pin_tasks);
+        reload(source, config, cache, api, &image_tasks);
         notify_ready();
     }
     notify_stopping();

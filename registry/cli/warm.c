@@ -60,7 +60,7 @@ static void print_result(const char *verb, const json_t *result)
         buf_add_str(&details, ", cached already");
     join_strings(&details, json_object_get(result, "platforms"), "");
     if (attachments)
-        buf_printf(&details, ", %" PRIu64 " attachment%s", attachments, attachments > 1 ? "s" : "");
+        buf_printf(&details, ", %" PRIu64 " attachment%s", attachments, plural(attachments));
     if (member_count(result, "members"))
         buf_printf(&details, ", on %" PRIu64 " of %" PRIu64 " members",
                    member_count(result, "members_done"), member_count(result, "members"));

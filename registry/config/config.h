@@ -125,6 +125,13 @@ struct config_preload {
     struct strings platforms; /* as platform_parse() spells them; empty for this machine's */
 };
 
+/* A number that is 0 is not set. */
+struct config_retention {
+    struct strings repositories, keep_tags; /* patterns */
+    unsigned keep_last;
+    int64_t keep_used_within, untagged_after;
+};
+
 struct config_kubernetes {
     bool keep_pod_images;
     int64_t interval;
@@ -186,6 +193,9 @@ struct config {
     struct config_preload *preload;
     size_t preload_count;
     int64_t preload_interval;
+    struct config_retention *retention;
+    size_t retention_count;
+    int64_t retention_interval; /* 0 for never */
     struct config_kubernetes kubernetes;
     struct config_peers peers;
     struct config_s3 s3;

@@ -100,6 +100,17 @@ static const struct setting preload_settings[] = {
     { 0 },
 };
 
+/* Zero is refused, since some would write it for "off" and others for "at once". */
+static const struct setting retention_settings[] = {
+    { KEY(config_retention, repositories, LIST), .parse = value_repositories },
+    { KEY(config_retention, keep_tags, LIST), .parse = value_tag_pattern, .known_as = "|tags|" },
+    { KEY(config_retention, keep_last, COUNT), NULL, "1", "1000000" },
+    { KEY(config_retention, keep_used_within, DURATION), NULL, "10ms", "36500d",
+      .known_as = "|max_age|keep_within|" },
+    { KEY(config_retention, untagged_after, DURATION), NULL, "10ms", "36500d" },
+    { 0 },
+};
+
 static const struct setting kubernetes_settings[] = {
     { KEY(config_kubernetes, keep_pod_images, BOOL) },
     { KEY(config_kubernetes, interval, DURATION), "1m", "100ms", "24h" },
@@ -123,6 +134,8 @@ static const struct setting peers_settings[] = {
 
 static const struct section peers = { "under peers", peers_settings, finish_peers };
 static const struct section preload = { "in an item of preload", preload_settings, finish_preload };
+static const struct section retention = { "in an item of retention", retention_settings,
+                                          finish_retention };
 static const struct section kubernetes = { "under kubernetes", kubernetes_settings };
 static const struct section logging = { "under log", log_settings };
 static const struct section tls = { "under tls", tls_settings, finish_tls };
@@ -158,6 +171,9 @@ static const struct setting root_settings[] = {
     { "extra_upstreams", SETTING_MORE_UPSTREAMS, .section = &schema_upstream },
     { "preload", SETTING_PRELOAD, .section = &preload, .known_as = "|images|prefetch|warm|pin|" },
     { KEY(config, preload_interval, DURATION), "5m", "100ms", "24h" },
+    { "retention", ITEMS(config, retention, retention_count, CONFIG_MAX_RULES),
+      .section = &retention },
+    { KEY(config, retention_interval, DURATION), "1h", "0s", "365d" },
     { KEY(config, kubernetes, SECTION), .section = &kubernetes },
     { KEY(config, peers, SECTION), .section = &peers },
     { KEY(config, s3, SECTION), .section = &schema_s3 },

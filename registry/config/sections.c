@@ -187,6 +187,21 @@ bool finish_preload(struct config_reader *reader, const struct node *node, void 
     return true;
 }
 
+bool finish_retention(struct config_reader *reader, const struct node *node, void *target)
+{
+    const struct config_retention *rule = target;
+
+    if (rule->repositories.count == 0)
+        return fail_at(reader->err, node,
+                       "the retention rule has no repositories" FIX "list them, or \"*\" for all");
+    if (!rule->keep_tags.count && !rule->keep_last && !rule->keep_used_within &&
+        !rule->untagged_after)
+        return fail_at(reader->err, node,
+                       "the retention rule removes nothing" FIX
+                       "add keep_tags, keep_last, keep_used_within or untagged_after");
+    return true;
+}
+
 bool finish_peers(struct config_reader *reader, const struct node *node, void *target)
 {
     const struct config_peers *peers = target;

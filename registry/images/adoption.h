@@ -12,3 +12,6 @@
 
 bool adoption_begin(struct cache *cache, const struct repo *repo, struct error *err);
 bool adoption_end(struct cache *cache, const struct repo *repo, struct error *err);
+
+/* For a copy whose end is not known: call it after each manifest. */
+bool adoption_note(struct cache *cache, const struct repo *repo, struct error *err);

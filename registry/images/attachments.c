@@ -1,5 +1,6 @@
 #include "registry/images/attachments.h"
 
+#include "common/array.h"
 #include "common/encoding.h"
 #include "common/oci/attachment.h"
 #include "common/table.h"
@@ -17,11 +18,10 @@ void attachment_list_drop(struct attachment_list *list)
 static void add(struct attachment_list *list, const struct digest *digest,
                 const struct digest *subject, const char *tag)
 {
-    if (powerof2(list->count))
-        list->items = xresize(list->items, 2 * list->count, sizeof *list->items);
-    list->items[list->count] = (struct attachment){ *digest, *subject };
-    TEXT_COPY(list->items[list->count].tag, tag);
-    list->count++;
+    struct attachment *attachment = ARRAY_ADD(list->items, list->count);
+
+    *attachment = (struct attachment){ *digest, *subject };
+    TEXT_COPY(attachment->tag, tag);
 }
 
 static struct bucket *bucket_of(struct cache *cache, const struct repo *repo)

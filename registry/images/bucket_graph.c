@@ -137,32 +137,46 @@ static void apply_mark(struct repo_graph *graph, const struct mark *mark, int64_
         node->content.pulls = MAX(node->content.pulls, pulls);
         node->content.last_use = MAX(node->content.last_use, mark->written);
     } else if (mark->kind == MARK_HELD) {
-        node->content.held |= graph->now - mark->written < hold;
+        node->checked = mark->written;
     } else if (mark->kind == MARK_UNTAGGED) {
         node->content.untagged = MAX(node->content.untagged, mark->written);
+    } else if (mark->kind == MARK_EXPIRED) {
+        node->content.garbage = mark->written > node->content.pushed;
     } else {
         graph_add_pin(graph, *mark->label ? mark->label : digest_text(&mark->digest).text,
                       &mark->digest);
     }
 }
 
-/* A manifest that was pushed just now, and that no tag or index has named since, may be one
- * platform of an index that is still to come. */
+/* When something last named a manifest, and when something was last attached to it. */
+struct mentions {
+    int64_t named, attached;
+};
+
+/* A manifest that was pushed or checked just now may be one platform of an index that is still to
+ * come. That is over once a tag or an index has named it, or once a tagged one has been signed. */
 static void find_pushes_under_way(struct repo_graph *graph, int64_t hold)
 {
-    AUTO(drop_mem) int64_t *named = xalloc((graph->node_count + 1) * sizeof *named);
+    AUTO(drop_mem) struct mentions *last = xalloc((graph->node_count + 1) * sizeof *last);
 
     for (const struct graph_edge *edge = graph->edges; edge < graph->edges + graph->edge_count;
-         edge++)
+         edge++) {
+        struct mentions *from = &last[edge->from], *to = &last[edge->to];
+
         if (edge->kind == RELATION_PART)
-            named[edge->to] = MAX(named[edge->to], graph->nodes[edge->from].content.pushed);
+            to->named = MAX(to->named, graph->nodes[edge->from].content.pushed);
+        else if (graph->nodes[edge->from].tags)
+            from->attached = MAX(from->attached, graph->nodes[edge->to].content.pushed);
+    }
     for (const struct graph_tag *tag = graph->tags; tag < graph->tags + graph->tag_count; tag++)
-        named[tag->node] = MAX(named[tag->node], tag->written);
+        last[tag->node].named = MAX(last[tag->node].named, tag->written);
     for (uint32_t i = 0; i < graph->node_count; i++) {
         struct content *content = &graph->nodes[i].content;
+        int64_t checked = graph->nodes[i].checked;
 
-        content->held |= content->pushed > MAX(named[i], content->untagged) &&
-                         graph->now - content->pushed < hold;
+        content->held = (content->pushed > MAX(last[i].named, content->untagged) &&
+                         graph->now - content->pushed < hold) ||
+                        (checked >= last[i].attached && graph->now - checked < hold);
     }
 }
 

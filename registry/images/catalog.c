@@ -5,24 +5,30 @@
 
 #include "registry/pull/pushed.h"
 
-#define MAX_TURNS 2
+static const struct {
+    unsigned limit;
+    const char *refusal;
+} turn_kinds[TURN_COUNT] = {
+    [TURN_READING] = { 2, "too many lists of images are being made" },
+    [TURN_PRUNING] = { 1, "the retention rules are being run already" },
+};
 
 static struct {
     pthread_mutex_t lock;
     pthread_cond_t ended;
-    unsigned taken;
+    unsigned taken[TURN_COUNT];
 } turns;
 
-bool catalog_await_turn(struct catalog *catalog, struct error *err)
+bool catalog_await_turn(struct catalog *catalog, enum turn turn, struct error *err)
 {
     int64_t deadline = clock_ms() + CLIENT_MAX_WAIT;
 
     LOCKED(&turns.lock);
-    while (turns.taken == MAX_TURNS)
+    while (turns.taken[turn] == turn_kinds[turn].limit)
         if (!cond_wait_for_client(&turns.ended, &turns.lock, deadline))
-            return fail(err, ERR_BUSY, "too many lists of images are being made" FIX "try again");
-    turns.taken++;
-    catalog->has_turn = true;
+            return fail(err, ERR_BUSY, "%s" FIX "try again", turn_kinds[turn].refusal);
+    turns.taken[turn]++;
+    catalog->turn = turn;
     return true;
 }
 
@@ -40,12 +46,12 @@ void catalog_drop(struct catalog *catalog)
         repo_graph_drop(loaded_at(catalog, i));
     buf_drop(&catalog->loaded);
     strings_drop(&catalog->names);
-    if (!catalog->has_turn)
+    if (!catalog->turn)
         return;
 
     LOCKED(&turns.lock);
-    turns.taken--;
-    catalog->has_turn = false;
+    turns.taken[catalog->turn]--;
+    catalog->turn = 0;
     pthread_cond_broadcast(&turns.ended);
 }
 

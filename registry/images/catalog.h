@@ -20,14 +20,13 @@ struct repo_filter {
 struct catalog {
     struct cache *cache;
     struct repo_filter filter;
-    /* A bucket does not know how many repositories have a blob, so all of them must be read first.
-     */
-    bool counts_holders;
+    bool counts_holders; /* in a bucket, that takes reading every repository first */
 
     struct repo_graph graph; /* the current one */
 
     /* The rest is private. */
-    bool started, has_turn;
+    bool started;
+    unsigned turn;        /* or 0 */
     struct strings names; /* as "host/name" */
     size_t next;
     struct buf loaded; /* the graphs of the bucket, if holders are counted */
@@ -40,9 +39,10 @@ bool catalog_next(struct catalog *catalog, struct error *err);
 bool catalog_reload(struct catalog *catalog, struct error *err); /* the current one */
 void catalog_drop(struct catalog *catalog);
 
-/* Graphs can be large, and anyone who may pull can ask for a list. This waits until few others are
- * being worked on, and counts this one until it is dropped. */
-bool catalog_await_turn(struct catalog *catalog, struct error *err);
+/* Graphs can be large, and anyone who may pull can ask for a list. This waits until few others of
+ * its kind are being worked on, and counts this one until it is dropped. */
+enum turn { TURN_READING = 1, TURN_PRUNING, TURN_COUNT };
+bool catalog_await_turn(struct catalog *catalog, enum turn turn, struct error *err);
 
 /* Reads "host/name", with an empty host for a pushed repository. */
 struct repo repo_from_path(const char *path);

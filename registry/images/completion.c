@@ -3,7 +3,7 @@
 #include "common/log.h"
 #include "common/table.h"
 #include "registry/images/image_fetch.h"
-#include "registry/images/pin_task.h"
+#include "registry/images/image_task.h"
 #include "registry/images/stored_image.h"
 
 /* The delay after a manifest is served, so that the client's own requests for layers come first. */

@@ -2,6 +2,7 @@
 
 #include "common/encoding.h"
 #include "common/oci/image_walk.h"
+#include "registry/pull/peers/pushed.h"
 #include "registry/pull/pushed.h"
 #include "storage/inventory.h"
 
@@ -234,6 +235,9 @@ static bool all_stored(const struct image_fetch *fetch, const struct buf *digest
 
 bool image_fetch_check_stored(const struct image_fetch *fetch, struct error *err)
 {
+    /* A pushed image stays on the member that has it, which may be another. */
+    if (repo_is_local(&fetch->target->repo) && cache_pushed_peers(fetch->cache))
+        return true;
     if (all_stored(fetch, &fetch->status.manifests) && all_stored(fetch, &fetch->status.blobs))
         return true;
     return fail(err, ERR_NO_SPACE,

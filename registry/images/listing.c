@@ -271,7 +271,7 @@ bool images_gather(struct cache *cache, const struct image_query *query, bool al
     struct catalog catalog = { cache,
                                { query->repositories, listing.after.path, false,
                                  query->skips_bucket, query->visible, query->arg } };
-    if (!catalog_await_turn(&catalog, err))
+    if (!catalog_await_turn(&catalog, TURN_READING, err))
         return false;
     while (!is_full(&listing)) {
         if (!catalog_next(&catalog, err))

@@ -159,3 +159,22 @@ bool kubernetes_list_pods(const struct config_kubernetes *config, struct latch *
     }
     return fail(err, ERR_TOO_LARGE, "the list has more than the limit of %d pages", PODS_MAX_PAGES);
 }
+
+static void visit_running(const json_t *statuses, workload_visitor *visit, void *arg)
+{
+    for (size_t i = 0; i < json_array_size(statuses); i++) {
+        const char *id = json_member(json_array_get(statuses, i), "imageID");
+
+        if (id && strchr(id, '@'))
+            visit(arg, text_after(id, "docker-pullable://") ?: id);
+    }
+}
+
+void pod_images(json_t *pod, workload_visitor *visit, void *arg)
+{
+    const json_t *status = json_object_get(pod, "status");
+
+    workload_images(pod, visit, arg);
+    visit_running(json_object_get(status, "initContainerStatuses"), visit, arg);
+    visit_running(json_object_get(status, "containerStatuses"), visit, arg);
+}

@@ -8,6 +8,7 @@
 
 #include "common/thread.h"
 #include "registry/config/config.h"
+#include "registry/images/lists/workload.h"
 
 #define PODS_PAGE_LENGTH 100 /* halved while a page is too large */
 #define PODS_PAGE_SIZE (4 * MIB)
@@ -18,3 +19,7 @@
 bool kubernetes_list_pods(const struct config_kubernetes *config, struct latch *stop,
                           bool (*visit)(void *arg, json_t *pod, struct error *err), void *arg,
                           struct error *err);
+
+/* Visits the images that a pod names. A tag may have moved since the pod started, so it also visits
+ * the digests that the pod runs. */
+void pod_images(json_t *pod, workload_visitor *visit, void *arg);

@@ -5,15 +5,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "common/encoding.h"
 #include "common/log.h"
-#include "registry/images/lists/workload.h"
-#include "registry/images/pin_task.h"
+#include "registry/images/image_task.h"
 #include "registry/images/pod_api.h"
 #include "registry/images/stored_image.h"
 
 struct pod_pins {
-    struct pin_task *task;
+    struct image_task *task;
     struct cache *cache;
     const struct config *config;
     /* Maps pin_key() to a hash of what the pin holds, so that an unchanged pin is not rewritten. */
@@ -105,31 +103,17 @@ static bool pin_image(void *arg, const char *image)
     return true;
 }
 
-/* A tag may have moved since the pod started, so the digest that it runs is pinned as well. */
-static void pin_running(struct pod_pins *pins, const json_t *statuses)
-{
-    for (size_t i = 0; i < json_array_size(statuses); i++) {
-        const char *id = json_member(json_array_get(statuses, i), "imageID");
-
-        if (id && strchr(id, '@'))
-            pin_image(pins, text_after(id, "docker-pullable://") ?: id);
-    }
-}
-
 static bool pin_pod(void *arg, json_t *pod, struct error *err)
 {
     struct pod_pins *pins = arg;
-    const json_t *status = json_object_get(pod, "status");
 
-    workload_images(pod, pin_image, pins);
-    pin_running(pins, json_object_get(status, "initContainerStatuses"));
-    pin_running(pins, json_object_get(status, "containerStatuses"));
-    return pin_task_may_continue(pins->task) || fail(err, ERR_BUSY, "interrupted");
+    pod_images(pod, pin_image, pins);
+    return image_task_may_continue(pins->task) || fail(err, ERR_BUSY, "interrupted");
 }
 
 static bool refresh(struct pod_pins *pins, struct error *err)
 {
-    bool done = kubernetes_list_pods(&pins->config->kubernetes, pin_task_stop_latch(pins->task),
+    bool done = kubernetes_list_pods(&pins->config->kubernetes, image_task_stop_latch(pins->task),
                                      pin_pod, pins, err) &&
                 pins_release_others(cache_store(pins->cache), PIN_PODS, &pins->current, err);
 
@@ -139,7 +123,7 @@ static bool refresh(struct pod_pins *pins, struct error *err)
     return done;
 }
 
-static void run(struct pin_task *task, struct cache *cache, const struct config *config)
+static void run(struct image_task *task, struct cache *cache, const struct config *config)
 {
     AUTO(pod_pins_drop) struct pod_pins pins = { task, cache, config };
     int64_t interval = config->kubernetes.interval;
@@ -149,13 +133,13 @@ static void run(struct pin_task *task, struct cache *cache, const struct config 
 
     do {
         failures = refresh(&pins, &err) ? 0 : failures + 1;
-        if (failures && pin_task_may_continue(task))
+        if (failures && image_task_may_continue(task))
             log_event(LOG_WARN, "listing pods failed; their pins stay", LOG_ERR(&err));
         if (!failures && logged != pins.previous.count)
             log_event(LOG_INFO, "keeping the images of pods", LOG_NUM("pins", pins.previous.count));
         logged = failures ? SIZE_MAX : pins.previous.count;
-    } while (
-        pin_task_sleep(task, clock_ms() + (failures ? retry_pause(failures, interval) : interval)));
+    } while (image_task_sleep(task, clock_ms() +
+                                        (failures ? retry_pause(failures, interval) : interval)));
 }
 
 static bool is_on(const struct config *config)
@@ -163,4 +147,4 @@ static bool is_on(const struct config *config)
     return config->kubernetes.keep_pod_images;
 }
 
-const struct pin_task_kind pod_task = { "pods", PIN_PODS, is_on, run };
+const struct image_task_kind pod_task = { "pods", PIN_PODS, is_on, run };

@@ -3,7 +3,7 @@
  * The pins in the index are the only state, so a restart and a reload are the same as a start. A
  * tag's old image stays pinned until the new one is whole. */
 #include "common/log.h"
-#include "registry/images/pin_task.h"
+#include "registry/images/image_task.h"
 #include "registry/images/warm_job.h"
 
 #define MAX_PARALLEL 4 /* images, so that a large one does not hold up the list */
@@ -109,7 +109,7 @@ static void note_stored(const struct preload_list *list, struct preload_image *i
     image->due = clock_ms() + list->interval;
 }
 
-static void advance(struct pin_task *task, struct preload_list *list, struct preload_image *image)
+static void advance(struct image_task *task, struct preload_list *list, struct preload_image *image)
 {
     struct error err;
     enum progress progress = image->warm_job || start(list, image, &err)
@@ -118,7 +118,7 @@ static void advance(struct pin_task *task, struct preload_list *list, struct pre
 
     if (progress == PROGRESS_STORED)
         note_stored(list, image);
-    else if (progress == PROGRESS_FAILED && pin_task_may_continue(task))
+    else if (progress == PROGRESS_FAILED && image_task_may_continue(task))
         retry_later(list, image, "preload failed", &err);
     if (progress != PROGRESS_RUNNING)
         warm_job_drop(&image->warm_job);
@@ -126,7 +126,7 @@ static void advance(struct pin_task *task, struct preload_list *list, struct pre
 
 /* Advances each running fetch and, if fewer than MAX_PARALLEL run, starts the most overdue one.
  * Returns the time at which there will next be work. */
-static int64_t advance_all(struct pin_task *task, struct preload_list *list)
+static int64_t advance_all(struct image_task *task, struct preload_list *list)
 {
     struct preload_image *next = NULL;
     size_t running = 0;
@@ -134,7 +134,7 @@ static int64_t advance_all(struct pin_task *task, struct preload_list *list)
     for (size_t i = 0; i < list->count; i++) {
         struct preload_image *image = &list->images[i];
 
-        if (image->warm_job && pin_task_may_continue(task))
+        if (image->warm_job && image_task_may_continue(task))
             advance(task, list, image);
         if (image->warm_job)
             running++;
@@ -160,7 +160,7 @@ static void release_unlisted(struct preload_list *list)
         log_event(LOG_WARN, "pins not released", LOG_ERR(&err));
 }
 
-static void run(struct pin_task *task, struct cache *cache, const struct config *config)
+static void run(struct image_task *task, struct cache *cache, const struct config *config)
 {
     AUTO(list_drop) struct preload_list list = { cache, config->preload_interval };
     int64_t release_at = 0;
@@ -173,7 +173,7 @@ static void run(struct pin_task *task, struct cache *cache, const struct config 
             release_unlisted(&list);
             release_at = clock_ms() + list.interval;
         }
-    } while (pin_task_sleep(task, advance_all(task, &list)));
+    } while (image_task_sleep(task, advance_all(task, &list)));
 }
 
 static bool is_on(const struct config *config)
@@ -181,4 +181,4 @@ static bool is_on(const struct config *config)
     return config->preload_count > 0;
 }
 
-const struct pin_task_kind preload_task = { "preload", PIN_PRELOAD, is_on, run };
+const struct image_task_kind preload_task = { "preload", PIN_PRELOAD, is_on, run };

@@ -2,13 +2,14 @@
 #include "common/log.h"
 #include "registry/bucket/marks.h"
 #include "registry/images/images.h"
+#include "registry/images/retention/policy.h"
 #include "registry/pull/pushed.h"
 #include "storage/history.h"
 
 /* How far the bucket may be behind, so that no rule takes an image in use for an unused one. */
-static int64_t marking_interval(UNUSED const struct config *config)
+static int64_t marking_interval(const struct config *config)
 {
-    return MINUTE;
+    return MIN(policy_shortest_period(config) / 4, MINUTE);
 }
 
 void images_note_request(struct cache *cache, const struct config *config,

@@ -3,14 +3,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "common/array.h"
 #include "common/text.h"
 
 #define MAX_RANGE_BITS 20
-
-/* The capacity is the next power of two, so it needs no field. */
-#define APPEND(array, count)                                                                     \
-    ((array) = powerof2(count) ? xresize(array, 2 * (size_t)(count), sizeof *(array)) : (array), \
-     &(array)[(count)++])
 
 void repo_graph_drop(struct repo_graph *graph)
 {
@@ -143,13 +139,13 @@ static size_t add_text(struct repo_graph *graph, const char *text)
 
 void graph_add_content(struct repo_graph *graph, const struct content *content)
 {
-    *APPEND(graph->nodes, graph->node_count) = (struct graph_node){ *content };
+    *ARRAY_ADD(graph->nodes, graph->node_count) = (struct graph_node){ *content };
 }
 
 static void add_edge(struct repo_graph *graph, enum relation kind, struct graph_node *from,
                      struct graph_node *to, uint32_t tag)
 {
-    *APPEND(graph->edges, graph->edge_count) =
+    *ARRAY_ADD(graph->edges, graph->edge_count) =
         (struct graph_edge){ index_of(graph, from), index_of(graph, to), tag, kind };
     from->edge_count++;
     to->parents++;
@@ -195,7 +191,7 @@ void graph_add_tag(struct repo_graph *graph, const char *name, const struct dige
         add_edge(graph, RELATION_ATTACHED, subject, node, graph->tag_count);
     else
         node->tags++;
-    *APPEND(graph->tags, graph->tag_count) =
+    *ARRAY_ADD(graph->tags, graph->tag_count) =
         (struct graph_tag){ add_text(graph, name), index_of(graph, node), role, written };
 }
 
@@ -206,7 +202,7 @@ void graph_add_pin(struct repo_graph *graph, const char *name, const struct dige
     if (!node)
         return;
     node->pinned = true;
-    *APPEND(graph->pins, graph->pin_count) =
+    *ARRAY_ADD(graph->pins, graph->pin_count) =
         (struct graph_pin){ add_text(graph, name), index_of(graph, node) };
 }
 
@@ -275,6 +271,14 @@ void graph_finish(struct repo_graph *graph)
 }
 
 /* Reading. */
+
+struct content_key graph_content_key(const struct repo_graph *graph, const struct content *content)
+{
+    struct content_key key = { { graph->in_bucket ? 'b' : 'd' } };
+
+    text_copy(key.text + 1, sizeof key.text - 1, digest_text(&content->digest).text);
+    return key;
+}
 
 bool node_is_image(const struct graph_node *node)
 {

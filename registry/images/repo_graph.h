@@ -11,6 +11,7 @@
 
 struct graph_node {
     struct content content;
+    int64_t checked; /* in the bucket, when a client last asked whether it exists */
     uint32_t first_edge, edge_count;
     uint32_t parents;     /* the edges that lead here */
     uint32_t tags;        /* without those that attach it to something */
@@ -80,6 +81,12 @@ void graph_finish(struct repo_graph *graph);
 struct graph_node *graph_find(struct repo_graph *graph, const struct digest *digest); /* or NULL */
 const struct graph_tag *graph_find_tag(const struct repo_graph *graph, const char *name);
 const char *graph_text(const struct repo_graph *graph, size_t name);
+
+/* Equal for content that is stored once and that several repositories have. By value. */
+struct content_key {
+    char text[1 + sizeof(struct digest_text)];
+};
+struct content_key graph_content_key(const struct repo_graph *graph, const struct content *content);
 
 /* Whether it is a manifest that has a tag of its own, or that nothing else accounts for. */
 bool node_is_image(const struct graph_node *node);

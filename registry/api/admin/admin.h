@@ -3,6 +3,7 @@
 
 #include "common/encoding.h"
 #include "registry/api/request.h"
+#include "registry/images/retention/prune.h"
 
 /* images.c */
 
@@ -36,6 +37,16 @@ json_t *json_time(int64_t wall_ms); /* RFC 3339, or null for 0 */
 bool admin_is_visible(const struct repo *repo, const void *request); /* admin_may_see as a filter */
 bool admin_read_page(const struct request *request, size_t *limit, size_t *offset,
                      struct error *err);
+
+/* Leaves `out` as it is if the query lacks the parameter. */
+bool admin_read_count(const struct request *request, const char *name, size_t *out,
+                      struct error *err);
+
+/* prune.c */
+
+/* Works for about `duration`, and makes the job's next line. */
+enum progress admin_advance_prune(const struct request *request, struct prune *prune, bool dry_run,
+                                  int64_t duration, json_t **line, struct error *err);
 
 /* status.c */
 

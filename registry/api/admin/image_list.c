@@ -8,20 +8,29 @@
 #define MAX_OFFSET 1000000
 #define MAX_SEARCH_LENGTH 1024
 
+bool admin_read_count(const struct request *request, const char *name, size_t *out,
+                      struct error *err)
+{
+    const char *text = request_param(request, name);
+    uint64_t number = *out;
+
+    if (text && (!text_to_number(text, &number) || number < 1 || number > MAX_PAGE))
+        return fail(err, ERR_INVALID, "`%s` must be from 1 to %d", name, MAX_PAGE);
+    *out = number;
+    return true;
+}
+
 bool admin_read_page(const struct request *request, size_t *limit, size_t *offset,
                      struct error *err)
 {
-    const char *count = request_param(request, "limit"), *start = request_param(request, "offset");
-    uint64_t number = MAX_PAGE;
+    const char *start = request_param(request, "offset");
+    uint64_t number = 0;
 
-    if (count && (!text_to_number(count, &number) || number < 1 || number > MAX_PAGE))
-        return fail(err, ERR_INVALID, "`limit` must be from 1 to %d", MAX_PAGE);
-    *limit = number;
-    number = 0;
+    *limit = MAX_PAGE;
     if (start && (!text_to_number(start, &number) || number > MAX_OFFSET))
         return fail(err, ERR_INVALID, "`offset` must be from 0 to %d", MAX_OFFSET);
     *offset = number;
-    return true;
+    return admin_read_count(request, "limit", limit, err);
 }
 
 static bool read_order(const struct request *request, struct image_query *query, struct error *err)

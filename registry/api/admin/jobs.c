@@ -20,6 +20,8 @@ struct admin_job {
     struct fleet_warm *fleet_warm;
     struct verify_job *verify_job;
     struct move_job *move_job;
+    struct prune *prune;
+    bool dry_run;
 
     struct buf line;
     size_t sent;
@@ -34,6 +36,7 @@ static void job_free(void *arg)
     fleet_warm_drop(&job->fleet_warm);
     verify_job_drop(&job->verify_job);
     move_job_drop(&job->move_job);
+    prune_drop(&job->prune);
     buf_drop(&job->line);
 }
 
@@ -223,4 +226,24 @@ bool serve_move(struct request *request, struct error *err)
                              .move_job = move_job_start(request->api->cache, err) };
 
     return job.move_job && reply_job(job);
+}
+
+static enum progress advance_prune(struct admin_job *job, json_t **line, struct error *err)
+{
+    return admin_advance_prune(job->request, job->prune, job->dry_run, LINE_INTERVAL, line, err);
+}
+
+bool serve_prune(struct request *request, struct error *err)
+{
+    json_auto_t *body = json_decode(request->body.data, request->body.length, 0, NULL);
+    const json_t *dry_run = json_object_get(body, "dry_run");
+    struct admin_job job = { request, advance_prune, .dry_run = json_is_true(dry_run) };
+
+    /* A misspelt "dry_run" must not delete anything. */
+    if (!json_is_boolean(dry_run))
+        return fail(err, ERR_INVALID,
+                    "the body must be a JSON object with the boolean \"dry_run\"");
+    job.prune = prune_start(request->api->cache, request->config,
+                            &(struct prune_options){ job.dry_run, .measures_bucket = true }, err);
+    return job.prune && reply_job(job);
 }

@@ -3,6 +3,7 @@
 
 #include "registry/api/request.h"
 #include "registry/api/v2/range.h"
+#include "registry/images/adoption.h"
 #include "registry/images/import_blob.h"
 #include "registry/pull/imported.h"
 #include "registry/pull/peers/pushed.h"
@@ -261,6 +262,10 @@ bool serve_manifest_put(struct request *request, struct error *err)
     request->body = (struct buf){ 0 };
     if (!gather_tags(&request->params, &tags, err) ||
         !push_manifest(request->api->cache, &push, &document, &subject, err))
+        return false;
+    /* The images of another registry arrive in the order of their names, and not of their ages. */
+    if (request->is_import && !repo_is_imported(&push.repo) &&
+        !adoption_note(request->api->cache, &push.repo, err))
         return false;
     for (size_t i = 0; i < tags.count; i++)
         reply_header(request, "OCI-Tag", "%s", tags.items[i]);

@@ -201,6 +201,22 @@ def test_the_images_of_pods_are_kept_until_the_pods_are_gone(make_stowage, origi
     assert "s3cret" not in server.log
 
 
+def test_retention_keeps_the_pushed_images_of_pods(make_stowage, api):
+    server = make_stowage(kubernetes=api.settings() | {"interval": "1h"},
+                          retention=[{"repositories": ["*"], "keep_tags": ["none"]}])
+    index = server.push("app", make_index(), "by-platform")
+    for tag in ["by-tag", "unused"]:
+        server.push("app", make_image(), tag)
+    api.pods = [pod("stowage.test:5000/app:by-tag"),
+                pod("other.test/app:gone", running=f"other.test/app@{index.children[0].digest}")]
+
+    token, api.token = api.token, "another"
+    assert "the images of pods are unknown" in server.command("prune").stderr
+    api.token = token
+    server.command("prune", check=True)
+    assert server.get("/v2/app/tags/list").json()["tags"] == ["by-platform", "by-tag"]
+
+
 def test_layers_that_arrive_later_are_kept_too(make_stowage, origin, api):
     image = origin.add_image("app")
     api.pods = [pod(ref(image))]

@@ -52,6 +52,20 @@ def format_of(server):
     return struct.unpack("<I", meta_entry(server, b"format"))[0]
 
 
+def test_retention_counts_old_images_as_pushed_at_the_upgrade(old):
+    def expiring(**rule):
+        old.restart(retention=[{"repositories": ["*"]} | rule])
+        return old.get("/api/v1/prune").expect(200).json()["tags"]
+
+    old.serve()
+    assert expiring(keep_used_within="1h", untagged_after="1h") == 0
+    count = len(old.get("/v2/team/app/tags/list").json()["tags"])
+    old.push("team/app", make_image(), "first")
+    assert expiring(keep_last=2) == 0
+    old.push("team/app", make_image(), "second")
+    assert expiring(keep_last=2) == count
+
+
 def test_a_folder_from_the_first_release_opens_whole(old):
     images, ca = old.contents["images"], old.ca_file.read_bytes()
     assert format_of(old) == 1

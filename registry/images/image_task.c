@@ -1,9 +1,9 @@
-#include "registry/images/pin_task.h"
+#include "registry/images/image_task.h"
 
 #include "common/log.h"
 
-struct pin_task {
-    const struct pin_task_kind *kind;
+struct image_task {
+    const struct image_task_kind *kind;
     struct cache *cache;
     struct latch stopping;
     pthread_t thread;
@@ -15,25 +15,25 @@ struct pin_task {
     bool running;
 };
 
-struct pin_task *pin_task_new(const struct pin_task_kind *kind, struct cache *cache)
+struct image_task *image_task_new(const struct image_task_kind *kind, struct cache *cache)
 {
-    struct pin_task *task = xalloc(sizeof *task);
+    struct image_task *task = xalloc(sizeof *task);
 
     task->kind = kind;
     task->cache = cache;
     return task;
 }
 
-static void join(struct pin_task *task)
+static void join(struct image_task *task)
 {
     if (task->joinable)
         pthread_join(task->thread, NULL);
     task->joinable = false;
 }
 
-void pin_task_drop(struct pin_task **pointer)
+void image_task_drop(struct image_task **pointer)
 {
-    AUTO(drop_mem) struct pin_task *task = TAKE(*pointer);
+    AUTO(drop_mem) struct image_task *task = TAKE(*pointer);
 
     if (!task)
         return;
@@ -45,26 +45,27 @@ void pin_task_drop(struct pin_task **pointer)
     config_drop(&task->next);
 }
 
-static void release_all(struct pin_task *task)
+static void release_all(struct image_task *task)
 {
     struct error err;
 
-    if (!pins_release_others(cache_store(task->cache), task->kind->owner, &(struct table){ 0 },
+    if (task->kind->owner != NO_PINS &&
+        !pins_release_others(cache_store(task->cache), task->kind->owner, &(struct table){ 0 },
                              &err))
         log_event(LOG_WARN, "pins not released", LOG_ERR(&err));
 }
 
 /* NULL ends the thread. */
-static struct config *take_config(struct pin_task *task)
+static struct config *take_config(struct image_task *task)
 {
     LOCKED(&task->lock);
     task->running = task->next && !task->stopping.raised;
     return task->running ? TAKE(task->next) : NULL;
 }
 
-static void pin_task_main(void *arg)
+static void image_task_main(void *arg)
 {
-    struct pin_task *task = arg;
+    struct image_task *task = arg;
 
     for (struct config *config; (config = take_config(task)); config_drop(&config)) {
         if (task->kind->is_on(config))
@@ -75,7 +76,7 @@ static void pin_task_main(void *arg)
 }
 
 /* Stores the config for the thread, and returns whether the thread is running. */
-static bool set_next_config(struct pin_task *task, struct config *config)
+static bool set_next_config(struct image_task *task, struct config *config)
 {
     LOCKED(&task->lock);
     config_drop(&task->next);
@@ -84,7 +85,7 @@ static bool set_next_config(struct pin_task *task, struct config *config)
     return task->running;
 }
 
-void pin_task_configure(struct pin_task *task, struct config *config)
+void image_task_configure(struct image_task *task, struct config *config)
 {
     struct error err;
 
@@ -98,13 +99,14 @@ void pin_task_configure(struct pin_task *task, struct config *config)
     }
 
     LOCKED(&task->lock);
-    task->joinable = thread_start(&task->thread, task->kind->name, pin_task_main, task, &err);
+    task->joinable = thread_start(&task->thread, task->kind->name, image_task_main, task, &err);
     task->running = task->joinable;
     if (!task->running)
-        log_event(LOG_ERROR, "images are not kept until a reload", LOG_ERR(&err));
+        log_event(LOG_ERROR, "a task does not run until a reload",
+                  LOG_STR("task", task->kind->name), LOG_ERR(&err));
 }
 
-bool pin_task_sleep(struct pin_task *task, int64_t until)
+bool image_task_sleep(struct image_task *task, int64_t until)
 {
     LOCKED(&task->lock);
     while (!task->next && !task->stopping.raised)
@@ -113,12 +115,12 @@ bool pin_task_sleep(struct pin_task *task, int64_t until)
     return false;
 }
 
-bool pin_task_may_continue(struct pin_task *task)
+bool image_task_may_continue(struct image_task *task)
 {
-    return pin_task_sleep(task, 0);
+    return image_task_sleep(task, 0);
 }
 
-struct latch *pin_task_stop_latch(struct pin_task *task)
+struct latch *image_task_stop_latch(struct image_task *task)
 {
     return &task->stopping;
 }
