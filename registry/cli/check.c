@@ -3,6 +3,18 @@
 #include "registry/cli/command.h"
 #include "registry/config/config.h"
 
+static void print_logins(const struct config *config)
+{
+    printf("  logins    ");
+    if (config->auth.htpasswd)
+        printf(" htpasswd");
+    for (size_t i = 0; i < config->auth.issuer_count; i++)
+        printf(" oidc:%s", config->auth.issuers[i].name);
+    if (config_has_certificate_logins(config))
+        printf(" certificates");
+    puts(config_has_logins(config) ? "" : " none");
+}
+
 static void print_summary(const struct config *config)
 {
     printf("%s: ok\n", config->path ? config->path : "the default settings");
@@ -14,6 +26,7 @@ static void print_summary(const struct config *config)
     if (config->s3.bucket)
         printf("  s3         %s%s at %s, in %s\n", config->s3.bucket, config->s3.prefix,
                config->s3.endpoint ?: "AWS", config->s3.region);
+    print_logins(config);
     printf("  upstreams ");
     for (size_t i = 0; i < config->upstream_count; i++)
         printf(" %s", config->upstreams[i].name);

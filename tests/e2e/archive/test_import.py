@@ -249,3 +249,18 @@ def test_another_member_of_a_fleet_serves_an_import(make_stowage, origin, cleanu
     index = make_index()
     results(fleet[0], "import", pack(tmp_path / "a.tar", layout({"origin.test/app:v1": index})))
     fleet[1].pull(index.at("origin.test/app", "v1"))
+
+
+def test_an_import_keeps_to_quotas_and_immutable_tags(make_server, tmp_path):
+    server = make_server(quotas=[{"repositories": ["nvcr.test/*"], "max_size": "1MiB"}],
+                         immutable_tags=[{"repositories": [CUDA]}])
+    image = make_image([MIB // 2])
+
+    def import_as(tag, content):
+        archive = pack(tmp_path / "a.tar", layout({f"{CUDA}:{tag}": content}))
+        return server.command("import", archive)
+
+    assert [import_as("12", image).returncode for _ in range(2)] == [0, 0]
+    assert "is immutable" in import_as("12", make_image()).stderr
+    assert "the quota of 1.0 MiB" in import_as("13", make_image([MIB // 2])).stderr
+    server.pull(image.at(CUDA, "12"))

@@ -39,6 +39,8 @@ def exchange(stowage, token):
 
 def test_a_token_logs_in_and_nothing_else_does(make_guarded, issuer):
     stowage = make_guarded()
+    assert re.search(r"logins +oidc:ci\n",
+                     stowage.command("check", "--config", stowage.config_path).stdout)
     assert issuer.connections == 0
     token = issuer.token()
     image = stowage.push("team/app", make_image(), "v1", basic("any", token))
