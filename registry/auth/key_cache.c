@@ -104,7 +104,7 @@ json_t *key_cache_get(struct key_cache *cache, const char *data_dir,
         source->unknown_key_due = clock_ms() + UNKNOWN_KEY_INTERVAL;
     }
     if (!source->failed || jwt_names_known_key(jwt, source->keys))
-        return json_incref(source->keys);
+        return must(json_deep_copy(source->keys));
     error_set(err, ERR_UNAVAILABLE,
               "the server cannot get the keys of the token's issuer" FIX "see its log");
     return NULL;

@@ -15,8 +15,8 @@ struct key_cache {
     struct table sources;
 };
 
-/* The keys to check `jwt` with, for the caller to json_decref. NULL with ERR_UNAVAILABLE if its key
- * is not known and the issuer cannot be asked. */
+/* A copy of the keys to check `jwt` with, for the caller to json_decref. NULL with ERR_UNAVAILABLE
+ * if its key is not known and the issuer cannot be asked. */
 json_t *key_cache_get(struct key_cache *cache, const char *data_dir,
                       const struct config_issuer *issuer, const struct jwt *jwt, struct error *err);
 

@@ -76,7 +76,14 @@ static bool read_patterns(struct config_reader *reader, struct node *node, struc
             return fail_at(reader->err, node,
                            "the claim %s has no value" FIX "give it a pattern, or a list of them",
                            value_shown(node->key).text);
-        strings_add(out, text_trim(item->text));
+
+        const char *pattern = text_trim(item->text);
+        bool truth;
+
+        /* YAML has other words for true and false than a token does. */
+        strings_add(out, pattern);
+        if (strlen(pattern) > 1 && value_bool(pattern, &truth, &(struct error){ 0 }))
+            strings_add(out, truth ? "true" : "false");
     } while (is_list && (item = item->next));
     return true;
 }

@@ -91,7 +91,7 @@ def test_a_bad_token_is_refused_with_its_cause(make_guarded, issuer):
 
 def test_rules_match_claims_and_a_token_cannot_pose_as_a_user(make_guarded, issuer, tmp_path):
     stowage = make_guarded([
-        RULE | {"claims": {"groups": ["dev-*", "ops"], "a.io": {"pod": {"id": 7}}, "safe": True}},
+        RULE | {"claims": {"groups": ["dev-*", "ops"], "a.io": {"pod": {"id": 7}}, "safe": "TRUE"}},
         {"issuer": "ci", "claims": {"sub": "*"}, "repositories": ["none"], "allow": ["pull"]},
         {"users": ["*"], "allow": ["push"]},
     ], {"htpasswd": write_htpasswd(tmp_path / "users", {"job": "secret"})})
@@ -155,6 +155,7 @@ def test_known_keys_outlast_an_outage_and_a_restart(make_guarded, issuer):
     wait_until(lambda: attempt(stowage, issuer.token()).status == 202)
 
 
+@pytest.mark.long
 def test_the_log_says_why_keys_cannot_be_had(make_guarded, issuer):
     stowage = make_guarded(keys_ttl="100ms")
 

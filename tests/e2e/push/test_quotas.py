@@ -50,6 +50,7 @@ def test_uploads_under_way_count_until_they_end(make_servers):
     upload(other, "team/b", make_blob(PART)).expect(201)
 
 
+@pytest.mark.long
 def test_an_upload_in_chunks_counts_once(make_servers):
     servers, blob = make_servers(quotas=QUOTAS), make_blob(MIB)
     location = servers[0].start_upload("team/a")
@@ -60,6 +61,7 @@ def test_an_upload_in_chunks_counts_once(make_servers):
     servers[0].finish_upload(location, blob.digest).expect(201)
 
 
+@pytest.mark.long
 def test_a_failed_upload_gives_its_room_back(make_servers):
     server, _ = make_servers(quotas=QUOTAS)
     blob = make_blob(2 * PART)
