@@ -229,7 +229,8 @@ def test_it_asks_for_an_address_that_it_cannot_know(tab, make_stowage, origin, n
 
 
 def test_the_list_is_sorted_searched_and_paged(tab, make_stowage, origin):
-    server = make_stowage(upstreams={"docker.io": origin.upstream()})
+    server = make_stowage(upstreams={"docker.io": origin.upstream()},
+                          retention=[{"repositories": ["ci/*"], "keep_last": 1}])
     server.pull(origin.add_image("library/ubuntu", "24.04", layers=[MIB]).at(
         "docker.io/library/ubuntu", "24.04"))
     small = server.push("many", make_image(), "t00")
@@ -237,7 +238,7 @@ def test_the_list_is_sorted_searched_and_paged(tab, make_stowage, origin):
         server.put_manifest("many", small, f"t{number:02}").expect(201)
     tab.open(server.url)
     tab.choose(DISK)
-    tab.await_text("1 to 25 of 31 images")
+    tab.await_text("1 to 25 of 31 images", "2 repositories")
     await_images(tab, "docker.io/library/ubuntu:24.04")
 
     server.push("ci/build", make_image([2 * MIB]), "old")
@@ -253,7 +254,7 @@ def test_the_list_is_sorted_searched_and_paged(tab, make_stowage, origin):
     tab.press("Enter")
     await_images(tab, "many:t25")
     tab.reload()
-    tab.await_text("26 to 30 of 30 images")
+    tab.await_text("26 to 30 of 30 images", "Retention would free 2.0 MiB")
     await_images(tab, "many:t25")
 
     for pasted, name in [("docker pull ubuntu:24.04", "docker.io/library/ubuntu:24.04"),
@@ -268,7 +269,7 @@ def test_an_address_with_wrong_settings_still_shows_the_list(tab, stowage):
     wait_until(lambda: tab.text("dialog .bad"), "an error")
     assert MARKUP in tab.text("dialog") and '"errors"' not in tab.text()
     tab.press("Escape")
-    tab.await_text("1 to 1 of 1 image")
+    tab.await_text("1 to 1 of 1 image", "1 repository")
 
 
 def test_an_image_opens_to_its_parts_and_a_command_that_pulls_it(tab, make_stowage, podman):
@@ -369,11 +370,11 @@ def test_users_see_only_what_they_may_pull(tab, make_stowage, origin, auth):
 
     tab.choose("Sign out")
     sign_in(tab, "dev")
-    tab.await_text("open/app:latest")
+    tab.await_text("open/app:latest", "1 repository")
     for question in [HEALTH, ROLLOUT, SETUP]:
         tab.choose(question)
         tab.await_text(question, within="[aria-current]")
-    assert "secret" not in tab.evaluate("document.body.textContent")
+    assert "secret/" not in tab.evaluate("document.body.textContent")
 
 
 def test_a_changed_password_ends_the_session_and_locks_nobody_out(tab, make_stowage, origin, auth):
