@@ -317,6 +317,7 @@ def test_a_rollout_shows_every_download_and_who_sets_its_pace(tab, make_stowage,
     tab.choose(ROLLOUT)
     tab.await_text("5 downloads", "10 clients waiting", "The upstream sets the pace",
                    "0 of 2 nodes done", *(layer.digest[:19] for layer in image.layers))
+    tab.await_text("The upstream sets the pace of 2 of 2 pulls", within="#ask-rollout")
     tab.fill("Filter pulls", NODE)
     tab.await_text("1 of 2 pulls")
     tab.await_text("origin.test/team/app:latest", f"{NODE} running", "100% upstream",

@@ -50,7 +50,7 @@ function details(image, host) {
     make("div.command", make("code", { id: "pull-command" }, pullCommand(image, host)),
       make("button", { "data-copy": "pull-command", "aria-live": "polite" }, "Copy")),
     facts(["Digest", code(image.digest)], ["Size", size(image.size)], ["Pulls", number(image.pulls)], ["Last used", ago(image.last_used)],
-      ["Pushed", image.pushed && ago(image.pushed)], ["Members", image.members && `${number(image.members)} hold it`],
+      ["Pushed", image.pushed && ago(image.pushed)], ["Held by", image.members && count(image.members, "member")],
       ["zstd variant", image.variant ? code(image.variant) : "none"]),
     make("h3", "Platforms and layers"),
     ...manifests.map((manifest) => manifestItem(manifest, manifest === first)),

@@ -38,25 +38,22 @@ function paceOf({ pace, source, sources }) {
 
 const paceName = (item) => PACES[paceOf(item)]?.[0] ?? item.pace;
 
-// What most of the running pulls wait for, or else most of the downloads.
+// What most of the running pulls wait for, or else most of the downloads, and how many do.
 function commonPace({ pulls, downloads }) {
   const running = pulls.filter((pull) => pull.state === "running" && pull.pace);
   const paces = (running.length ? running : downloads).map(paceOf);
   const votes = (pace) => paces.filter((other) => other === pace).length;
+  const [pace] = Object.keys(PACES).filter(votes).sort((a, b) => votes(b) - votes(a));
 
-  return Object.keys(PACES).filter(votes).sort((a, b) => votes(b) - votes(a))[0];
+  return { pace, share: `${number(votes(pace))} of ${count(paces.length, running.length ? "pull" : "download")}` };
 }
 
 export function answer(status) {
-  const { pulls, downloads, download_totals: totals, pull_count } = status;
-  const running = pulls.filter((pull) => pull.state === "running").length, pace = commonPace(status);
+  const { pace, share } = commonPace(status), running = status.pulls.filter((pull) => pull.state === "running").length;
 
-  if (!running && !downloads.length)
-    return { text: "Nothing is running", note: pull_count ? `${count(pull_count, "pull")} in the last hour` : "No pull in the last hour" };
-  return {
-    text: pace ? `The ${PACES[pace][0]}` : "Nothing holds it up",
-    note: running ? `${pace ? "sets the pace of " : ""}${count(running, "running pull")}` : `sets the pace of ${count(totals.count, "download")}`,
-  };
+  if (pace) return { text: `The ${PACES[pace][0]}`, note: `sets the pace of ${share}` };
+  if (running) return { text: "Nothing waits", note: `${count(running, "pull is", "pulls are")} running` };
+  return { text: "Nothing is running", note: `${status.pull_count ? count(status.pull_count, "pull") : "No pull"} in the last hour` };
 }
 
 const usedSources = (sources) => Object.keys(SOURCES).filter((name) => sources[name]);
@@ -155,7 +152,7 @@ function showMembers(peers) {
 }
 
 function showAll(status) {
-  const pace = commonPace(status);
+  const { pace } = commonPace(status);
 
   showIfAny("advice", ...pace ? [make("strong", `The ${PACES[pace][0]} sets the pace. `), ...PACES[pace][1]()] : []);
   showSection("nodes", status.nodes.problems.map(nodeItem));
