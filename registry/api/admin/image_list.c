@@ -75,7 +75,7 @@ static char *last_word(char *text)
     return last;
 }
 
-/* Drops this server's address, and spells Docker Hub's names as they are listed. */
+/* Drops this server's address, and spells an upstream's host as it is listed. */
 static char *listed_form(const struct request *request, const char *name)
 {
     const char *slash = strchr(name, '/');
@@ -90,11 +90,16 @@ static char *listed_form(const struct request *request, const char *name)
         drop_str(&first);
         first = must(strndup(name, strcspn(name, "/")));
     }
-    if (!slash || !host_normalize(first, host, &ignored) || !text_equal(host, DOCKER_HUB))
+
+    char *port = strchr(first, '.') ? strrchr(first, '_') : NULL; /* as a path has it */
+    if (port)
+        *port = ':';
+    if (!slash || !host_normalize(first, host, &ignored))
         return xstrdup(name);
 
-    bool is_official = !strchr(slash + 1, '/') && strchr(slash + 1, ':');
-    return xformat(DOCKER_HUB "%s%s", is_official ? "/library" : "", slash);
+    bool is_official =
+        text_equal(host, DOCKER_HUB) && !strchr(slash + 1, '/') && strchr(slash + 1, ':');
+    return xformat("%s%s%s", host, is_official ? "/library" : "", slash);
 }
 
 /* People paste whole commands, and names in every form that a client accepts. */

@@ -263,6 +263,26 @@ def test_the_list_is_sorted_searched_and_paged(tab, make_stowage, origin):
         wait_until(lambda: image_names(tab) == [name], f"{pasted} to be found")
 
 
+@pytest.mark.long
+def test_search_finds_the_pages_own_pull_command(tab, make_stowage, make_origin):
+    origin = make_origin("ported.test:5000")
+    server = make_stowage(origin)
+    origin.add_image("team/app")
+    server.get("/v2/ported.test_5000/team/app/manifests/latest").expect(200)
+    server.push("other", make_image(), "v1")
+    tab.open(f"{server.url}/#view=setup")
+    tab.await_text("Enter the address")
+    tab.fill("Address", "balancer.test:8443")
+    tab.choose(DISK)
+    tab.choose("ported.test:5000/team/app:latest")
+    command = copy_command(tab)
+    assert command == "docker pull balancer.test:8443/ported.test_5000/team/app:latest"
+
+    tab.press("Escape")
+    tab.fill("Search images", command)
+    tab.await_text("1 to 1 of 1 image", "ported.test:5000/team/app:latest")
+
+
 def test_an_address_with_wrong_settings_still_shows_the_list(tab, stowage):
     stowage.push("app", make_image(), "v1")
     tab.open(f"{stowage.url}/#view=disk&sort=x&order=x&page=99&repositories=-1&image={MARKUP}")

@@ -4,6 +4,7 @@ import { ago, clockTime, count, joined, number, percent, shortened, size } from 
 import { imageStates } from "./image.js";
 import { bindField, link, move, place } from "./place.js";
 import { load, poller } from "./server.js";
+import { nodeHost } from "./setup.js";
 
 const IMAGES_PER_PAGE = 25, REPOSITORIES_PER_PAGE = 8;
 const SORTS = ["size", "name", "pulls", "last_used"]; // the first is the default
@@ -112,7 +113,11 @@ function showSortLinks() {
 const imagePoller = poller({
   interval: 5000,
   rest: 30,
-  load: async (query = imageQuery) => ({ ...await load("api/v1/images", query), query, time: Date.now() }),
+  async load() {
+    // The server does not know an address that was typed into the set-up view.
+    const query = imageQuery, search = query.search && query.search.replace(`${await nodeHost()}/`, "");
+    return { ...await load("api/v1/images", { ...query, search }), query, time: Date.now() };
+  },
   show(reply) {
     listing = reply;
     showIfAny("images-error");
@@ -158,7 +163,7 @@ const differ = (a, b) => JSON.stringify(a) !== JSON.stringify(b);
 
 export function enter() {
   const search = place("search").trim();
-  const images = { ...search && { search }, ...ordering(), ...paging("page", IMAGES_PER_PAGE) };
+  const images = { search, ...ordering(), ...paging("page", IMAGES_PER_PAGE) };
   const repositories = paging("repositories", REPOSITORIES_PER_PAGE);
 
   showSortLinks();
