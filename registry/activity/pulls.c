@@ -58,32 +58,29 @@ static void forget(struct activity_log *log, struct pull *pull)
         free(pull);
 }
 
-static void move_to_front(struct activity_log *log, struct pull *pull)
+static void touch(struct activity_log *log, struct pull *pull, int64_t now)
 {
+    pull->record.active_at = now;
+    if (!pull->is_listed)
+        return;
     TAILQ_REMOVE(&log->pulls, pull, link);
     TAILQ_INSERT_HEAD(&log->pulls, pull, link);
 }
 
-static void touch(struct activity_log *log, struct pull *pull, int64_t now)
-{
-    pull->record.active_at = now;
-    if (pull->is_listed)
-        move_to_front(log, pull);
-}
-
-/* A long transfer is what the operator wants to see, so a pull with one is forgotten last. */
-static void make_room(struct activity_log *log)
+/* Forgets one pull if it has expired or the list is full. A long transfer is what the operator
+ * wants to see, so a pull with one is forgotten last. */
+static void make_room(struct activity_log *log, int64_t now)
 {
     struct pull *oldest;
 
-    if (log->pull_count < MAX_PULLS)
-        return;
     for (size_t spared = 0; (oldest = TAILQ_LAST(&log->pulls, pull_list)); spared++) {
+        if (log->pull_count < MAX_PULLS && now - oldest->record.active_at <= PULL_LIFETIME)
+            return;
         if (LIST_EMPTY(&oldest->transfers) || spared == MAX_PULLS) {
             forget(log, oldest);
             return;
         }
-        move_to_front(log, oldest);
+        touch(log, oldest, now);
     }
 }
 
@@ -92,7 +89,7 @@ static struct pull *start_pull(struct activity_log *log, const struct pull_key *
 {
     struct pull *pull = xalloc(sizeof *pull);
 
-    make_room(log);
+    make_room(log, started);
     TEXT_COPY(pull->record.node.text, request->node);
     pull->record.repo = *request->repo;
     pull->record.started = started;

@@ -112,11 +112,11 @@ static struct cell sources(const json_t *object)
 
     for (enum byte_source source = 0; source < SOURCE_COUNT; source++) {
         uint64_t bytes = member_count(json_object_get(object, "sources"), source_names[source]);
+        double percent = 100.0 * (double)bytes / (double)MAX(member_count(object, "bytes"), 1);
 
-        if (bytes)
+        if (percent > 0.5)
             buf_printf(&list, "%s%s %.0f%%", list.length ? ", " : "",
-                       source == SOURCE_STORE ? "disk" : source_names[source],
-                       100.0 * (double)bytes / (double)member_count(object, "bytes"));
+                       source == SOURCE_STORE ? "disk" : source_names[source], percent);
     }
     return cell("%s", list.data ?: "-");
 }

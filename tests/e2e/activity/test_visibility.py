@@ -1,8 +1,10 @@
 """Who sees which activity, and what nodes report."""
 
+import time
+
 import pytest
 
-from harness import KIB, MIB, basic, bearer, make_blob, write_htpasswd
+from harness import KIB, MIB, basic, bearer, make_blob, wait_until, write_htpasswd
 from harness.status import await_item, from_node, name_of, report_node, status
 
 
@@ -81,6 +83,22 @@ def test_an_agent_names_its_node_and_says_when_it_bypasses_the_cache(stowage, or
     assert status(stowage)["nodes"]["bypassing"] == 1
     report_node(second, "gpu-2").expect(200)
     assert status(stowage)["nodes"]["problems"] == []
+
+
+@pytest.mark.long
+@pytest.mark.timeout(200)
+def test_after_two_minutes_a_node_is_silent_and_savings_outlive_a_kill(stowage, origin):
+    blob = origin.add_blob("app", MIB)
+    stowage.pull(blob)
+    stowage.pull(blob)
+    report_node(stowage, "gpu-1").expect(200)
+
+    [node] = wait_until(lambda: time.sleep(1) or status(stowage)["nodes"]["problems"], timeout=150)
+
+    assert (node["name"], node["state"]) == ("gpu-1", "silent")
+    assert (status(stowage)["nodes"]["silent"], status(stowage)["nodes"]["bypassing"]) == (1, 0)
+    stowage.kill()
+    assert status(stowage.serve())["savings"]["saved"] == MIB
 
 
 def test_a_report_needs_a_login_and_a_plain_name(guarded):

@@ -8,6 +8,7 @@ from harness import (
 )
 from harness.fleet import Fleet, received_from_peers
 from harness.s3 import blob_key, s3_error
+from harness.status import await_item, blob_bytes
 
 PART = 16 * MIB
 
@@ -20,6 +21,16 @@ def patch(server, location, blob, start, end):
 
 def tags(server, name, query=""):
     return server.get(f"/v2/{name}/tags/list{query}").expect(200).json()["tags"]
+
+
+def test_the_status_names_the_bucket_as_a_pulls_source(make_replica):
+    first, second = make_replica(), make_replica()
+    image = first.push("team/app", make_image(), "v1")
+
+    second.pull(image)
+
+    await_item(second, "pulls", image="team/app:v1",
+               sources={"store": 0, "upstream": 0, "peer": 0, "bucket": blob_bytes(image)})
 
 
 def test_what_one_replica_takes_another_serves_at_once(make_replica):
