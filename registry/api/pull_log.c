@@ -108,8 +108,18 @@ static void note_failure(const struct request *request, struct digest_text refer
     activity_note_failure(request->api->fleet.activity, failure);
 }
 
-static void note_manifest(const struct request *request)
+static bool is_part_of_pull(const struct request *request)
 {
+    return request->route && request->route->access == ACCESS_PULL &&
+           (request->path.kind == PATH_MANIFEST || request->path.kind == PATH_BLOB) &&
+           was_admitted(request) && !is_probe(request);
+}
+
+void pull_log_note_manifest(const struct request *request)
+{
+    if (request->path.kind != PATH_MANIFEST || !is_part_of_pull(request))
+        return;
+
     const struct reference *reference = &request->path.reference;
     struct pull_request manifest = { request_node(request), &request->target.repo, reference,
                                      request->error.kind ? &request->error : NULL };
@@ -122,23 +132,14 @@ static void note_manifest(const struct request *request)
 
 void pull_log_end(struct request *request, bool sent)
 {
-    bool is_manifest = request->path.kind == PATH_MANIFEST;
-    bool counts = request->route && request->route->access == ACCESS_PULL &&
-                  (is_manifest || request->path.kind == PATH_BLOB) && was_admitted(request) &&
-                  !is_probe(request);
-    bool has_failed = counts && request->error.kind;
+    bool has_failed = request->error.kind && is_part_of_pull(request);
+    struct digest_text image = { "" };
 
-    if (request->transfer) {
-        struct digest_text image = activity_end_transfer(request->api->fleet.activity,
-                                                         &request->transfer, sent && !has_failed);
-
-        if (has_failed)
-            note_failure(request, image);
-        return;
-    }
-    if (counts && is_manifest)
-        note_manifest(request);
+    if (request->transfer)
+        image = activity_end_transfer(request->api->fleet.activity, &request->transfer,
+                                      sent && !has_failed);
+    else if (has_failed && request->path.kind == PATH_MANIFEST)
+        image = reference_text(&request->path.reference);
     if (has_failed)
-        note_failure(request, is_manifest ? reference_text(&request->path.reference)
-                                          : (struct digest_text){ "" });
+        note_failure(request, image);
 }

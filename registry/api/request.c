@@ -152,6 +152,7 @@ static bool on_complete(struct request *request)
 
     /* Release the upload before the reply, since the client may resume on another connection. */
     upload_release(&request->upload);
+    pull_log_note_manifest(request);
 
     bool goes_on = reply_send(request);
     meter_stop();

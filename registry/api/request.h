@@ -206,7 +206,11 @@ bool operator_is_caller(const struct request *request); /* for what a reply may 
 /* The client's address, or the one that a proxy names. It is a label, and proves nothing. */
 const char *request_node(const struct request *request);
 void pull_log_begin_blob(struct request *request);
-void pull_log_end(struct request *request, bool sent); /* for every request */
+
+/* Both are for every request. The first precedes the reply, after which the layers may be asked for
+ * on other connections at once. */
+void pull_log_note_manifest(const struct request *request);
+void pull_log_end(struct request *request, bool sent);
 
 /* admin/page.c */
 

@@ -11,8 +11,10 @@ PAGE = {"headers": {"Content-Type": "text/html"}, "body": "<html><b>Blocked by p
 
 
 def assert_fails(client, image):
+    """As runtimes do, it reads each reply to its end before it judges the bytes."""
     with pytest.raises((AssertionError, Truncated)):
-        client.pull(image)
+        for target in image.tag_path, *image.blobs:
+            client.get(target).expect(200)
 
 
 def state(server):
