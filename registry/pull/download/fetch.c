@@ -83,6 +83,7 @@ static uint64_t await_resume_offset(struct download *download)
     int64_t deadline = clock_ms() + (download->follows ? HANDOVER_WAIT : DISK_MAX_WAIT);
 
     writer_start(download);
+    pthread_cond_broadcast(&download->for_clients); /* their meters now count for the disk */
     while (download->storing == STORING && !download->writer_opened &&
            download->state == DOWNLOAD_STARTING &&
            cond_wait_until(&download->for_fetchers, &download->lock, deadline))
