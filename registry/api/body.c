@@ -74,23 +74,6 @@ static bool send_stored(struct request *request, struct byte_range range)
     return sent == length;
 }
 
-/* Sends what the download has written since the client last read, and returns the count. If the
- * file cannot be read, blob_reader_read finds that out too, and has other ways to get the bytes. */
-static uint64_t send_written(struct request *request)
-{
-    struct blob_reader *reader = request->reply_body.reader;
-    struct file_range written = blob_reader_peek(reader);
-
-    if (written.length == 0 || request->length == SIZE_UNKNOWN)
-        return 0;
-
-    uint64_t sent = net_conn_send_file(request->conn, written.fd, written.offset, written.length);
-
-    blob_reader_skip(reader, sent);
-    request->streamed += sent;
-    return sent;
-}
-
 static bool send_download(struct request *request, struct byte_range range)
 {
     struct blob_reader *reader = request->reply_body.reader;
@@ -99,15 +82,8 @@ static bool send_download(struct request *request, struct byte_range range)
 
     blob_reader_select(reader, range.from, range.to);
     for (uint64_t left = range.to - range.from; left > 0;) {
-        uint64_t sent = send_written(request);
-
-        left -= sent;
-        if (net_conn_is_broken(request->conn))
-            return false;
-        if (sent > 0)
-            continue;
-
         ssize_t got = blob_reader_read(reader, buffer, MIN(left, BUFFER_SIZE), &err);
+
         if (got < 0) {
             request->error = err;
             request->abandoned = client_is_gone();

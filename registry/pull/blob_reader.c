@@ -411,16 +411,6 @@ ssize_t blob_reader_read(struct blob_reader *reader, void *bytes, size_t size, s
     return download_read(reader->download, bytes, size, err);
 }
 
-struct file_range blob_reader_peek(struct blob_reader *reader)
-{
-    return download_peek(reader->download);
-}
-
-void blob_reader_skip(struct blob_reader *reader, uint64_t count)
-{
-    download_skip(reader->download, count);
-}
-
 enum progress blob_reader_await(struct blob_reader *reader, int64_t timeout, uint64_t *arrived,
                                 struct error *err)
 {

@@ -33,16 +33,6 @@ void blob_reader_select(struct blob_reader *reader, uint64_t from, uint64_t to);
  * or -1. A reader of the whole blob gets its last byte only once the digest matches. */
 ssize_t blob_reader_read(struct blob_reader *reader, void *bytes, size_t size, struct error *err);
 
-/* Spares the copy that blob_reader_read makes. Gives the next bytes if they are in a file already,
- * or a length of 0, and never blocks. The caller then says how many of them it has used. */
-struct file_range {
-    int fd; /* the reader's, until its next read */
-    uint64_t offset, length;
-};
-
-struct file_range blob_reader_peek(struct blob_reader *reader);
-void blob_reader_skip(struct blob_reader *reader, uint64_t count);
-
 enum progress { PROGRESS_RUNNING, PROGRESS_STORED, PROGRESS_FAILED };
 
 /* Waits up to `timeout` for the blob to be stored, and gives how many bytes have arrived. */

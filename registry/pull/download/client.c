@@ -480,29 +480,6 @@ ssize_t download_read(struct download_client *client, void *bytes, size_t size, 
     return 0;
 }
 
-/* A socket refers to the file's pages until they are sent. Those beyond a gap are left out, since
- * a download that fails cuts them off. */
-struct file_range download_peek(struct download_client *client)
-{
-    struct download *download = client->download;
-
-    LOCKED(&download->lock);
-    if (download->storing != STORING || download->state == DOWNLOAD_FAILED || client->left_behind ||
-        client->size != download->size || client->position >= download->written)
-        return (struct file_range){ -1 };
-    return (struct file_range){ blob_writer_fd(download->blob_writer), client->position,
-                                MIN(readable(client), download->written - client->position) };
-}
-
-void download_skip(struct download_client *client, uint64_t count)
-{
-    LOCKED(&client->download->lock);
-    /* If the client was left behind meanwhile, the hash that it was given lacks these bytes. */
-    hasher_drop(&client->hasher);
-    client->position += count;
-    client->has_read |= count > 0;
-}
-
 /* Needs the lock. */
 static bool has_outcome(const struct download *download)
 {

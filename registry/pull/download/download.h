@@ -74,10 +74,8 @@ bool download_await_start(struct download_client *client, uint64_t *size, struct
 /* A new descriptor of the verified file, if all of it is written; otherwise -1. */
 int download_take_file(struct download_client *client);
 
-/* As the functions of blob_reader.h with these names. */
+/* As blob_reader_select, blob_reader_read and blob_reader_await. */
 void download_select(struct download_client *client, uint64_t from, uint64_t to);
 ssize_t download_read(struct download_client *client, void *bytes, size_t size, struct error *err);
-struct file_range download_peek(struct download_client *client);
-void download_skip(struct download_client *client, uint64_t count);
 enum progress download_await(struct download_client *client, int64_t timeout, uint64_t *arrived,
                              struct error *err);
