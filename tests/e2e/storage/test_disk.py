@@ -126,6 +126,8 @@ def test_a_blob_that_is_being_read_finishes_and_counts(make_stowage, origin, fat
         server.pull(new)
         assert stored(server, new) == [False]
         reader.verify(old)
+        # Closing a deleted file frees its blocks, which takes time. The log line follows that.
+        server.wait_for_log(f"method=GET.*{old.digest}", 2)
         await_rest(server)
         cache(server, new)
     assert stored(server, old, new) == [False, True]
