@@ -58,7 +58,7 @@ def make_parser() -> argparse.ArgumentParser:
                                      formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE",
-        help="default: all but s3-*, soak, unpack, split and remote")
+        help="default: all but s3-*, layout, archive, soak, unpack, split and remote")
     add("--binary", type=existing, metavar="FILE", help="default: build a release binary")
     add("--work", type=path, default=tools.ROOT / "build-bench", metavar="DIR",
         help="on the disk to measure; keeps the build and generated layers (build-bench)")
@@ -66,7 +66,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--size", type=size, default=2 * GIB, help="of the generated layer (2GiB)")
     add("--rounds", type=count, default=3, metavar="N", help="for each median (3)")
     add("--slow-rounds", type=count, default=1, metavar="N",
-        help="rounds of uplink, capped, cuts, peers and unpack, and of split on disk or capped (1)")
+        help="rounds of uplink, capped, cuts, peers, layout, archive and unpack, "
+        "and of split on disk or capped (1)")
     add("--seconds", type=count, default=2, metavar="N", help="of each request-rate sample (2)")
 
     add = parser.add_argument_group("output").add_argument

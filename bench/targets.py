@@ -111,6 +111,11 @@ TARGETS = [
       for command in ("du", "prune --dry-run", "prune")),
     *(Target(f"Pulling a {kind} beside 100,000 tags", "<=", 1.5, "idle", f"during {command}")
       for kind in ("manifest", "layer") for command in ("du", "prune")),
+    *(target for way in ("Import of", "Export to") for form in ("folder", "tar file")
+      for target in (Target(f"{way} a {form}: time", "<=", 1, "skopeo"),
+                     Target(f"{way} a {form}: peak memory", "<=", 64))),
+    *(Target(f"Import and export of a {form}: the server's peak memory", "<=", 64)
+      for form in ("folder", "tar file")),
     Target("Fleet throughput", ">=", 2.5, "1 replica", "3 replicas"),
     *(Target(f"Peers: {case}", "<=", bound, "one direct download") for case, bound in (
         ("16 nodes", 1.15), ("64 nodes", 1.3), ("12 layers on 32 nodes", 1.5),

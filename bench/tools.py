@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 PACKAGES = {"nginx": "nginx-light", "ip": "iproute2", "tc": "iproute2", "ctr": "containerd",
             "unpigz": "pigz"}
 VERSION_FLAGS = {"docker-registry": "--version", "nginx": "-v", "haproxy": "-v",
-                 "containerd": "--version", "curl": "--version"}
+                 "containerd": "--version", "curl": "--version", "skopeo": "--version"}
 
 
 def shell(script: str, *arguments: str) -> bool:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from ..lab import Lab
 from . import (
-    cold, crowd, fleet, peers, push, remote, removal, retention, rollout, s3, scale, soak, unpack,
-    warm,
+    cold, crowd, fleet, peers, push, remote, removal, retention, rollout, s3, scale, soak,
+    transfer, unpack, warm,
 )
 
 
@@ -52,6 +52,10 @@ SUITES = {
     "s3-uplink": Suite(s3.uplink, "a first pull from MinIO behind 1 Gbit/s (root)",
                        [*S3, "ip", "tc"], by_default=False),
     "s3-memory": Suite(s3.memory, "a push of ten times the layer into MinIO", S3, by_default=False),
+    "layout": Suite(transfer.folders, "import and export of five layers, against skopeo",
+                    ["skopeo", "time"], by_default=False),
+    "archive": Suite(transfer.tar_files, "the same with tar files", ["skopeo", "time", "tar"],
+                     by_default=False),
     "soak": Suite(soak.measure, "mixed load at max_size", by_default=False),
     "unpack": Suite(unpack.measure, "containerd pulls a real --layer as zstd and as gzip (root)",
                     ["docker-registry", "containerd", "ctr", "unpigz"], ["layer"], False),
