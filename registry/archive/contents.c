@@ -94,17 +94,41 @@ static bool read_list(struct byte_source source, struct buf *out, struct error *
     return true;
 }
 
+/* A layout that was packed as `tar cf images.tar images` has its folder before each path. */
+static const char *without_top_folder(const char *path)
+{
+    const char *slash = strchr(path, '/');
+
+    return slash && (text_equal(slash + 1, LAYOUT_INDEX) ||
+                     blob_path_parse(slash + 1, &(struct digest){ 0 }))
+               ? slash + 1
+               : path;
+}
+
+static bool read_index(struct contents *contents, const struct entry *entry, struct error *err)
+{
+    if (contents->index_path && !text_equal(contents->index_path, entry->path))
+        return fail(err, ERR_INVALID, "the archive also has %s" FIX "import one layout at a time",
+                    contents->index_path);
+    free(contents->index_path);
+    contents->index_path = xstrdup(entry->path);
+    return read_list(entry->content, &contents->index, err);
+}
+
 static bool read_entry(struct contents *contents, const struct entry *entry, struct error *err)
 {
+    const char *path = without_top_folder(entry->path);
+
     if (entry->link) {
         add_file(contents, entry->path, (struct archived_file){ .link = xstrdup(entry->link) });
         return true;
     }
-    if (text_equal(entry->path, LAYOUT_INDEX))
-        return read_list(entry->content, &contents->index, err);
+    if (text_equal(path, LAYOUT_INDEX))
+        return read_index(contents, entry, err);
     if (text_equal(entry->path, DOCKER_MANIFEST))
         return read_list(entry->content, &contents->docker_manifest, err);
-    return !may_be_blob(entry->path) || store_file(contents, entry, err);
+    return !may_be_blob(entry->path) ||
+           store_file(contents, &(struct entry){ path, NULL, entry->content }, err);
 }
 
 bool contents_read(struct contents *contents, struct entry_reader *reader, struct error *err)
@@ -124,6 +148,7 @@ void contents_drop(struct contents *contents)
 {
     table_clear(&contents->files, file_free);
     buf_drop(&contents->index);
+    drop_str(&contents->index_path);
     buf_drop(&contents->docker_manifest);
 }
 

@@ -25,6 +25,7 @@ struct contents {
     struct blob_store store;
     struct table files;                /* path -> struct archived_file */
     struct buf index, docker_manifest; /* the two lists of images; either may be missing */
+    char *index_path;
 };
 
 bool contents_read(struct contents *contents, struct entry_reader *reader, struct error *err);

@@ -5,21 +5,31 @@
 #include "common/encoding.h"
 #include "registry/api/request.h"
 #include "registry/doctor/diagnosis.h"
+#include "registry/pull/imported.h"
 #include "registry/pull/pushed.h"
 
-static bool find_target(struct request *request, const char *name, json_t *findings)
+static bool find_target(struct request *request, const char *name,
+                        const struct reference *reference, json_t *findings)
 {
     struct target *target = &request->target;
     AUTO(target_drop) struct target default_target = { 0 };
     struct error err;
 
-    if (!route_name(request, name, target, &err))
-        return step_error(findings, "upstream", &err, "correct the name, or the server's config");
-    if (!target->upstream && route_default_upstream(request, &target->repo, &default_target) &&
+    bool routed = route_name(request, name, target, &err);
+
+    if (routed && !target->upstream &&
+        route_default_upstream(request, &target->repo, &default_target) &&
         !pushed_exists(request->api->cache, &target->repo)) {
         *target = default_target;
         default_target.upstream = NULL;
     }
+    if (imported_find(request->api->cache, &target->repo, UPSTREAM_MANIFEST, reference,
+                      &target->repo)) {
+        target_drop(target);
+        return step_passed(findings, "upstream", "none: the image was imported");
+    }
+    if (!routed)
+        return step_error(findings, "upstream", &err, "correct the name, or the server's config");
     target->requester = (struct requester){ .via = request->api->via };
     if (!target->upstream)
         return step_passed(findings, "upstream", "none: %s is pushed here", target->repo.name);
@@ -44,7 +54,7 @@ bool serve_doctor(struct request *request, struct error *err)
 
     json_t *findings = json_array();
 
-    if (find_target(request, name, findings))
+    if (find_target(request, name, &reference, findings))
         cache_diagnose(request->api->cache, &request->target, &reference, &platform, findings);
     return reply_json(request, MHD_HTTP_OK, TYPE_JSON, json_pack("{so}", "steps", findings));
 }

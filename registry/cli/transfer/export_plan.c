@@ -240,25 +240,28 @@ static bool tolerate(struct planned_image *image, const struct error *err)
     return image->remote->allows_upstream && image->plan->client->status != 0;
 }
 
+static bool add_attachment(struct planned_image *image, struct reference reference,
+                           struct error *err)
+{
+    return remote_resolve(image->remote, &reference, &reference.digest, err)
+               ? add_parts(image, &reference, true, err)
+               : tolerate(image, err);
+}
+
 static bool add_attachments(struct planned_image *image, struct digest subject, struct error *err)
 {
     AUTO(buf_drop) struct buf referrers = { 0 };
     const struct digest *digest;
 
-    for (enum attachment_tag kind = TAG_SIGNATURE; kind < ATTACHMENT_TAG_COUNT; kind++) {
-        struct reference tag = attachment_tag(&subject, kind);
-
-        if (remote_resolve(image->remote, &tag, &tag.digest, err)
-                ? !add_parts(image, &tag, true, err)
-                : !tolerate(image, err))
+    for (enum attachment_tag kind = TAG_SIGNATURE; kind < ATTACHMENT_TAG_COUNT; kind++)
+        if (!add_attachment(image, attachment_tag(&subject, kind), err))
             return false;
-    }
     if (!remote_referrers(image->remote, &subject, MANIFEST_MAX_CHILDREN, &referrers, err) &&
         !tolerate(image, err))
         return false;
     for (size_t i = 0; (digest = digest_at(&referrers, i)); i++)
         if (!table_get(&image->seen, digest_text(digest).text) &&
-            !add_parts(image, &(struct reference){ .digest = *digest }, true, err))
+            !add_attachment(image, (struct reference){ .digest = *digest }, err))
             return false;
     return true;
 }
@@ -294,9 +297,10 @@ static bool find_image(struct planned_image *image, const char *text, struct err
         return false;
     if (remote_resolve(remote, reference, &reference->digest, err))
         return true;
+    if (remote->client->status / 100 != 4)
+        return false;
     remote->allows_upstream = true;
-    return remote->client->status != 0 &&
-           remote_resolve(remote, reference, &reference->digest, err);
+    return remote_resolve(remote, reference, &reference->digest, err);
 }
 
 static void choose_platforms(struct planned_image *image)

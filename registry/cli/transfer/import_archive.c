@@ -9,8 +9,6 @@
 #include "registry/cli/transfer/image_upload.h"
 #include "registry/cli/transfer/import.h"
 
-#define STAGING_HOST "import.invalid"
-
 struct archive_import {
     const char *label;
     struct entry_reader *reader;
@@ -74,16 +72,6 @@ static bool is_staged(void *import, const struct descriptor *part)
     return contents_find_blob(&((struct archive_import *)import)->contents, &part->digest);
 }
 
-static struct remote new_staging(struct client *client)
-{
-    struct remote staging = { client, { STAGING_HOST } };
-    uint8_t id[8];
-
-    random_bytes(id, sizeof id);
-    hex_encode(staging.repo.name, id, sizeof id);
-    return staging;
-}
-
 static bool add_image(struct archive_import *import, const struct archived_image *image,
                       bool as_json, struct error *err)
 {
@@ -131,7 +119,7 @@ int import_archive(struct client *client, const char *path, const char *name, bo
     AUTO(archive_import_drop)
     struct archive_import import = {
         .label = text_equal(path, "-") ? "standard input" : path,
-        .staging = new_staging(client),
+        .staging = remote_temporary(client),
         .contents.store = { stage, get_staged, &import },
     };
     struct error err;

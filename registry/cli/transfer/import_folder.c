@@ -149,7 +149,7 @@ int import_folder(struct client *client, const char *folder, bool as_json)
     AUTO(strings_drop) struct strings names = { 0 };
     struct error err;
 
-    if (!distribution_repositories(folder, &names, &err))
+    if (!remote_check_changes(client, &err) || !distribution_repositories(folder, &names, &err))
         return report(EXIT_FAILED, &err);
     if (names.count == 0) {
         error_set(&err, ERR_NOT_FOUND, "%s holds no repository", folder);

@@ -9,6 +9,8 @@
     "Accept: " MEDIA_OCI_INDEX ", " MEDIA_OCI_MANIFEST ", " MEDIA_DOCKER_LIST \
     ", " MEDIA_DOCKER_MANIFEST
 
+#define TEMPORARY_HOST "import.invalid"
+
 struct call {
     const char *method;
     const char *route, *name; /* what follows the repository in the path */
@@ -148,6 +150,24 @@ bool remote_referrers(const struct remote *remote, const struct digest *subject,
         if (!http_header(reply, "Link") || page.child_count == 0)
             return true;
     }
+}
+
+struct remote remote_temporary(struct client *client)
+{
+    struct remote remote = { client, { TEMPORARY_HOST } };
+    uint8_t id[8];
+
+    random_bytes(id, sizeof id);
+    hex_encode(remote.repo.name, id, sizeof id);
+    return remote;
+}
+
+bool remote_check_changes(struct client *client, struct error *err)
+{
+    struct remote remote = remote_temporary(client);
+    AUTO(remote_upload_drop) struct remote_upload upload = { &remote };
+
+    return remote_upload_begin(&upload, NULL, err);
 }
 
 bool remote_upload_begin(struct remote_upload *upload, const char *folder, struct error *err)

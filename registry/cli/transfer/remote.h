@@ -34,6 +34,12 @@ bool remote_referrers(const struct remote *remote, const struct digest *subject,
 
 /* Changing. All of these need the admin right. */
 
+/* A new repository, which no client knows of. */
+struct remote remote_temporary(struct client *client);
+
+/* Fails with the server's reason if it would refuse every change. */
+bool remote_check_changes(struct client *client, struct error *err);
+
 struct remote_upload {
     const struct remote *remote;
     struct digest digest; /* { 0 } until it is sent, if it was not known */

@@ -48,6 +48,10 @@ def test_images_are_served_under_their_own_names(make_server, origin, tmp_path):
     assert [entry["digest"] for entry in referrers] == [sbom.digest]
     assert server.get("/v2/_catalog").json()["repositories"] == [
         "docker.io/library/ubuntu", "origin.test/app", "team/app"]
+    doctor = server.post("/api/v1/doctor?ns=origin.test",
+                         headers={"Content-Type": "application/json"},
+                         body=b'{"name": "app", "reference": "v1", "platform": "arm64"}')
+    assert {step["status"] for step in doctor.json()["steps"]} == {"ok"}
     assert not origin.requests()
 
     # The upstream still has the name's other tags, and the imported one again after `rm`.
@@ -135,6 +139,13 @@ def test_a_folder_without_names_needs_one(stowage, tmp_path):
     stowage.pull(index.at(CUDA, "12"))
 
 
+def test_a_layout_may_be_packed_with_its_folder(stowage, tmp_path):
+    image = make_image()
+    files = {f"./images/{path}": data for path, data in layout({f"{CUDA}:12": image}).items()}
+    results(stowage, "import", pack(tmp_path / "a.tar", files))
+    stowage.pull(image.at(CUDA, "12"))
+
+
 def broken_archives(good, image, outside):
     """(files, what the error says). `good` is whole, and must not be imported either."""
     def both(other=image, **options):
@@ -157,6 +168,7 @@ def broken_archives(good, image, outside):
         (both() | {"index.json": b"{"}, "index.json: the manifest is not JSON"),
         (both() | {"index.json": b" " * 5 * MIB}, "larger than the limit"),
         (both() | {"../" * 20 + str(outside): b"x"}, "leads out of the archive"),
+        (both() | {"more/index.json": b"{}"}, "one layout at a time"),
         (both() | {str(outside): b"x"}, "leads out of the archive"),
         (both() | {"blobs/x": special(tarfile.SYMTYPE, outside)}, "outside the archive"),
         (both() | {"blobs/x": special(tarfile.LNKTYPE, "../x")}, "outside the archive"),

@@ -95,7 +95,7 @@ def test_a_second_run_follows_the_old_registry_but_not_over_a_new_push(registry,
         server.pull(image)
 
 
-def test_a_killed_import_goes_on_where_it_was(registry, make_stowage, spawn):
+def test_an_import_goes_on_after_the_server_was_killed(registry, make_stowage, spawn):
     images = [registry.push(f"app{n}", make_index(), "v1") for n in range(4)]
     server = make_stowage()
     first = spawn(BINARY, "import", registry.folder / "data", "--server", server.url)
@@ -130,3 +130,10 @@ def test_damage_is_named_and_the_rest_is_imported(registry, make_stowage, damage
     server.get(broken).expect(404)
     server.pull(good)
     server.pull(partial.children[0])
+
+
+def test_a_server_that_refuses_all_changes_is_named_once(registry, make_stowage):
+    registry.push("app", make_index(), "v1")
+    server = make_stowage(env={"REGISTRY_STORAGE_MAINTENANCE_READONLY_ENABLED": "true"})
+    done = server.command("import", registry.folder / "data")
+    assert done.returncode == 1 and done.stderr.count("read-only") == 1
