@@ -6,6 +6,7 @@ endif
 # One program per NAME_test.c, with the library that it tests.
 units = {
   'api/request_parsers': api,
+  'archive/tar_header': archive,
   'common/common': common,
   'common/manifest': common,
   'common/reference': common,
