@@ -3,7 +3,7 @@
 import pytest
 
 
-@pytest.fixture(params=["disk", "s3"])
+@pytest.fixture(params=["disk", pytest.param("s3", marks=pytest.mark.long)])
 def make_server(request, make_stowage, bucket):
     """As make_stowage, once for each kind of storage."""
     def make(*upstreams, **config):

@@ -7,7 +7,9 @@ from harness import DOCKER, OCI, Blob, files_of, make_image, make_index, run
 from harness.content import NATIVE
 
 NAME = "registry.test/app:v1"
-DOCKERS = [("20", "classic"), ("28", "classic"), ("28", "containerd")]
+
+# test_air_gap_guide.py covers one version of each in every run.
+pytestmark = pytest.mark.long
 
 
 @pytest.fixture
@@ -26,8 +28,7 @@ def export(sealed, make_stowage, tmp_path):
     return write
 
 
-@pytest.mark.parametrize("version", ["1.6", *(pytest.param(version, marks=pytest.mark.long)
-                                              for version in ["1.7", "2"])])
+@pytest.mark.parametrize("version", ["1.6", "1.7", "2"])
 def test_ctr_imports_and_exports(export, make_containerd, make_stowage, version, tmp_path):
     index = export(tmp_path / "a.tar")
     ctr = make_containerd(version)
@@ -55,8 +56,8 @@ def test_skopeo_reads_each_form_and_its_own_are_imported(export, skopeo, make_st
         assert line["digest"] == image.digest or types == DOCKER
 
 
-@pytest.mark.parametrize("version, image_store", [
-    DOCKERS[0], *(pytest.param(*docker, marks=pytest.mark.long) for docker in DOCKERS[1:])])
+@pytest.mark.parametrize("version, image_store",
+                         [("20", "classic"), ("28", "classic"), ("28", "containerd")])
 def test_docker_loads_and_saves(export, make_dockerd, make_stowage, version, image_store, tmp_path):
     index = export(tmp_path / "a.tar")
     image = index.children[0]
@@ -74,7 +75,6 @@ def test_docker_loads_and_saves(export, make_dockerd, make_stowage, version, ima
     assert docker.image_id(f"{server.address}/{NAME}") == image_id
 
 
-@pytest.mark.long
 def test_what_crane_podman_and_oras_save_is_imported(registry, podman, oras, make_stowage,
                                                      containerd, tmp_path):
     image = registry.push("app", make_image(), "v1")

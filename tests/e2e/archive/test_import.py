@@ -7,7 +7,8 @@ import tarfile
 import pytest
 
 from archives import (
-    docker_save, layout, listed, pack, path_of, referrer_of, results, signature_tag, special,
+    blobs_in, docker_save, layout, listed, pack, parts_of, path_of, referrer_of, results,
+    signature_tag, special, unpack,
 )
 from harness import (
     DOCKER, MIB, Manifest, basic, make_image, make_index, make_layer, run, wait_until,
@@ -251,6 +252,8 @@ def test_another_replica_of_the_bucket_serves_an_import(make_stowage, bucket, or
     results(first, "import", pack(tmp_path / "a.tar", layout({f"{CUDA}:12": index})))
     first.stop()
     second.pull(index.at(CUDA, "12"))
+    results(second, "export", f"{CUDA}:12", "--output", tmp_path / "b.tar")
+    assert blobs_in(unpack(tmp_path / "b.tar")) == parts_of(index)
 
 
 @pytest.mark.concurrent

@@ -36,7 +36,7 @@ def test_the_right_covers_only_its_user_and_its_names(make_server, origin, auth)
         mirror.post(f"/v2/{name}/blobs/uploads/").expect(403)
 
 
-@pytest.mark.parametrize("tool", ["skopeo", "crane"])
+@pytest.mark.parametrize("tool", ["skopeo", pytest.param("crane", marks=pytest.mark.long)])
 def test_mirroring_tools_copy_all_though_the_upstream_has_it(skopeo, make_stowage, registry, auth,
                                                              tool, tmp_path):
     index = registry.add("app", make_index(), "v1")
