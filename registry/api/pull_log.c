@@ -25,6 +25,8 @@ void pull_log_begin_blob(struct request *request)
     struct pull_request blob = { request_node(request), &request->target.repo,
                                  &request->path.reference };
 
+    if (request->is_import)
+        return;
     request->transfer =
         activity_begin_transfer(request->api->fleet.activity, &blob, &request->meter,
                                 range && !text_after(range, "bytes=0-"));
@@ -46,7 +48,8 @@ static bool is_probe(const struct request *request)
 {
     struct digest subject;
 
-    if (request->status == MHD_HTTP_UNAUTHORIZED && !request->has_credentials)
+    if (request->is_import ||
+        (request->status == MHD_HTTP_UNAUTHORIZED && !request->has_credentials))
         return true;
     if (request->path.kind == PATH_BLOB)
         return request->method == HEAD || request->error.kind == ERR_RANGE;

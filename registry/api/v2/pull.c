@@ -80,7 +80,8 @@ bool serve_manifest(struct request *request, struct error *err)
             : !cache_manifest_head(cache, &request->target, reference, &document, &size,
                                    &request->outcome, err))
         return false;
-    note_request(request, document.digest, has_variants);
+    if (!request->is_import)
+        note_request(request, document.digest, has_variants);
     if (has_variants)
         consider_variant(request, &document);
     describe_content(request, &document.digest);

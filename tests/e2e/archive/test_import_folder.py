@@ -64,6 +64,9 @@ def test_a_server_on_the_old_volume_names_the_command_and_links_the_files(regist
     command = server.wait_for_log(r"run stowage (import \S+),")[1].split()
 
     assert "0 B copied" in server.command(*command, check=True).stdout
+    status = server.get("/api/v1/status").json()
+    assert not status["pulls"] and not status["failures"]
+    assert [line["pulls"] for line in server.get("/api/v1/images").json()["images"]] == [0]
     server.pull(image)
     assert server.metrics()["stowage_pushed_bytes_total"] == 0
     (volume / "docker").rename(registry.folder / "gone")
