@@ -157,6 +157,7 @@ def test_failing_pulls_and_a_lost_server_are_never_green(tab, stowage, origin):
     assert "Yes" not in tab.text("#ask-health") and tab.text("#link") == "live"
 
 
+@pytest.mark.long
 def test_throughput_counts_a_reply_that_has_not_ended(tab, stowage, origin):
     blob = origin.add_blob("team/model", 16 * MIB)
     origin.pause_at(blob, 8 * MIB)
@@ -205,6 +206,7 @@ def test_the_command_of_an_empty_server_sets_up_a_node(tab, make_stowage, origin
         tab.press("ArrowDown")
 
 
+@pytest.mark.long
 def test_it_asks_for_an_address_that_it_cannot_know(tab, make_stowage, origin, node, auth,
                                                     new_folder):
     server = make_stowage(origin, listen=":0", auth=auth, env={"KUBERNETES_SERVICE_HOST": NODE})
@@ -283,6 +285,7 @@ def test_search_finds_the_pages_own_pull_command(tab, make_stowage, make_origin)
     tab.await_text("1 to 1 of 1 image", "ported.test:5000/team/app:latest")
 
 
+@pytest.mark.long
 def test_an_address_with_wrong_settings_still_shows_the_list(tab, stowage):
     stowage.push("app", make_image(), "v1")
     tab.open(f"{stowage.url}/#view=disk&sort=x&order=x&page=99&repositories=-1&image={MARKUP}")
@@ -351,6 +354,7 @@ def test_a_rollout_shows_every_download_and_who_sets_its_pace(tab, make_stowage,
     tab.await_text("Nothing is being fetched", "2 of 2 nodes done")
 
 
+@pytest.mark.long
 def test_a_node_that_bypasses_the_cache_is_named(tab, stowage):
     for name, uses_cache in [("good", True), ("gpu-7", False)]:
         report = {"name": name, "runtime": "containerd", "uses_cache": uses_cache,
@@ -363,6 +367,7 @@ def test_a_node_that_bypasses_the_cache_is_named(tab, stowage):
     assert "good" not in tab.text("#nodes")
 
 
+@pytest.mark.long
 def test_a_fleet_shows_its_members_and_their_rollout(tab, make_stowage, origin, tmp_path, cleanup):
     fleet = cleanup.enter_context(contextlib.closing(Fleet(make_stowage, tmp_path, 2, origin)))
     image = origin.add_image("team/app", layers=[MIB])
@@ -417,6 +422,7 @@ def test_a_changed_password_ends_the_session_and_locks_nobody_out(tab, make_stow
     tab.await_text("origin.test/private:latest")
 
 
+@pytest.mark.long
 def test_a_password_that_the_browser_keeps_is_not_repeated(tab, make_stowage, auth):
     write_htpasswd(auth["htpasswd"], {"ops": "old"})
     server = make_stowage(auth=auth)
@@ -486,7 +492,8 @@ def test_behind_haproxy(tab, make_stowage, origin, auth, spawn, cleanup, new_fol
     tab.await_text("or a proxy before it, answers 503", "The figures are from")
 
 
-@pytest.mark.parametrize("is_stripped", [False, True], ids=["passed on", "stripped"])
+@pytest.mark.parametrize("is_stripped", [False, pytest.param(True, marks=pytest.mark.long)],
+                         ids=["passed on", "stripped"])
 def test_under_a_path_prefix(tab, make_stowage, auth, proxy, is_stripped):
     server = make_stowage(auth=auth, path_prefix=None if is_stripped else "/my/registry")
     server.client(basic("ops", PASSWORD)).push("team/app", make_image(), "v1")
