@@ -74,21 +74,32 @@ void blob_close(struct blob *blob)
 }
 
 static bool read_checked(struct store *store, const struct digest *digest, uint64_t size,
-                         struct buf *body, struct error *err)
+                         struct buf *body, struct stat *st, struct error *err)
 {
     AUTO(drop_fd) int fd = -1;
-    struct stat st = { 0 };
 
-    if (!open_file(store, digest, size, &fd, &st, err))
+    if (!open_file(store, digest, size, &fd, st, err))
         return false;
     if (!file_read_at(fd, buf_extend(body, size), size, 0))
         return fail_errno(err, "reading %s", blob_path(digest).text);
 
     struct digest actual = digest_of(digest->algorithm, body->data, size);
-    if (!digest_equal(&actual, digest))
-        return blob_quarantine(store, digest, fd, "does not match its digest", false, err);
-    manifest_cache_put(store, digest, body, file_stamp_of(&st));
-    return true;
+    return digest_equal(&actual, digest) ||
+           blob_quarantine(store, digest, fd, "does not match its digest", false, err);
+}
+
+bool blob_peek(struct store *store, const struct repo *repo, const struct digest *digest,
+               uint64_t max_size, struct buf *out, struct error *err)
+{
+    struct link_record link;
+    struct blob_record record;
+    struct stat st;
+
+    if (!look_up(store, repo, digest, LINK_BLOB, &link, &record, err))
+        return false;
+    if (record.size > max_size)
+        return fail(err, ERR_TOO_LARGE, "blob %s is too large to read", digest_text(digest).text);
+    return read_checked(store, digest, record.size, out, &st, err);
 }
 
 bool document_peek(struct store *store, const struct repo *repo, const struct digest *digest,
@@ -101,9 +112,13 @@ bool document_peek(struct store *store, const struct repo *repo, const struct di
     if (!look_up(store, repo, digest, LINK_MANIFEST, &link, &record, err))
         return false;
     document.memory = budget_reserve(BUDGET_DOCUMENTS, record.size);
-    if (!manifest_cache_get(store, digest, &document.body) &&
-        !read_checked(store, digest, record.size, &document.body, err))
-        return false;
+    if (!manifest_cache_get(store, digest, &document.body)) {
+        struct stat st = { 0 };
+
+        if (!read_checked(store, digest, record.size, &document.body, &st, err))
+            return false;
+        manifest_cache_put(store, digest, &document.body, file_stamp_of(&st));
+    }
     TEXT_COPY(document.media_type, link.media_type);
 
     document_drop(out);

@@ -25,6 +25,10 @@ bool blob_open(struct store *store, const struct repo *repo, const struct digest
                struct blob *out, struct error *err);
 void blob_close(struct blob *blob);
 
+/* Reads a small blob into the empty `out`, and checks it. This does not count as a use. */
+bool blob_peek(struct store *store, const struct repo *repo, const struct digest *digest,
+               uint64_t max_size, struct buf *out, struct error *err);
+
 /* A manifest's bytes. Start from { 0 }; document_drop suits AUTO. */
 struct document {
     struct digest digest;

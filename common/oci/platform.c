@@ -57,15 +57,19 @@ struct platform platform_native(void)
     return join("linux", system.machine, NULL);
 }
 
-struct platform platform_of(const struct descriptor *entry)
+struct platform platform_from_json(const json_t *platform)
 {
-    const json_t *platform = json_object_get(entry->json, "platform");
     const char *os = json_member(platform, "os");
     const char *architecture = json_member(platform, "architecture");
 
     if (!os || !architecture || !*os || !*architecture)
         return (struct platform){ "" };
     return join(os, architecture, json_member(platform, "variant"));
+}
+
+struct platform platform_of(const struct descriptor *entry)
+{
+    return platform_from_json(json_object_get(entry->json, "platform"));
 }
 
 bool platform_is_unknown(const struct platform *platform)

@@ -19,6 +19,7 @@ struct platform platform_native(void);
 
 /* The text is empty if the entry names none. */
 struct platform platform_of(const struct descriptor *entry);
+struct platform platform_from_json(const json_t *platform); /* or an image's config, or NULL */
 
 /* Whether it is unknown/unknown, which BuildKit gives its attestations. */
 bool platform_is_unknown(const struct platform *platform);

@@ -12,6 +12,7 @@
 #include "storage/variants.h"
 
 #define MAX_PARTS 16384 /* manifests and layers that are shown */
+#define MAX_CONFIG_SIZE MIB
 
 struct details {
     struct cache *cache;
@@ -42,11 +43,27 @@ static uint64_t total_size(const struct manifest *manifest, uint64_t own)
     return own;
 }
 
+/* An image without an index names its platform only in its config. */
+static struct platform platform_in_config(const struct details *details,
+                                          const struct manifest *manifest)
+{
+    AUTO(buf_drop) struct buf bytes = { 0 };
+    json_auto_t *config = NULL;
+    struct error ignored; /* it is shown without a platform */
+
+    if (blob_peek(cache_store(details->cache), details->repo, &manifest->children[0].digest,
+                  MAX_CONFIG_SIZE, &bytes, &ignored))
+        config = json_decode(bytes.data, bytes.length, 0, NULL);
+    return platform_from_json(config);
+}
+
 /* `manifest` is NULL if it is not stored. */
 static json_t *describe_platform(struct details *details, const struct descriptor *entry,
                                  const struct manifest *manifest, uint64_t size)
 {
-    struct platform platform = platform_of(entry);
+    bool has_no_index = !entry->json && manifest && !manifest->is_index;
+    struct platform platform =
+        has_no_index ? platform_in_config(details, manifest) : platform_of(entry);
     json_t *layers = json_array();
 
     for (size_t i = 0; manifest && i < manifest->child_count && details->parts++ < MAX_PARTS; i++) {

@@ -62,6 +62,12 @@ def test_a_passthrough_upstreams_images_are_for_the_operator(make_stowage, origi
     check()
 
 
+def test_an_image_without_an_index_has_the_platform_of_its_config(stowage):
+    stowage.push("app", make_image(platform="linux/arm/v7"), "v1")
+    manifest, = stowage.get("/api/v1/image?image=app:v1").expect(200).json()["manifests"]
+    assert manifest["platform"] == "linux/arm/v7"
+
+
 def test_the_pages_token_reads_the_status_and_nothing_else(make_stowage, tmp_path):
     server = make_stowage(auth={"htpasswd": write_htpasswd(tmp_path / "users", {"ops": "pw"})})
     ops = server.client(basic("ops", "pw"))

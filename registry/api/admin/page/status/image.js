@@ -31,7 +31,7 @@ function manifestItem({ digest, platform, size: bytes, stored, variant, layers }
   const missing = layers.filter((layer) => !layer.stored).length;
 
   return make("details", isOpen ? { open: "" } : {},
-    make("summary", make("strong", platform ?? "no platform"), " ", stored && note(joined(size(bytes), count(layers.length, "layer"))), " ",
+    make("summary", make("strong", platform ?? "platform not known"), " ", stored && note(joined(size(bytes), count(layers.length, "layer"))), " ",
       !stored ? state("not stored") : missing > 0 && state(`${number(missing)} not stored`, "warn")),
     facts(["Digest", code(digest)], ["zstd variant", variant && code(variant)]),
     make("ul.list", ...layers.map(layerItem)));
