@@ -322,6 +322,15 @@ def test_an_image_opens_to_its_parts_and_a_command_that_pulls_it(tab, make_stowa
     assert podman.image_id(reference) == native.config.digest
 
 
+@pytest.mark.long
+def test_an_image_names_its_zstd_variant(tab, make_stowage):
+    server = make_stowage(zstd_pushed=True)
+    server.push("app", make_index([make_image([2 * MIB])]), "v1")
+    server.wait_for_log("zstd variant ready")
+    tab.open(f"{server.url}/#view=disk&image=app:v1")
+    tab.await_text("zstd variant sha256:", within="dialog")
+
+
 # Why is this rollout slow?
 
 

@@ -10,7 +10,7 @@ const dialog = $("image");
 let shown = "";
 
 export function imageStates({ complete, pinned, upstream, imported }) {
-  return [complete ? state("complete", "good") : state("partial", "warn"), pinned && state("pinned", "teal"),
+  return [complete ? state("complete", "good") : state("partial", "warn"), " ", pinned && state("pinned", "teal"), " ",
     (imported || !upstream) && state(imported ? "imported" : "pushed", "purple")];
 }
 

@@ -113,7 +113,7 @@ function serverNotes(runtime) {
     needsCertificate() && notice("warn", "The command reads a client certificate from ", code("client.crt"), " and ", code("client.key"),
       ", but does not install it. Give the runtime one as well, or the node pulls from the upstream."),
     needsPassword() && notice("warn", "The command asks for your login, but writes none to the node. Set ",
-      code("auth.anonymous: pull"), " or give pods a pull secret for this address. Otherwise the node pulls from the upstream."),
+      code("auth.anonymous: pull"), ", or the node pulls from the upstream. Images that are named by this address can use a pull secret instead."),
   ];
 }
 
