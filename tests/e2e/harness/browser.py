@@ -1,11 +1,16 @@
 """Headless Chromium, driven over its DevTools pipe."""
 
+import contextlib
 import json
 import socket
 
 from .process import PATIENCE, Process, need, wait_until
 
 _KEYS = {"Tab": 9, "Enter": 13, "Escape": 27, "ArrowDown": 40}
+
+
+class Navigated(Exception):
+    """The page was replaced before it could answer."""
 
 
 class Browser:
@@ -30,6 +35,8 @@ class Browser:
         self._pipe.sendall(json.dumps(order | (session or {})).encode() + b"\0")
         while (message := self._receive()).get("id") != self._serial:
             self.events.append(message)
+        if "navigated" in message.get("error", {}).get("message", ""):
+            raise Navigated
         assert "result" in message, message
         return message["result"]
 
@@ -62,7 +69,11 @@ class Tab:
         return self._browser.call(method, self._session, **params)
 
     def evaluate(self, expression):
-        result = self.call("Runtime.evaluate", expression=expression, returnByValue=True)
+        def attempt():
+            with contextlib.suppress(Navigated):
+                return self.call("Runtime.evaluate", expression=expression, returnByValue=True)
+
+        result = wait_until(attempt, "the page to stay")
         assert "exceptionDetails" not in result, result
         return result["result"].get("value")
 
@@ -71,7 +82,8 @@ class Tab:
 
     def reload(self):
         loads = len(self._events("Page.loadEventFired"))
-        self.call("Page.reload")
+        # Page.reload could use the address from before a link that was just followed.
+        self.evaluate("location.reload()")
         wait_until(lambda: self.evaluate("true")
                    and len(self._events("Page.loadEventFired")) > loads, "the page to load")
 
