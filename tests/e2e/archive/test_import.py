@@ -4,8 +4,6 @@ import json
 import os
 import tarfile
 
-import pytest
-
 from archives import (
     blobs_in, docker_save, layout, listed, pack, parts_of, path_of, referrer_of, results,
     signature_tag, special, unpack,
@@ -220,6 +218,16 @@ def test_an_archive_that_does_not_fit_says_so(make_stowage, tmp_path):
     assert not listed(server)
 
 
+def test_a_refused_tag_takes_its_platforms_with_it(make_server, tmp_path):
+    server = make_server(immutable_tags=[{"repositories": ["team/*"], "tags": ["v*"]}])
+    image = server.push("team/app", make_image(), "v1")
+    archive = pack(tmp_path / "a.tar", layout({"localhost/team/app:v1": make_index()}))
+    done = server.command("import", archive)
+    assert done.returncode == 1 and "immutable" in done.stderr
+    assert listed(server) == {f"{server.address}/team/app:v1"}
+    server.pull(image)
+
+
 def test_import_is_for_admins_and_export_for_those_who_may_pull(make_stowage, tmp_path):
     def command(user, *arguments):
         return server.command(*arguments, env={"STOWAGE_USER": user, "STOWAGE_PASSWORD": "pw"})
@@ -256,7 +264,6 @@ def test_another_replica_of_the_bucket_serves_an_import(make_stowage, bucket, or
     assert blobs_in(unpack(tmp_path / "b.tar")) == parts_of(index)
 
 
-@pytest.mark.concurrent
 def test_another_member_of_a_fleet_serves_an_import(make_stowage, origin, cleanup, tmp_path):
     fleet = Fleet(make_stowage, tmp_path, 2, origin)
     cleanup.callback(fleet.close)
