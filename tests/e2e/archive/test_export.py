@@ -74,6 +74,7 @@ def test_pushed_images_share_layers_and_keep_their_names(make_server, tmp_path):
     assert "was pushed here" in server.command("export", "team/a:v1", "--output", "-").stderr
 
 
+@pytest.mark.long
 def test_an_outage_is_a_warning_about_attachments(stowage, origin, tmp_path):
     stowage.pull(origin.add_image("app", "v1"))
     origin.fail(503)

@@ -4,6 +4,8 @@ import json
 import os
 import tarfile
 
+import pytest
+
 from archives import (
     blobs_in, docker_save, layout, listed, pack, parts_of, path_of, referrer_of, results,
     signature_tag, special, unpack,
@@ -200,6 +202,7 @@ def test_a_broken_archive_is_explained_and_leaves_nothing(stowage, tmp_path):
     wait_until(lambda: not stowage.files("blobs") + stowage.files("tmp"), "the uploads to go")
 
 
+@pytest.mark.long
 def test_a_damaged_layer_does_not_reach_the_bucket(make_stowage, bucket, tmp_path):
     server = make_stowage(s3=bucket.settings())
     server.wait_for_log("bucket ready")
@@ -264,6 +267,7 @@ def test_another_replica_of_the_bucket_serves_an_import(make_stowage, bucket, or
     assert blobs_in(unpack(tmp_path / "b.tar")) == parts_of(index)
 
 
+@pytest.mark.long
 def test_another_member_of_a_fleet_serves_an_import(make_stowage, origin, cleanup, tmp_path):
     fleet = Fleet(make_stowage, tmp_path, 2, origin)
     cleanup.callback(fleet.close)

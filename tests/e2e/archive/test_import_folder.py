@@ -98,6 +98,7 @@ def test_a_second_run_follows_the_old_registry_but_not_over_a_new_push(registry,
         server.pull(image)
 
 
+@pytest.mark.long
 def test_an_import_goes_on_after_the_server_was_killed(registry, make_stowage, spawn):
     images = [registry.push(f"app{n}", make_index(), "v1") for n in range(4)]
     server = make_stowage()
@@ -114,7 +115,7 @@ def test_an_import_goes_on_after_the_server_was_killed(registry, make_stowage, s
     assert "/v2/app0/blobs/uploads" not in server.log
 
 
-@pytest.mark.parametrize("damage", ["missing", "changed"])
+@pytest.mark.parametrize("damage", [pytest.param("missing", marks=pytest.mark.long), "changed"])
 def test_damage_is_named_and_the_rest_is_imported(registry, make_stowage, damage):
     server = make_stowage()
     broken, good = (registry.push("app", make_image(), tag) for tag in ("broken", "good"))
@@ -135,6 +136,7 @@ def test_damage_is_named_and_the_rest_is_imported(registry, make_stowage, damage
     server.pull(partial.children[0])
 
 
+@pytest.mark.long
 def test_a_server_that_refuses_all_changes_is_named_once(registry, make_stowage):
     registry.push("app", make_index(), "v1")
     server = make_stowage(env={"REGISTRY_STORAGE_MAINTENANCE_READONLY_ENABLED": "true"})
