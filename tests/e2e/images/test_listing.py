@@ -3,6 +3,8 @@
 import json
 from urllib.parse import quote
 
+import pytest
+
 from attached import SBOM, attach_all, cosign_tag, push_attached, size_of
 from harness import KIB, basic, make_image, make_index, wait_until, write_htpasswd
 
@@ -45,6 +47,7 @@ def test_sorting_and_paging(make_server):
     assert set(tags(server, "sort=last_used&limit=2")) == {"small", "unused"}
 
 
+@pytest.mark.long
 def test_the_largest_of_many_are_found(stowage):
     small, large = stowage.push("app", make_image([])), stowage.push("app", make_image([KIB]))
     for start in range(0, 4500, 90):

@@ -199,7 +199,8 @@ def test_a_rule_that_is_unclear_is_refused(make_stowage, rule, complaint):
     assert complaint in run_stowage("check", "--config", server.config_path).stderr
 
 
-@pytest.mark.parametrize("change", ["tag", "pin", "pull", "index"])
+@pytest.mark.parametrize("change", [
+    "tag", "pull", *(pytest.param(change, marks=pytest.mark.long) for change in ["pin", "index"])])
 def test_another_replicas_change_during_a_prune_is_respected(make_stowage, bucket, cleanup, change):
     proxy = cleanup.enter_context(contextlib.closing(StoreProxy(bucket)))
     config = rules({"keep_tags": ["new"], "keep_used_within": "1h"})
@@ -248,6 +249,7 @@ def test_a_bucket_is_adopted_and_leftovers_go_later(make_stowage, bucket, cleanu
     server.get(held).expect(404)
 
 
+@pytest.mark.long
 def test_peers_share_pins_and_keep_attachments_of_each_others_images(make_stowage, new_folder,
                                                                      cleanup):
     fleet = Fleet(make_stowage, new_folder("fleet"), 2, limits={"upload_timeout": "2s"},
