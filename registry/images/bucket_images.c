@@ -195,12 +195,12 @@ bool bucket_images_remove(struct cache *cache, const struct repo *repo,
 }
 
 bool bucket_images_delete(struct cache *cache, const struct repo *repo,
-                          const struct reference *reference, struct error *err)
+                          const struct reference *reference, bool only_untagged, struct error *err)
 {
     bool by_digest = reference->digest.algorithm;
     AUTO(removal_drop)
     struct removal removal = { cache, repo, *reference, reference->digest,
-                               .moves_pin = !by_digest };
+                               .only_unused = only_untagged, .moves_pin = !by_digest };
     AUTO(buf_drop) struct buf deleted = { 0 };
 
     /* A tag whose link is damaged can be deleted too. */

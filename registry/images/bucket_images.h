@@ -12,7 +12,7 @@ bool bucket_images_remove(struct cache *cache, const struct repo *repo,
                           const struct reference *reference, struct purge_result *out,
                           struct error *err);
 bool bucket_images_delete(struct cache *cache, const struct repo *repo,
-                          const struct reference *reference, struct error *err);
+                          const struct reference *reference, bool only_untagged, struct error *err);
 
 /* With a NULL `manifest`, it only releases the pins that `reference` names. */
 bool bucket_images_pin(struct cache *cache, const struct repo *repo,

@@ -77,9 +77,9 @@ bool images_remove(struct cache *cache, const struct repo *repo, const struct re
                    struct purge_result *out, struct error *err);
 
 /* DELETE of the distribution protocol, for a pushed tag or manifest. A manifest stays when its tag
- * is deleted, and takes its attachments with it. */
+ * is deleted, and takes its attachments with it. `only_untagged` is as in struct deletion. */
 bool images_delete(struct cache *cache, const struct repo *repo, const struct reference *reference,
-                   struct error *err);
+                   bool only_untagged, struct error *err);
 
 /* Keeps a pushed image from retention and from `rm`. */
 bool images_pin_pushed(struct cache *cache, const struct repo *repo,

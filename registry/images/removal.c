@@ -48,11 +48,11 @@ bool images_remove(struct cache *cache, const struct repo *repo, const struct re
 }
 
 bool images_delete(struct cache *cache, const struct repo *repo, const struct reference *reference,
-                   struct error *err)
+                   bool only_untagged, struct error *err)
 {
     return cache_bucket(cache)
-               ? bucket_images_delete(cache, repo, reference, err)
-               : pushed_delete(cache, repo, &(struct deletion){ reference, 1 }, err);
+               ? bucket_images_delete(cache, repo, reference, only_untagged, err)
+               : pushed_delete(cache, repo, &(struct deletion){ reference, 1, only_untagged }, err);
 }
 
 /* The digest of a variant stands for its source, which is what retention could remove. */

@@ -280,8 +280,11 @@ bool serve_delete(struct request *request, struct error *err)
     const struct repo *repo = &request->target.repo;
     struct cache *cache = request->api->cache;
 
+    /* An import needs no delete right, since it takes back only what it has not tagged yet. */
+    if (request->is_import && !reference->digest.algorithm)
+        return fail(err, ERR_DENIED, "an import deletes no tag" FIX "use stowage rm");
     return (request->path.kind == PATH_BLOB
                 ? pushed_delete_blob(cache, repo, &reference->digest, err)
-                : images_delete(cache, repo, reference, err)) &&
+                : images_delete(cache, repo, reference, request->is_import, err)) &&
            reply_empty(request, MHD_HTTP_ACCEPTED);
 }

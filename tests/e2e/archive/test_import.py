@@ -252,6 +252,9 @@ def test_import_is_for_admins_and_export_for_those_who_may_pull(make_stowage, tm
                    headers=basic("guest", "pw")).expect(403)
     server.post(f"/v2/team/b/blobs/uploads/?import=1&mount={image.config.digest}",
                 headers=basic("dev", "pw")).expect(403)
+    for reference, status in [("1", 403), (image.digest, 405)]:
+        server.delete(f"/v2/team/a/manifests/{reference}?import=1",
+                      headers=basic("ops", "pw")).expect(status)
 
 
 def test_another_replica_of_the_bucket_serves_an_import(make_stowage, bucket, origin, tmp_path):
