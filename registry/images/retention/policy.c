@@ -187,7 +187,8 @@ static void judge_all_untagged(struct judge *judge)
         if (node_is_image(&graph->nodes[i]) && !graph->nodes[i].tags)
             judge_untagged(judge, i, NO_INDEX);
     for (uint32_t i = 0; i < graph->tag_count; i++)
-        if (graph->tags[i].role == ROLE_STRAY)
+        if (graph->tags[i].role == ROLE_STRAY &&
+            !text_matches_any(&judge->keep_tags, graph_text(graph, graph->tags[i].name)))
             judge_untagged(judge, graph->tags[i].node, i);
 }
 

@@ -122,6 +122,14 @@ def test_what_is_pulled_stays_and_untagged_images_go(make_server):
     server.get(by_digest).expect(200)
 
 
+def test_keep_tags_keeps_the_signature_of_an_image_that_is_elsewhere(make_stowage):
+    server = make_stowage(**rules({"keep_tags": ["v*", "*.sig"], "untagged_after": MOMENT}))
+    server.push("ci/app", small(), "v1")
+    server.push("ci/app", small(), cosign_tag(small(), ".sig"))
+    other = server.push("ci/app", small(), cosign_tag(small(), ".att"))
+    await_expiry(server, f"ci/app:{other.tag}")
+
+
 def test_a_push_under_way_keeps_its_platforms(make_server):
     server = make_server(**rules({"keep_tags": ["new"], "untagged_after": MOMENT}))
     reused, dropped = small(), small()
