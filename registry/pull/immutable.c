@@ -32,8 +32,11 @@ static bool resolve_here(struct cache *cache, const struct repo *repo, const str
 {
     struct tag stored;
 
-    if (cache->bucket)
-        return bucket_resolve(cache->bucket, repo, tag, S3_PATIENT, out, err);
+    if (cache->bucket && bucket_resolve(cache->bucket, repo, tag, S3_PATIENT, out, err))
+        return true;
+    /* The data folder's tags are served until they have been moved to the bucket. */
+    if (cache->bucket && err->kind != ERR_NOT_FOUND)
+        return false;
     if (!repository_tag(cache->store, repo, tag->tag, &stored, err))
         return false;
     *out = stored.digest;

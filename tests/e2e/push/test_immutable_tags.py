@@ -50,6 +50,16 @@ def test_every_member_of_a_fleet_keeps_the_tag(make_stowage, tmp_path, cleanup):
 
 
 @pytest.mark.concurrent
+def test_a_tag_that_waits_for_its_move_to_a_bucket_is_kept(make_stowage, bucket):
+    server = make_stowage(immutable_tags=RULES)
+    image = server.push("release/app", make_image(), "v1")
+    server.restart(s3=bucket.settings())
+    server.wait_for_log("bucket ready")
+    server.put_manifest("release/app", server.push("release/app", make_image()), "v1").expect(403)
+    server.command("move-to-s3", check=True)
+    server.pull(image)
+
+
 def test_of_pushes_at_the_same_time_exactly_one_gets_the_tag(make_servers):
     servers = make_servers(immutable_tags=RULES)
     images = [servers[0].push("release/app", make_image([])) for _ in range(4)]
