@@ -39,7 +39,7 @@ bool purge_image(struct store *store, const struct repo *repo, const struct purg
 
     /* Decided within the change, so that a tag pushed a moment ago keeps its manifest. */
     bool tagged = purge->tag && is_tagged(txn, repo, &purge->manifest);
-    *out = (struct purge_result){ .removed = !needed && !tagged };
+    *out = (struct purge_result){ .removed = !needed && !tagged && !purge->only_tag };
     if (out->removed)
         image_remove(&change, repo, &purge->manifest);
     for (size_t i = 0; i < change.removal_count; i++)
@@ -100,7 +100,7 @@ bool purge_expired(struct store *store, const struct repo *repo, const struct ex
             return txn_ok(txn, err) && fail(err, ERR_IN_USE, "%s has just changed", repo->name);
         if (item->purge.tag)
             tag_remove(&change, repo, item->purge.tag);
-        if (item->only_tag || is_tagged(txn, repo, digest) || is_needed(txn, repo, digest))
+        if (item->purge.only_tag || is_tagged(txn, repo, digest) || is_needed(txn, repo, digest))
             continue;
         if (is_held_for_push(store, repo, digest))
             orphan_put(&change, repo, digest, true);

@@ -7,6 +7,7 @@
 struct purge {
     const char *tag; /* NULL removes the manifest with all its tags */
     struct digest manifest;
+    bool only_tag; /* the manifest stays even if this is its last tag */
 };
 
 struct purge_result {
@@ -24,7 +25,6 @@ struct expired {
     struct purge purge;
     int64_t tag_written;
     int64_t last_use; /* 0 if a later use is no reason to keep it */
-    bool only_tag;
 };
 
 /* Removes them in one change. ERR_IN_USE, and nothing is removed, if one has been tagged, pushed,

@@ -4,6 +4,8 @@
 #include "common/encoding.h"
 #include "common/oci/attachment.h"
 #include "common/table.h"
+#include "registry/pull/peers/blobs.h"
+#include "registry/pull/peers/pushed.h"
 #include "registry/pull/pushed.h"
 #include "storage/inventory.h"
 
@@ -132,6 +134,28 @@ bool attachments_list_all(struct cache *cache, const struct repo *repo, const st
             add_subject(&subjects, &out->items[j].digest);
     }
     return true;
+}
+
+bool attachments_serve_other_member(struct cache *cache, const struct repo *repo,
+                                    const struct digest *image)
+{
+    AUTO(attachment_list_drop) struct attachment_list list = { 0 };
+
+    if (!repo_is_local(repo) || !cache_pushed_peers(cache))
+        return false;
+    attachments_list_all(cache, repo, image, &list, &(struct error){ 0 });
+    for (size_t i = 0; i < list.count; i++) {
+        struct blob_search search = { repo,
+                                      &list.items[i].subject,
+                                      "",
+                                      .everyone = true,
+                                      .in_repo_only = true,
+                                      .only_asks = true };
+
+        if (peers_find_blob(cache, &search))
+            return true;
+    }
+    return false;
 }
 
 /* Those at the upstream. */

@@ -33,6 +33,11 @@ bool attachments_list(struct cache *cache, const struct repo *repo, const struct
 bool attachments_list_all(struct cache *cache, const struct repo *repo, const struct digest *image,
                           struct attachment_list *out, struct error *err);
 
+/* Whether another member has a pushed image, or a part of it, to which something here is attached.
+ * Removing this copy of the image would then leave that one without its attachments. */
+bool attachments_serve_other_member(struct cache *cache, const struct repo *repo,
+                                    const struct digest *image);
+
 /* Reads a pushed or cached manifest in the same way. */
 bool stored_manifest_peek(struct cache *cache, const struct repo *repo, const struct digest *digest,
                           struct document *out, struct error *err);

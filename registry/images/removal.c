@@ -1,4 +1,5 @@
 /* Removes, pins and unpins images. */
+#include "registry/images/attachments.h"
 #include "registry/images/bucket_images.h"
 #include "registry/pull/immutable.h"
 #include "registry/pull/pins.h"
@@ -42,9 +43,11 @@ bool images_remove(struct cache *cache, const struct repo *repo, const struct re
         return false;
 
     AUTO(tag_guard_drop) struct tag_guard guard = { 0 };
-    return immutable_check_deletion(cache, repo, &(struct deletion){ reference, 1 }, &guard, err) &&
-           find_manifest(store, repo, reference, &purge.manifest, err) &&
-           purge_image(store, repo, &purge, out, err);
+    if (!immutable_check_deletion(cache, repo, &(struct deletion){ reference, 1 }, &guard, err) ||
+        !find_manifest(store, repo, reference, &purge.manifest, err))
+        return false;
+    purge.only_tag = purge.tag && attachments_serve_other_member(cache, repo, &purge.manifest);
+    return purge_image(store, repo, &purge, out, err);
 }
 
 bool images_delete(struct cache *cache, const struct repo *repo, const struct reference *reference,

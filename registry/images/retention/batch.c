@@ -84,11 +84,10 @@ static bool remove_from_store(struct cache *cache, const struct removal_batch *b
         const struct graph_tag *tag = expiry->tag == NO_INDEX ? NULL : &graph->tags[expiry->tag];
 
         list[i] = (struct expired){
-            { tag ? graph_text(graph, tag->name) : NULL,
-              graph->nodes[expiry->node].content.digest },
+            { tag ? graph_text(graph, tag->name) : NULL, graph->nodes[expiry->node].content.digest,
+              .only_tag = !batch->items[i].is_last },
             .tag_written = tag ? tag->written : 0,
             .last_use = expiry_heeds_use(batch->policy, graph, expiry) ? graph->now : 0,
-            .only_tag = !batch->items[i].is_last,
         };
     }
     pushed_forget_name(cache, &graph->repo);

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "common/log.h"
+#include "registry/images/attachments.h"
 #include "registry/images/retention/batch.h"
 #include "registry/images/retention/running.h"
 #include "registry/pull/peers/pushed.h"
@@ -144,6 +145,25 @@ static void report(struct prune *prune, const struct removal_batch *batch, prune
 
 /* Running. */
 
+/* Takes back the expiry that would remove such an image, which is that of its last tag. */
+static void spare_attachments_of_members(struct prune *prune)
+{
+    const struct repo_graph *graph = &prune->catalog.graph;
+    AUTO(drop_mem) uint32_t *lost_tags = xalloc((graph->node_count + 1) * sizeof *lost_tags);
+    struct expiry *list = (struct expiry *)prune->expired.data;
+    size_t kept = 0;
+
+    for (size_t i = 0; i < prune->expired.length / sizeof *list; i++) {
+        const struct graph_node *node = &graph->nodes[list[i].node];
+
+        if (++lost_tags[list[i].node] < node->tags ||
+            !attachments_serve_other_member(prune->catalog.cache, &graph->repo,
+                                            &node->content.digest))
+            list[kept++] = list[i];
+    }
+    prune->expired.length = kept * sizeof *list;
+}
+
 static void plan(struct prune *prune)
 {
     struct cache *cache = prune->catalog.cache;
@@ -154,6 +174,8 @@ static void plan(struct prune *prune)
     prune->policy =
         (struct policy){ prune->config, prune->running, cache_pushed_peers(cache) != NULL };
     policy_apply(&prune->policy, &prune->catalog.graph, &prune->expired);
+    if (cache_pushed_peers(cache))
+        spare_attachments_of_members(prune);
     prune->next = prune->end = (const struct expiry *)prune->expired.data;
     if (prune->expired.length)
         prune->end += prune->expired.length / sizeof *prune->end;

@@ -121,7 +121,7 @@ bool describe_stored_blob(struct cache *cache, const json_t *request, json_t *re
     if (!digest.algorithm || !message_repo(request, holder, &(struct error){ 0 }))
         return false;
     /* The member's client may go on to push a manifest that names the blob. */
-    if (repo_is_local(holder))
+    if (repo_is_local(holder) && !message_flag(request, "only_asks"))
         repository_hold(cache->store, holder, &digest);
 
     bool in_repository = blob_info(cache->store, holder, &digest, &info);
@@ -195,6 +195,7 @@ bool peers_find_blob(struct cache *cache, struct blob_search *search)
 
     message_set_digest(request, "digest", search->digest);
     message_set_text(request, "scope", search->scope);
+    message_set_flag(request, "only_asks", search->only_asks);
     peers_broadcast(cache->peers,
                     &(struct broadcast){ request, key, search->everyone ? 0 : PEER_SAMPLE,
                                          repo_is_local(search->repo), .visit = consider,

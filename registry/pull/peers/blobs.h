@@ -17,6 +17,7 @@ struct blob_search {
     const char *scope; /* as in struct download_request */
     bool everyone;     /* is asked, and not only PEER_SAMPLE members */
     bool in_repo_only; /* a member that has it through another repository does not count */
+    bool only_asks;    /* no push follows, so no member holds the blob for one */
     const struct member_name *avoided;
     size_t avoided_count;
 

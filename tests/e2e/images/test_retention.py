@@ -270,6 +270,16 @@ def test_peers_share_pins_and_keep_attachments_of_each_others_images(make_stowag
     assert [removed(prune(member)) for member in fleet] == [[], []]
     fleet[0].pull(signature)
 
+    built = fleet[0].push("ci/app", small(), "alias")
+    signature = fleet[0].push("ci/app", small(), cosign_tag(built, ".sig"))
+    fleet[0].put_manifest("ci/app", built, "build").expect(201)
+    fleet[1].put_manifest("ci/app", built, "v2").expect(201)
+    assert removed(prune(fleet[0])) == ["ci/app:alias"]
+    fleet[1].command("rm", f"{fleet[1].address}/ci/app:build", check=True)
+    fleet[1].get(signature.tag_path).expect(200)
+    fleet[1].command("rm", f"{fleet[1].address}/ci/app@{built.digest}", check=True)
+    fleet[1].get(signature.tag_path).expect(404)
+
 
 @pytest.mark.long
 @pytest.mark.concurrent
