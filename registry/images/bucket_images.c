@@ -12,6 +12,7 @@ struct summary {
     const struct repo *repo;
 
     bool incomplete;
+    bool has_image, lacks_entry; /* an imported index may have only some of its platforms */
     struct strings platforms;
     struct buf entries; /* the digest of each manifest below the first, in the walk's order */
 };
@@ -31,9 +32,13 @@ static bool add_manifest(struct summary *summary, struct image_walk *walk, struc
         buf_add(&summary->entries, &walk->part.digest, sizeof(struct digest));
     if (!pushed_peek(summary->cache, summary->repo, &walk->part.digest, &document, err) ||
         !image_walk_enter(walk, document.body.data, document.body.length, err)) {
-        summary->incomplete = true;
+        if (err->kind == ERR_NOT_FOUND)
+            summary->lacks_entry = true;
+        else
+            summary->incomplete = true;
         return err->kind != ERR_UNAVAILABLE;
     }
+    summary->has_image |= !walk->manifest->is_index;
     if (*platform.text && !platform_is_unknown(&platform) &&
         !strings_contain(&summary->platforms, platform.text))
         strings_add(&summary->platforms, platform.text);
@@ -58,7 +63,7 @@ bool bucket_images_describe(struct cache *cache, const struct repo *repo,
 
     if (!summarize(&summary, digest, err))
         return false;
-    *complete = !summary.incomplete;
+    *complete = !summary.incomplete && (summary.has_image || !summary.lacks_entry);
     *platforms = summary.platforms;
     summary.platforms = (struct strings){ 0 };
     return true;
@@ -199,8 +204,12 @@ bool bucket_images_delete(struct cache *cache, const struct repo *repo,
 {
     bool by_digest = reference->digest.algorithm;
     AUTO(removal_drop)
-    struct removal removal = { cache, repo, *reference, reference->digest,
-                               .only_unused = only_untagged, .moves_pin = !by_digest };
+    struct removal removal = { cache,
+                               repo,
+                               *reference,
+                               reference->digest,
+                               .only_unused = only_untagged,
+                               .moves_pin = !by_digest };
     AUTO(buf_drop) struct buf deleted = { 0 };
 
     /* A tag whose link is damaged can be deleted too. */

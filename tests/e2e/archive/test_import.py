@@ -125,6 +125,7 @@ def test_platforms_may_come_in_separate_archives(make_server, tmp_path):
                       pack(tmp_path / "a.tar", layout({f"{CUDA}:12": index}, arm64.blobs)))
     assert (line["digest"], line["platforms"]) == (index.digest, ["linux/amd64"])
     server.get(arm64.at(CUDA)).expect(404)
+    assert " complete " in server.command("ls", check=True).stdout
 
     results(server, "import", pack(tmp_path / "b.tar", layout({f"{CUDA}:12": index}, amd64.walk())))
     server.pull(index.at(CUDA, "12"))
