@@ -3,6 +3,7 @@
 
 #include <string.h>
 
+#include "common/encoding.h"
 #include "registry/origin/peer/broadcast.h"
 #include "registry/pull/pushed.h"
 #include "storage/variants.h"
@@ -72,6 +73,18 @@ uint64_t variant_part_size(struct cache *cache, const struct repo *repo)
                                   : config->split_layers_pushed);
 
     return split ? config->limits.min_part_size : 0;
+}
+
+bool variant_named_source(const struct document *document, struct digest *out)
+{
+    /* Most manifests are not variants, and need not be parsed. */
+    if (!strstr(document->body.data ?: "", VARIANT_SOURCE_ANNOTATION))
+        return false;
+
+    json_auto_t *root = json_decode(document->body.data, document->body.length, 0, NULL);
+    const char *text = json_member(json_object_get(root, "annotations"), VARIANT_SOURCE_ANNOTATION);
+
+    return digest_parse(text ?: "", out, &(struct error){ 0 });
 }
 
 bool variant_converter(struct cache *cache, const struct target *target, struct member_name *out)

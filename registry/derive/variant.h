@@ -15,6 +15,9 @@ uint64_t variant_part_size(struct cache *cache, const struct repo *repo);
  * Accept headers, joined by commas. Either may be NULL. */
 bool variant_suits(const char *user_agent, const char *accept);
 
+/* The source that a manifest names, if any. A client can push a manifest that names one too. */
+bool variant_named_source(const struct document *document, struct digest *out);
+
 /* The member that converts the target's images for the fleet. False if that is this server. */
 bool variant_converter(struct cache *cache, const struct target *target, struct member_name *out);
 

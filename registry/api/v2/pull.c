@@ -5,6 +5,7 @@
 #include "common/encoding.h"
 #include "registry/api/request.h"
 #include "registry/derive/variant.h"
+#include "registry/pull/pushed.h"
 #include "storage/variants.h"
 
 #define TYPE_BLOB "application/octet-stream"
@@ -46,11 +47,12 @@ static void consider_variant(struct request *request, struct document *document)
                         document);
 }
 
-static void note_request(const struct request *request, struct digest manifest, bool has_variants)
+static void note_request(const struct request *request, const struct document *document,
+                         bool has_variants)
 {
     const struct repo *repo = &request->target.repo;
     bool by_digest = request->path.reference.digest.algorithm;
-    struct digest source;
+    struct digest manifest = document->digest, source;
 
     bool as_variant = has_variants && by_digest &&
                       derived_source(request_store(request), repo, &manifest, &source);
@@ -59,6 +61,12 @@ static void note_request(const struct request *request, struct digest manifest, 
                         &(struct manifest_request){ repo, as_variant ? &source : &manifest,
                                                     request->method == HEAD, by_digest,
                                                     as_variant });
+
+    /* Only a request to the bucket could tell whether it really is a variant, so both count. */
+    if (by_digest && repo_is_local(repo) && cache_bucket(request->api->cache) &&
+        variant_named_source(document, &source))
+        images_note_request(request->api->cache, request->config,
+                            &(struct manifest_request){ repo, &source, request->method == HEAD });
 }
 
 bool serve_manifest(struct request *request, struct error *err)
@@ -81,7 +89,7 @@ bool serve_manifest(struct request *request, struct error *err)
                                    &request->outcome, err))
         return false;
     if (!request->is_import)
-        note_request(request, document.digest, has_variants);
+        note_request(request, &document, has_variants);
     if (has_variants)
         consider_variant(request, &document);
     describe_content(request, &document.digest);

@@ -34,6 +34,18 @@ def pull_all(server, manifest):
     return keys
 
 
+def test_a_pull_of_a_variant_by_digest_is_a_pull_of_its_source(converter, replica):
+    def pulls():
+        return replica.get("/api/v1/images").json()["images"][0]["pulls"]
+
+    image = converter.push("app", make_image([LARGE]), "v1")
+    converter.wait_for_log(READY)
+    digest = converter.head(image.tag_path, headers=NODE).headers["Docker-Content-Digest"]
+    assert digest != image.digest and pulls() == 0
+    replica.get(f"/v2/app/manifests/{digest}").expect(200)
+    wait_until(lambda: pulls() == 1, "the pull to be counted")
+
+
 def test_any_replica_serves_a_variant_until_its_source_is_deleted(bucket, collector, converter,
                                                                   make_replica):
     small = make_image([KIB], platform="linux/arm64")
