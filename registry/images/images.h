@@ -73,7 +73,7 @@ int image_compare_names(const void *a, const void *b);
 
 /* Removes a tag and, with the last one, the image; or by digest the image with all its tags. Its
  * attachments go with it, and what other images share stays. ERR_IN_USE if it is pinned. */
-bool images_remove(struct cache *cache, const struct repo *repo, const struct reference *reference,
+bool images_remove(struct cache *cache, const struct repo *repo, const struct reference *named,
                    struct purge_result *out, struct error *err);
 
 /* DELETE of the distribution protocol, for a pushed tag or manifest. A manifest stays when its tag

@@ -29,9 +29,22 @@ static bool find_manifest(struct store *store, const struct repo *repo,
     return found;
 }
 
-bool images_remove(struct cache *cache, const struct repo *repo, const struct reference *reference,
+/* The digest of a variant stands for its source, which is what can be removed. */
+static struct reference source_of(struct cache *cache, const struct repo *repo,
+                                  const struct reference *reference)
+{
+    struct reference source = { 0 };
+
+    return repo_is_local(repo) && reference->digest.algorithm &&
+                   pushed_variant_source(cache, repo, &reference->digest, &source.digest)
+               ? source
+               : *reference;
+}
+
+bool images_remove(struct cache *cache, const struct repo *repo, const struct reference *named,
                    struct purge_result *out, struct error *err)
 {
+    const struct reference source = source_of(cache, repo, named), *reference = &source;
     struct purge purge = { .tag = reference->digest.algorithm ? NULL : reference->tag };
     struct store *store = cache_store(cache);
 
@@ -56,18 +69,6 @@ bool images_delete(struct cache *cache, const struct repo *repo, const struct re
     return cache_bucket(cache)
                ? bucket_images_delete(cache, repo, reference, only_untagged, err)
                : pushed_delete(cache, repo, &(struct deletion){ reference, 1, only_untagged }, err);
-}
-
-/* The digest of a variant stands for its source, which is what retention could remove. */
-static struct reference source_of(struct cache *cache, const struct repo *repo,
-                                  const struct reference *reference)
-{
-    struct reference source = { 0 };
-
-    return repo_is_local(repo) && reference->digest.algorithm &&
-                   pushed_variant_source(cache, repo, &reference->digest, &source.digest)
-               ? source
-               : *reference;
 }
 
 /* The manifest keeps its parts, so the pin holds nothing else. */

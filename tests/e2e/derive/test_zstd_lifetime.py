@@ -251,3 +251,13 @@ def test_pushed_index_that_names_a_variant_makes_it_its_own(local):
     assert local.get("/v2/app/manifests/copy").body == variant.data
     assert local.get(platform).body == platform.data
     assert unpacked(local, platform) == index.children[0].layers[0].tar
+
+
+def test_rm_of_a_variants_digest_means_the_pushed_image(local):
+    image = local.push("app", make_image([LARGE]), "v1")
+    name = f"{local.address}/app@{convert(local, image).digest}"
+    local.command("pin", name, check=True)
+    assert "pinned" in local.command("rm", name).stderr
+    local.command("unpin", name, check=True)
+    local.command("rm", name, check=True)
+    local.get(image.tag_path).expect(404)
