@@ -296,20 +296,23 @@ static bool check_bucket(struct cache *cache, const struct target *target, json_
     return target->upstream;
 }
 
+bool cache_diagnose_disk(struct cache *cache, json_t *findings)
+{
+    struct error err;
+
+    if (store_probe(cache_store(cache), &err))
+        return true;
+    finding_add(findings, VERDICT_FAILED, "disk",
+                "repair or remount the volume under `data_dir`, or move it to a local disk", "%s",
+                error_message(&err).text);
+    return false;
+}
+
 void cache_diagnose(struct cache *cache, const struct target *target,
                     const struct reference *reference, const struct platform *platform,
                     json_t *findings)
 {
     AUTO(diagnosis_drop) struct diagnosis d = { cache, *target, reference, platform, json_array() };
-    struct error err;
-
-    /* This is checked first, because every other step would hang if the data folder hangs. */
-    if (!store_probe(cache_store(cache), &err)) {
-        finding_add(findings, VERDICT_FAILED, "disk",
-                    "repair or remount the volume under `data_dir`, or move it to a local disk",
-                    "%s", error_message(&err).text);
-        return;
-    }
 
     if (!check_bucket(cache, target, findings))
         return;

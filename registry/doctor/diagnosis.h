@@ -11,3 +11,7 @@
 void cache_diagnose(struct cache *cache, const struct target *target,
                     const struct reference *reference, const struct platform *platform,
                     json_t *findings);
+
+/* Adds a finding if the data folder takes no writes. Call it before any other use of the store,
+ * because on a frozen volume even a read of the index hangs: LMDB writes to its lock file. */
+bool cache_diagnose_disk(struct cache *cache, json_t *findings);

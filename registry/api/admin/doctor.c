@@ -54,7 +54,8 @@ bool serve_doctor(struct request *request, struct error *err)
 
     json_t *findings = json_array();
 
-    if (find_target(request, name, &reference, findings))
+    if (cache_diagnose_disk(request->api->cache, findings) &&
+        find_target(request, name, &reference, findings))
         cache_diagnose(request->api->cache, &request->target, &reference, &platform, findings);
     return reply_json(request, MHD_HTTP_OK, TYPE_JSON, json_pack("{so}", "steps", findings));
 }
