@@ -9,11 +9,14 @@ from harness import KIB, MIB, GeneratedBlob, Truncated, make_image, wait_until
 from harness.fleet import received_from_peers
 
 SIZE = 4 * MIB
+PROBE_RANGE = f"bytes=0-{256 * KIB - 1}"
 
 
 def start_chain(fleet, origin, blob, members=None):
     """Each member in turn gets the first half of the blob. Returns the gate and their pulls."""
     gate = origin.pause_at(blob, blob.size // 2)
+    # A member without bytes for a second probes the upstream, and leaves the chain if it is fast.
+    origin.pause(lambda request: request.headers.get("Range") == PROBE_RANGE)
     pulls = []
     for member in members or fleet:
         pulls.append(member.start_pull(blob))
@@ -84,7 +87,8 @@ def test_a_download_goes_on_from_its_offset_when_members_die(make_fleet, origin,
 
     assert [pulls[index].finish() for index in survivors] == [blob.data] * len(survivors)
     resumed = [request.headers["Range"] for request in origin.requests(blob, "GET")[1:]]
-    assert resumed == ([f"bytes={SIZE // 2}-"] if 0 in lost else [])
+    assert [asked for asked in resumed if asked != PROBE_RANGE] \
+        == ([f"bytes={SIZE // 2}-"] if 0 in lost else [])
     assert all(received_from_peers(fleet[index]) <= SIZE for index in survivors)
 
 
