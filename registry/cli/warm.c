@@ -49,7 +49,7 @@ static void print_result(const char *verb, const json_t *result)
 
     if (member_flag(result, "local")) {
         printf(text_equal(verb, "pinned") ? "pinned %s, which cannot be deleted now\n"
-                                          : "%s was pushed here, and is never evicted\n",
+                                          : "%s was pushed or imported, and is never evicted\n",
                member_text(result, "image"));
         return;
     }
