@@ -76,6 +76,13 @@ static void on_relation(void *arg, enum relation kind, const struct digest *from
                           &(struct content){ *to, .kept = true, .holders = 1, .size = size });
 }
 
+static void note_damage(struct loader *loader, const struct digest *digest)
+{
+    LOCKED(&loader->lock);
+    for (size_t i = 0; i < loader->tag_count; i++)
+        loader->graph->has_damaged_tag |= digest_equal(&loader->tags[i].digest, digest);
+}
+
 /* One that is damaged, or of a kind that cannot be parsed, names nothing. */
 static bool read_manifest(void *arg, size_t index, struct error *err)
 {
@@ -84,8 +91,11 @@ static bool read_manifest(void *arg, size_t index, struct error *err)
     AUTO(document_drop) struct document document = { 0 };
     AUTO(manifest_drop) struct manifest manifest = { 0 };
 
-    if (!pushed_peek(loader->cache, &loader->graph->repo, &content->digest, &document, err) ||
-        !manifest_parse(document.body.data, document.body.length, &manifest, err))
+    if (!pushed_peek(loader->cache, &loader->graph->repo, &content->digest, &document, err)) {
+        note_damage(loader, &content->digest);
+        return err->kind != ERR_UNAVAILABLE;
+    }
+    if (!manifest_parse(document.body.data, document.body.length, &manifest, err))
         return err->kind != ERR_UNAVAILABLE;
 
     LOCKED(&loader->lock);

@@ -49,6 +49,7 @@ struct graph_pin {
 struct repo_graph {
     struct repo repo;
     bool in_bucket;
+    bool has_damaged_tag;   /* whose manifest cannot be read, so its platforms are not known */
     int64_t now;            /* on the clock of its other times */
     int64_t adopted;        /* what was pushed before this counts as pushed then */
     struct buf stale_marks; /* of manifests that have left the bucket */

@@ -231,7 +231,7 @@ void policy_apply(struct policy *policy, struct repo_graph *graph, struct buf *o
         return;
     if (judge.tag_rule != NO_INDEX)
         judge_tags(&judge);
-    if (judge.untagged_rule != NO_INDEX)
+    if (judge.untagged_rule != NO_INDEX && !graph->has_damaged_tag)
         judge_all_untagged(&judge);
     judge_leftovers(&judge);
     if (out->length)

@@ -15,7 +15,7 @@ from harness import (
     write_htpasswd,
 )
 from harness.fleet import Fleet
-from harness.s3 import StoreProxy
+from harness.s3 import StoreProxy, blob_key
 
 GUIDE = Path(__file__).parents[3] / "docs/cleanup.md"
 MOMENT = "10ms"
@@ -338,3 +338,19 @@ def test_the_guide_works_with_cosign_and_oras(sealed, make_stowage, oras, tmp_pa
                                  *(image.tag for image in images if image is not images[1])}
     assert len(server.get("/api/v1/images").json()["images"]) == len(images) - 1
     cosign("verify", "--key=cosign.pub", "--insecure-ignore-tlog", f"{name}:build-101")
+
+
+def test_platforms_of_an_index_that_the_bucket_has_lost_stay(make_stowage, bucket):
+    pusher, platform = make_stowage(s3=bucket.settings()), small()
+    index = pusher.push("ci/app", make_index([platform]), "v1")
+    later = small()
+    pusher.push("ci/other", later, later.digest)
+    bucket.request("DELETE", blob_key(index))
+    server = make_stowage(s3=bucket.settings(), limits={"upload_timeout": "4s"},
+                          **rules({"untagged_after": MOMENT}))
+    server.wait_for_log("bucket ready")
+
+    await_expiry(server, f"ci/other@{later.digest}")
+
+    assert "ci/app" not in json.dumps(prune(server)["removed"])
+    server.get(f"/v2/ci/app/manifests/{platform.digest}").expect(200)
