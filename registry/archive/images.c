@@ -11,8 +11,8 @@
 #include "registry/archive/docker_save.h"
 #include "registry/archive/layout.h"
 
-#define MAX_IMAGES (2 * MANIFEST_MAX_CHILDREN) /* an attachment may go into several repositories \
-                                                */
+/* An attachment may go into several repositories. */
+#define MAX_IMAGES (2 * MANIFEST_MAX_CHILDREN)
 
 /* An entry of the archive's index. Its repository is empty while it has no name. */
 struct candidate {
