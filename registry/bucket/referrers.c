@@ -10,7 +10,7 @@
 #include "registry/bucket/private.h"
 
 #define GENERATED "dev.stowage.referrers-of"
-#define MAX_UPDATES 8
+#define MAX_UPDATES 16
 
 struct reference referrers_tag(const struct digest *subject)
 {
@@ -187,34 +187,75 @@ static bool delete_replaced(struct bucket *bucket, const struct repo *repo,
            err->kind == ERR_NOT_FOUND;
 }
 
-bool referrers_delete_generated(struct bucket *bucket, const struct repo *repo, const char *tag,
-                                struct error *err)
+/* Adds the digest of each index that Stowage has written under the tag, apart from `except`. */
+static bool list_generated(struct bucket *bucket, const struct repo *repo, const char *tag,
+                           const struct digest *except, struct buf *digests, struct error *err)
 {
     struct object_key history = tag_history_key(repo, tag, NULL);
     AUTO(strings_drop) struct strings keys = { 0 };
-    enum attachment_tag kind;
-    struct digest digest;
 
-    if (!attachment_tag_parse(tag, &digest, &kind) || kind != TAG_REFERRERS)
-        return true;
     if (!list_keys(bucket, history.text, &keys, err))
         return false;
     for (size_t i = 0; i < keys.count; i++) {
         AUTO(document_drop) struct document document = { 0 };
         AUTO(manifest_drop) struct manifest index = { 0 };
+        struct digest digest;
 
         if (digest_from_path(keys.items[i] + strlen(history.text), "/link", &digest) &&
-            load_and_parse(bucket, &digest, &document, &index, err) && is_generated_index(&index) &&
-            !delete_replaced(bucket, repo, &digest, err))
-            return false;
+            !digest_equal(&digest, except) &&
+            load_and_parse(bucket, &digest, &document, &index, err) && is_generated_index(&index))
+            buf_add(digests, &digest, sizeof digest);
     }
+    return true;
+}
+
+bool referrers_delete_generated(struct bucket *bucket, const struct repo *repo, const char *tag,
+                                struct error *err)
+{
+    AUTO(buf_drop) struct buf indexes = { 0 };
+    enum attachment_tag kind;
+    struct digest subject;
+
+    if (!attachment_tag_parse(tag, &subject, &kind) || kind != TAG_REFERRERS)
+        return true;
+    if (!list_generated(bucket, repo, tag, &(struct digest){ 0 }, &indexes, err))
+        return false;
+    for (size_t i = 0; i < indexes.length / sizeof(struct digest); i++)
+        if (!delete_replaced(bucket, repo, (const struct digest *)indexes.data + i, err))
+            return false;
+    return true;
+}
+
+/* If another server has just gone back to this index, the next round finds that out. */
+static bool unlink_generated(const struct referrer_list *list, const struct digest *index,
+                             struct error *err)
+{
+    struct reference tag = referrers_tag(list->subject);
+    struct s3 *s3 = list->bucket->s3;
+
+    return s3_delete(s3, revision_key(list->repo, index).text, err) &&
+           s3_delete(s3, tag_history_key(list->repo, tag.tag, index).text, err);
+}
+
+/* Of two servers that replace one index at the same time, the later overwrites the other's without
+ * having seen it. That one would stay as an untagged image. */
+static bool unlink_overwritten(const struct referrer_list *list, bool *found, struct error *err)
+{
+    struct reference tag = referrers_tag(list->subject);
+    AUTO(buf_drop) struct buf indexes = { 0 };
+
+    if (!list_generated(list->bucket, list->repo, tag.tag, &list->index, &indexes, err))
+        return false;
+    *found = indexes.length > 0;
+    for (size_t i = 0; i < indexes.length / sizeof(struct digest); i++)
+        if (!unlink_generated(list, (const struct digest *)indexes.data + i, err))
+            return false;
     return true;
 }
 
 static bool replace_index(const struct referrer_list *list, struct error *err)
 {
     struct reference tag = referrers_tag(list->subject);
-    struct s3 *s3 = list->bucket->s3;
     struct digest written = { 0 };
 
     if (json_array_size(list->result) > 0
@@ -223,13 +264,8 @@ static bool replace_index(const struct referrer_list *list, struct error *err)
         return false;
     if (!list->index.algorithm || digest_equal(&written, &list->index))
         return true;
-
-    if (!list->index_is_generated)
-        return delete_replaced(list->bucket, list->repo, &list->index, err);
-
-    /* If another server has just gone back to the old one, the next round finds that out. */
-    return s3_delete(s3, revision_key(list->repo, &list->index).text, err) &&
-           s3_delete(s3, tag_history_key(list->repo, tag.tag, &list->index).text, err);
+    return list->index_is_generated ? unlink_generated(list, &list->index, err)
+                                    : delete_replaced(list->bucket, list->repo, &list->index, err);
 }
 
 /* Every server looks again after it has written. Whichever writes last therefore sees any link
@@ -242,8 +278,17 @@ bool referrers_update_index(struct bucket *bucket, const struct repo *repo,
 
         if (!gather(&list, err))
             return false;
-        if (list.tag_is_taken || index_is_current(&list))
+        if (list.tag_is_taken)
             return true;
+        if (index_is_current(&list)) {
+            bool changed = false;
+
+            if (updates > 0 && !unlink_overwritten(&list, &changed, err))
+                return false;
+            if (!changed)
+                return true;
+            continue;
+        }
         /* The other two mean that someone has just deleted a referrer or the tag. */
         if (!replace_index(&list, err) && err->kind != ERR_INCOMPLETE && err->kind != ERR_NOT_FOUND)
             return err->kind == ERR_TOO_LARGE;
