@@ -32,8 +32,11 @@ void fuzz(char *input, size_t length)
     check_encodings(input, length);
 
     char *user = next_line(&input);
-    struct claims claims = { (int64_t)length, ~length, *user ? user : NULL, *input ? input : NULL,
-                             *user ? user : NULL };
+    struct claims claims = { .expires = (int64_t)length,
+                             .version = ~length,
+                             .user = *user ? user : NULL,
+                             .login = *input ? input : NULL,
+                             .scopes = *user ? user : NULL };
     AUTO(drop_str) char *token = token_seal(&key, &claims);
 
     assert(!token_open(&other_key, token, &opened) && token_open(&key, token, &opened));

@@ -205,7 +205,7 @@ def test_a_pod_has_longer_than_its_drain(render):
     ({"haproxy": {"enabled": False, "pushedPrefixes": ["team/"]}}, "config.auth.rules"),
     ({"replicaCount": 3}, "replicaCount"),
     ({"replicas": 2, "config": {"tls": {"client_cas": ["ca.pem"]}}}, "HAProxy ends TLS"),
-    ({"config": {"tls": {"client_cas": ["ca.pem"], "client_auth": "required"}}},
+    (CACHES | {"config": {"tls": {"client_cas": ["ca.pem"], "client_auth": "required"}}},
      "have no client certificate"),
 ])
 def test_mistakes_are_refused(render, values, message):
